@@ -1,0 +1,1 @@
+"""Reinforcement learning on session-aware recommenders."""

@@ -1,0 +1,1 @@
+"""Read a log, cut it into sessions, filter it and split it."""

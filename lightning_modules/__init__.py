@@ -1,0 +1,1 @@
+"""Training with Lightning, the pipeline and the `hgru` command."""
