@@ -1,52 +1,107 @@
 """From a user's log to a `Log`: sessions, filters and splits."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.events import read_events
+from hgru_gym.data.filters import apply_filters
+from hgru_gym.data.limits import check_items
 from hgru_gym.data.log import Log, Split, offsets
+from hgru_gym.data.report import Report
+from hgru_gym.data.sessions import Sessions, cut_sessions
 from hgru_gym.data.settings import DataSettings
+from hgru_gym.data.source import Source
+from hgru_gym.data.splits import split_sessions
+from hgru_gym.data.times import SECOND
+
+ORDER_SAMPLE = 1000  # how many sessions are checked for being sorted by item id
 
 
-def prepare(source: str | Path | pl.DataFrame, settings: DataSettings) -> tuple[Log, dict[str, Any]]:
-    """The prepared log, and the counts for `data.json`."""
-    if isinstance(source, pl.DataFrame):
-        frame = source
-    elif str(source).endswith(".parquet"):
-        frame = pl.read_parquet(source)
-    else:
-        frame = pl.read_csv(source, infer_schema=False).with_columns(pl.col("time").str.to_datetime())
-    if frame["time"].dtype.is_temporal():
-        frame = frame.with_columns(pl.col("time").dt.epoch("ms") / 1000)
-    frame = frame.with_columns(pl.col("user", "item").cast(pl.String)).sort("user", "time", maintain_order=True)
-    if "session" not in frame.columns:
-        gap = pl.col("time").diff() > settings.idle_minutes * 60
-        frame = frame.with_columns(session=gap.fill_null(False).cum_sum())
-    frame = frame.with_columns(first=pl.int_range(pl.len())).with_columns(pl.col("first").min().over("user", "session"))
-    frame = frame.sort("first", maintain_order=True)
-    frame = frame.filter(pl.len().over("item") >= settings.min_item_events)
-    frame = frame.filter(pl.len().over("first") >= settings.min_session_events)
-    frame = frame.filter(pl.col("first").n_unique().over("user") >= settings.min_user_sessions)
-    sessions = frame.group_by("first", maintain_order=True).agg(pl.len(), pl.col("user", "time").first())
-    users = sessions.group_by("user", maintain_order=True).len()
-    counts = users["len"].to_numpy().astype(np.int64)
-    user = np.repeat(np.arange(len(counts)), counts)
-    number = np.arange(len(user)) - offsets(counts)[user]
-    splits = np.where(user % 5 == 0, Split.VALID, Split.AGENT).astype(np.int8)
-    splits[number < (counts[user] - 1) * 4 // 5] = Split.ENVIRONMENT
-    splits[number == counts[user] - 1] = Split.TEST
-    lengths = sessions["len"].to_numpy().astype(np.int64)
-    frame = frame.with_columns(trains=np.repeat(splits != Split.TEST, lengths))
-    ids = frame.group_by("item").agg(pl.col("trains").sum()).sort("trains", "item", descending=[True, False])["item"]
-    log = Log(
-        frame["item"].cast(pl.Enum(ids)).to_physical().to_numpy().astype(np.int32),
-        offsets(lengths),
-        offsets(counts),
-        splits,
-        sessions["time"].to_numpy().astype(np.float64),
-        users["user"].to_list(),
-        ids.to_list(),
+def prepare(source: Source, settings: DataSettings) -> tuple[Log, dict[str, Any]]:
+    """The prepared log, and the counts for `data.json`.
+
+    Args:
+        source: A file, a folder of parts, or a polars or pandas frame.
+        settings: How to read, filter and split it.
+
+    Raises:
+        InputError: If the log cannot be read without guessing, or nothing is left of it.
+    """
+    report = Report()
+    sessions = cut_sessions(read_events(source, settings, report), settings, report)
+    sessions = apply_filters(sessions, settings, report)
+    sessions, splits = split_sessions(sessions, settings, report)
+    log, seen_items = _build_log(sessions, splits)
+    if _is_sorted_by_item(log):
+        report.notice(
+            "Nearly every session is sorted by item id, so the order of its events is probably "
+            "not the real one, and next-item results will look better than they are."
+        )
+    return log, _counts(log, seen_items, report)
+
+
+def _build_log(sessions: Sessions, splits: np.ndarray) -> tuple[Log, int]:
+    """The log, and how many of its items training sees. The others are numbered last."""
+    is_test = np.repeat(splits == Split.TEST, sessions.lengths)
+    test_support, support = (
+        np.bincount(sessions.items[events], minlength=len(sessions.item_ids))
+        for events in (is_test, ~is_test)
     )
-    return log, {"users": log.n_users, "items": log.n_items, "sessions": len(lengths), "events": len(log.items), "steps": [], "notices": []}
+    catalogue = np.flatnonzero(support + test_support)
+    check_items(len(catalogue))
+    catalogue = catalogue[np.argsort(-support[catalogue], kind="stable")]
+    numbers = np.empty(len(support), np.int32)
+    numbers[catalogue] = np.arange(len(catalogue))
+    user_sessions = np.bincount(sessions.users)
+    users = np.flatnonzero(user_sessions)
+    log = Log(
+        items=numbers[sessions.items],
+        session_offsets=offsets(sessions.lengths),
+        user_offsets=offsets(user_sessions[users]),
+        session_splits=splits,
+        session_times=sessions.starts / SECOND,
+        user_ids=sessions.user_ids.gather(users).to_list(),
+        item_ids=sessions.item_ids.gather(catalogue).to_list(),
+    )
+    return log, int(np.count_nonzero(support))
+
+
+def _is_sorted_by_item(log: Log) -> bool:
+    """Whether the sessions' items ascend, as strings or as numbers, far more often than chance."""
+    sample = np.flatnonzero(log.session_lengths >= 3)
+    sample = sample[:: len(sample) // ORDER_SAMPLE + 1]
+    ids = pl.Series(log.item_ids).gather(log.items[log.events(sample)])
+    events = pl.DataFrame({"session": np.repeat(sample, log.session_lengths[sample]), "id": ids})
+    text, number = pl.col("id"), pl.col("id").cast(pl.Float64, strict=False)
+    sessions = (
+        events.group_by("session")
+        .agg(
+            distinct=text.n_unique(),
+            as_text=(text >= text.shift()).all(),
+            as_number=(number >= number.shift()).all() & number.is_not_null().all(),
+        )
+        .filter(pl.col("distinct") >= 3)
+    )
+    ascending = (sessions["as_text"] | sessions["as_number"]).sum()
+    return len(sessions) >= 5 and ascending >= 0.9 * len(sessions)
+
+
+def _counts(log: Log, seen_items: int, report: Report) -> dict[str, Any]:
+    splits = {}
+    for split in Split:
+        lengths = log.session_lengths[log.session_splits == split]
+        targets = int(lengths.sum()) - len(lengths)
+        splits[split.name.lower()] = {"sessions": len(lengths), "targets": targets}
+    test_targets = log.items[log.targets(log.sessions("test"))]
+    return {
+        "users": log.n_users,
+        "items": log.n_items,
+        "sessions": len(log.session_lengths),
+        "events": len(log.items),
+        "steps": report.steps,
+        "notices": report.notices,
+        "splits": splits,
+        "unseen_test_targets": int(np.count_nonzero(test_targets >= seen_items)),
+    }

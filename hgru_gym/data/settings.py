@@ -1,7 +1,30 @@
 """How a log is read and prepared. Importing this does not import polars."""
 
+import codecs
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+from hgru_gym.errors import InputError
+
+FormatName = Literal[
+    "tianchi",
+    "30music",
+    "lastfm",
+    "online-retail",
+    "retailrocket",
+    "diginetica",
+    "movielens",
+    "recbole",
+    "xing",
+]
+TimeUnit = Literal["s", "ms", "us", "ns", "spreadsheet"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
+SplitRule = Literal["last-session", "time"]
+
+MISSING_VALUES = (
+    *("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"),
+    *("#N/A", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#DIV/0!"),
+)
 
 
 @dataclass(frozen=True)
@@ -10,6 +33,19 @@ class DataSettings:
 
     Args:
         format: A named layout. Ordinary logs need none.
+        user_column: The column of user ids, if it has none of the usual names.
+        item_column: The column of item ids, if it has none of the usual names.
+        time_column: The column of times, if it has none of the usual names.
+        session_column: The column of session ids, if it has none of the usual names.
+        event_column: The column of event types, if it has none of the usual names.
+        event_types: Keep only the events of these types. By default all are kept.
+        time_unit: The unit of numeric times. By default their size tells it.
+        date_order: The order of day, month and year in dates such as 01/02/2024.
+        time_format: A strftime pattern, for times in an unusual spelling.
+        encoding: The encoding of a text file that is neither Unicode nor Windows-1252.
+        quoted: Whether double quotes enclose fields in a text file, or are plain characters.
+        missing_values: The spellings of "no value", besides an empty field.
+        ignore_sessions: Cut sessions at idle gaps even if the log has a session column.
         idle_minutes: Without a session column, a longer gap starts a new session.
         min_item_events: Items with fewer events are dropped.
         min_session_events: Then sessions with fewer events are dropped.
@@ -18,10 +54,55 @@ class DataSettings:
         test_share: Under the time split, the share of sessions that start after the cut.
     """
 
-    format: str | None = None
+    format: FormatName | None = None
+    user_column: str | None = None
+    item_column: str | None = None
+    time_column: str | None = None
+    session_column: str | None = None
+    event_column: str | None = None
+    event_types: tuple[str | int, ...] = ()
+    time_unit: TimeUnit | None = None
+    date_order: DateOrder | None = None
+    time_format: str | None = None
+    encoding: str | None = None
+    quoted: bool = True
+    missing_values: tuple[str, ...] = MISSING_VALUES
+    ignore_sessions: bool = False
     idle_minutes: float = 30.0
     min_item_events: int = 20
     min_session_events: int = 3
     min_user_sessions: int = 5
-    split: Literal["last-session", "time"] = "last-session"
+    split: SplitRule = "last-session"
     test_share: float = 0.1
+
+    def __post_init__(self) -> None:
+        for field, choices in (
+            ("format", (*get_args(FormatName), None)),
+            ("time_unit", (*get_args(TimeUnit), None)),
+            ("date_order", (*get_args(DateOrder), None)),
+            ("split", get_args(SplitRule)),
+        ):
+            listed = ", ".join(filter(None, choices))
+            self._require(field, getattr(self, field) in choices, f"one of {listed}")
+        for field in ("min_item_events", "min_session_events", "min_user_sessions"):
+            self._require(field, getattr(self, field) >= 1, "at least 1")
+        for field in ("event_types", "missing_values"):
+            self._require(field, isinstance(getattr(self, field), list | tuple), "a list")
+            # JSON gives lists, and settings read back from it must equal the originals.
+            object.__setattr__(self, field, tuple(getattr(self, field)))
+        self._require("idle_minutes", self.idle_minutes >= 0, "at least 0")
+        self._require("test_share", 0 < self.test_share < 1, "between 0 and 1")
+        self._require("encoding", _is_encoding(self.encoding or "utf-8"), "a name such as cp1251")
+
+    def _require(self, field: str, holds: bool, expected: str) -> None:
+        if not holds:
+            flag = "--format" if field == "format" else f"--data.{field}"
+            raise InputError(f"{flag} is {getattr(self, field)!r}, but must be {expected}.")
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        codecs.lookup(name)
+    except LookupError:
+        return False
+    return True

@@ -1,0 +1,131 @@
+"""The layouts of well-known public logs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import date, timedelta
+from pathlib import Path
+
+import polars as pl
+
+from hgru_gym.data.settings import FormatName
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a log's layout differs from an ordinary table's.
+
+    Args:
+        columns: The header's name for each role.
+        parse_lines: For a file with no header: from its lines to one column per role. A true
+            `malformed` column refuses the log.
+        convert: Turns the format's own columns into the usual roles.
+        dropped: What the rows are that `convert` marks in an `unwanted` column.
+    """
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    parse_lines: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None
+    convert: Callable[[pl.LazyFrame], pl.LazyFrame] = lambda frame: frame
+    dropped: str = ""
+
+
+def scan_lines(path: Path) -> pl.LazyFrame:
+    """The lines of a UTF-8 file that are not blank, in the column `line`."""
+    return pl.scan_lines(path, glob=False).filter(pl.col("line").str.contains(r"\S"))
+
+
+def _fields(lines: pl.LazyFrame, *names: str) -> pl.LazyFrame:
+    """Tab-separated fields, with quotes as plain characters. The last takes the line's rest."""
+    fields = pl.col("line").str.splitn("\t", len(names)).struct.rename_fields(names)
+    return lines.select(fields.struct.unnest()).with_columns(malformed=pl.col(names[-1]).is_null())
+
+
+def _tianchi(frame: pl.LazyFrame) -> pl.LazyFrame:
+    # The log gives no year. Any leap year holds every mmdd.
+    days = [date(2000, 1, 1) + timedelta(number) for number in range(366)]
+    calendar = {day.month * 100 + day.day: day for day in days}
+    return frame.with_columns(pl.col("time").cast(pl.Int16).replace_strict(calendar))
+
+
+def _thirty_music(lines: pl.LazyFrame) -> pl.LazyFrame:
+    relations = pl.Struct(
+        {
+            "subjects": pl.List(pl.Struct({"id": pl.String})),
+            "objects": pl.List(pl.Struct({"id": pl.String, "playstart": pl.Float64})),
+        }
+    )
+    second_object = pl.col("rest").str.extract(r"\}[ \t]+(\{.*)")
+    return (
+        _fields(lines, "kind", "session", "start", "rest")
+        .select("session", "start", second_object.str.json_decode(relations).struct.unnest())
+        .explode("objects")
+        .select(
+            "session",
+            user=pl.col("subjects").list.first().struct["id"],
+            item=pl.col("objects").struct["id"],
+            time=pl.col("start").cast(pl.Float64) + pl.col("objects").struct["playstart"],
+            malformed=pl.col("subjects").is_null(),
+        )
+    )
+
+
+def _lastfm(lines: pl.LazyFrame) -> pl.LazyFrame:
+    # Many tracks have no id. Doubled bars keep different pairs of names different.
+    names = pl.col("artist", "track").str.replace_all("|", "||", literal=True)
+    return (
+        _fields(lines, "user", "time", "artist_id", "artist", "track_id", "track")
+        .select("user", "time", "malformed", item=pl.concat_str(names, separator=" | "))
+        .reverse()  # the file is newest first, and so are its tied times
+    )
+
+
+def _online_retail(frame: pl.LazyFrame) -> pl.LazyFrame:
+    invoice, stock_code = (pl.col(role).cast(pl.String) for role in ("session", "item"))
+    return frame.with_columns(
+        unwanted=invoice.str.contains(r"^\s*C") | ~stock_code.str.contains(r"^\s*\d{5}")
+    )
+
+
+def _diginetica(frame: pl.LazyFrame) -> pl.LazyFrame:
+    # A session may run past midnight, so all of it is timed from its first date.
+    day = pl.col("time").cast(pl.String).str.head(10).str.to_datetime("%Y-%m-%d", time_unit="ms")
+    timeframe = pl.col("timeframe").cast(pl.Int64)
+    elapsed = pl.duration(milliseconds=timeframe - timeframe.min().over("session"))
+    return frame.with_columns(time=day.min().over("session") + elapsed)
+
+
+def _movielens(lines: pl.LazyFrame) -> pl.LazyFrame:
+    # The later editions have commas and a header.
+    line = pl.col("line")
+    tabbed = lines.filter(~line.str.starts_with("userId")).select(
+        line.str.replace_all("::|,", "\t")
+    )
+    return _fields(tabbed, "user", "item", "rating", "time")
+
+
+def _xing(frame: pl.LazyFrame) -> pl.LazyFrame:
+    return frame.with_columns(unwanted=pl.col("interaction").cast(pl.Int8) == 4)
+
+
+FORMATS: dict[FormatName | None, Format] = {
+    None: Format(),
+    "tianchi": Format({"time": "time_stamp"}, convert=_tianchi),
+    "30music": Format(parse_lines=_thirty_music),
+    "lastfm": Format(parse_lines=_lastfm),
+    "online-retail": Format(
+        {"user": "CustomerID", "item": "StockCode", "time": "InvoiceDate", "session": "InvoiceNo"},
+        convert=_online_retail,
+        dropped="cancellations and non-products",
+    ),
+    "retailrocket": Format({"user": "visitorid", "item": "itemid", "time": "timestamp"}),
+    "diginetica": Format(
+        {"time": "eventdate", "session": "session_id", "timeframe": "timeframe"},
+        convert=_diginetica,
+    ),
+    "movielens": Format(parse_lines=_movielens),
+    "recbole": Format({"user": "user_id", "item": "item_id", "time": "timestamp"}),
+    "xing": Format(
+        {"time": "created_at", "interaction": "interaction_type"},
+        convert=_xing,
+        dropped="deleted recommendations",
+    ),
+}

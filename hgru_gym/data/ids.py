@@ -1,0 +1,86 @@
+"""From columns of ids to integer codes, with the ids kept as they were written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hgru_gym.data.report import Report
+from hgru_gym.errors import InputError
+
+MISSING = -1
+# Plain integers below this index a table, which is several times faster than hashing them.
+SMALL_IDS = 10_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Ids:
+    """A column of ids."""
+
+    codes: np.ndarray  # [rows] int32, into names, or MISSING
+    names: pl.Series  # distinct, and sorted as strings
+
+
+def as_text(frame: pl.LazyFrame, role: str) -> pl.Expr:
+    """A column of ids as strings. Whole floats lose their point: 17850.0 is "17850"."""
+    ids, dtype = pl.col(role), frame.collect_schema()[role]
+    if not dtype.is_float():
+        return ids.cast(pl.String)
+    exact_below = 2 ** (53 if dtype == pl.Float64 else 24)
+    if frame.select((ids.abs() >= exact_below).any()).collect().item():
+        raise InputError(
+            f"The {role} ids are floats too large to be exact, so different ids may have merged: "
+            "export them again as text or as integers."
+        )
+    whole = pl.when(ids == ids.floor()).then(ids.cast(pl.Int64, strict=False).cast(pl.String))
+    return whole.otherwise(ids.cast(pl.String))
+
+
+def pack(role: str) -> pl.Expr:
+    """A column of strings in eight bytes a row, for `unpack`."""
+    text = pl.col(role)
+    number = text.cast(pl.UInt32, strict=False)
+    # "007" and "+7" parse too, but they sort before "1".
+    is_small = ((number < SMALL_IDS) & (text >= "1")).fill_null(False)
+    return pl.struct(
+        number=pl.when(is_small).then(number).otherwise(0),
+        text=pl.when(~is_small).then(text).cast(pl.Categorical(pl.Categories.random())),
+    ).alias(role)
+
+
+def unpack(packed: pl.Series, missing_values: Sequence[str], report: Report) -> Ids:
+    """The ids of a collected `pack` column. Only distinct ids are ever handled as strings."""
+    number, text = packed.struct.unnest()
+    texts = text.drop_nulls().unique()
+    keys = (text.to_physical() + SMALL_IDS).fill_null(number).to_numpy()
+    is_used = np.zeros(SMALL_IDS + len(texts), bool)
+    is_used[keys] = True
+    numbers = np.flatnonzero(is_used[1:SMALL_IDS]) + 1  # key 0 is an empty field
+    spellings = pl.concat([pl.Series(numbers).cast(pl.String), texts.cast(pl.String)])
+    names = _clean(spellings.alias(packed.name), missing_values, report)
+
+    codes = np.full(len(is_used), MISSING, np.int32)
+    used_keys = np.concatenate([numbers, texts.to_physical().to_numpy() + SMALL_IDS])
+    codes[used_keys] = (names.rank("dense").cast(pl.Int32) - 1).fill_null(MISSING).to_numpy()
+    return Ids(codes[keys], names.drop_nulls().unique().sort())
+
+
+def _clean(spellings: pl.Series, missing_values: Sequence[str], report: Report) -> pl.Series:
+    role = spellings.name
+    names = spellings.str.strip_chars()
+    names = names.set(names.is_in(["", *missing_values]), None)
+    if names.str.contains("\n", literal=True).any():
+        raise InputError(
+            f"A {role} id runs over several lines, as a stray quote would make it: "
+            "if quotes are plain characters in this log, pass --data.quoted false."
+        )
+    if len(rounded := names.filter(names.str.contains(r"^\d(\.\d+)?[eE]\+\d+$"))):
+        report.notice(
+            f"Some {role} ids, such as {rounded.min()!r}, are in exponent notation. They are kept "
+            "as written, but a spreadsheet may have rounded different ids to one."
+        )
+    # pandas writes a column of integers this way as soon as it has a gap.
+    if names.str.contains(r"^-?\d+\.0$").all():
+        return names.str.strip_suffix(".0")
+    return names
