@@ -15,25 +15,42 @@ def count_rules(log: Log, sessions: np.ndarray, weights: Sequence[float]) -> csr
     lengths = log.session_lengths[sessions]
     items = log.items[log.events(sessions)]
     following = np.repeat(offsets(lengths)[1:], lengths) - np.arange(len(items)) - 1
-    reach = np.minimum(following, len(weights)).astype(np.int32)
     # Grouped by first item, each block of rows is summed once and never merged with another.
     by_item = np.argsort(items, kind="stable")
-    item_offsets = offsets(np.bincount(items, minlength=log.n_items))
-    pairs = np.bincount(items, reach, log.n_items).astype(np.int64)
+    support = np.bincount(items, minlength=log.n_items)
+    item_offsets = offsets(support)
     step_weights = np.asarray(weights, np.float64)
     blocks = []
-    for rows in chunks(pairs, _CHUNK_ENTRIES):
+    for rows in chunks(support * len(weights), _CHUNK_ENTRIES):
         events = by_item[item_offsets[rows.start] : item_offsets[rows.stop]]
-        skipped = ranges(np.zeros_like(events), reach[events])
-        successors = items[np.repeat(events + 1, reach[events]) + skipped]
-        block = csr_array(
-            (step_weights[skipped], successors, _narrow(offsets(pairs[rows]))),
-            shape=(rows.stop - rows.start, log.n_items),
+        blocks.append(
+            sum_successors(
+                items, events, following[events], support[rows], step_weights, log.n_items
+            )
         )
-        block.sum_duplicates()
-        block.eliminate_zeros()
-        blocks.append(block.astype(np.float32))
     return vstack(blocks, format="csr")
+
+
+def sum_successors(
+    items: np.ndarray,
+    events: np.ndarray,
+    following: np.ndarray,
+    row_lengths: np.ndarray,
+    weights: np.ndarray,
+    n_items: int,
+) -> csr_array:
+    """[rows, items] float32: what came after each row's `events`, weighted by step.
+
+    `events` index `items`, and each has `following` more events in its session.
+    """
+    reach = np.minimum(following, len(weights))
+    skipped = ranges(np.zeros_like(reach), reach)
+    successors = items[np.repeat(events + 1, reach) + skipped]
+    pairs = np.diff(offsets(reach)[offsets(row_lengths)])
+    matrix = from_rows(weights[skipped], successors, pairs, n_items)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix.astype(np.float32)
 
 
 def keep_strongest(matrix: csr_array, k: int) -> csr_array:
@@ -50,12 +67,17 @@ def keep_strongest(matrix: csr_array, k: int) -> csr_array:
         stronger = values > weakest
         stronger[np.flatnonzero(values == weakest)[: k - np.count_nonzero(stronger)]] = True
         keep[entries] = stronger
+    kept = np.minimum(listed, k)
+    return from_rows(matrix.data[keep], matrix.indices[keep], kept, matrix.shape[1])
+
+
+def from_rows(
+    values: np.ndarray, columns: np.ndarray, row_lengths: np.ndarray, width: int
+) -> csr_array:
+    """A matrix of entries that are listed row after row. Duplicates are left as they are."""
+    # SciPy keeps 32-bit indices, at half the memory, only if it is given nothing wider.
+    index = np.int32 if max(len(values), width) < 2**31 else np.int64
     return csr_array(
-        (matrix.data[keep], matrix.indices[keep], _narrow(offsets(np.minimum(listed, k)))),
-        shape=matrix.shape,
+        (values, columns.astype(index, copy=False), offsets(row_lengths).astype(index)),
+        shape=(len(row_lengths), width),
     )
-
-
-def _narrow(row_offsets: np.ndarray) -> np.ndarray:
-    # SciPy widens every column index to 64 bits unless the offsets have 32 too.
-    return row_offsets.astype(np.int32) if row_offsets[-1] < 2**31 else row_offsets

@@ -1,0 +1,1 @@
+"""The non-neural methods to beat. Import each from its own module."""

@@ -1,0 +1,34 @@
+"""The two baselines that need no model: popular items and recent items."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from hgru_gym.baselines.base import SparseBaseline
+from hgru_gym.baselines.history import recent_events, session_of, user_starts
+from hgru_gym.data.log import Log
+from hgru_gym.data.rules import keep_strongest
+from hgru_gym.ranking import CUTOFF
+
+# Under a half, so that an event outweighs all older ones together.
+_RECENCY_WEIGHTS = 0.45 ** np.arange(100)
+
+
+class Popularity(SparseBaseline):
+    """The items with most events in `sessions`, whatever the context."""
+
+    def __init__(self, log: Log, sessions: np.ndarray) -> None:
+        super().__init__(log)
+        self._best = keep_strongest(csr_array(log.support(sessions)[None]), CUTOFF)
+
+    def scores(self, targets: np.ndarray) -> csr_array:
+        return self._best[np.zeros_like(targets)]
+
+
+class RecentItems(SparseBaseline):
+    """The items of the user's last 100 events, in any session, latest first."""
+
+    def scores(self, targets: np.ndarray) -> csr_array:
+        starts = user_starts(self.log, session_of(self.log, targets))
+        scores = recent_events(self.log, starts, targets, _RECENCY_WEIGHTS)
+        scores.sum_duplicates()
+        return scores

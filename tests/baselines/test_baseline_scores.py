@@ -1,0 +1,180 @@
+"""Each baseline against its plain version."""
+
+import numpy as np
+import pytest
+import torch
+
+from hgru_gym.baselines import base, item_knn
+from hgru_gym.baselines.factorisation import Factorisation, FactorisationSettings
+from hgru_gym.baselines.history import LONGEST_CONTEXT, Context
+from hgru_gym.baselines.item_knn import CosineSettings, ItemKNN, baskets, cosine_weights
+from hgru_gym.baselines.markov import MarkovMixture, MarkovSettings
+from hgru_gym.baselines.reminders import Reminded, ReminderSettings
+from hgru_gym.baselines.sequential_rules import (
+    BoostedRules,
+    BoostSettings,
+    RuleSettings,
+    SequentialRules,
+)
+from hgru_gym.baselines.session_knn import NeighbourSettings, SessionKNN
+from hgru_gym.baselines.simple import Popularity, RecentItems
+from hgru_gym.baselines.slim import SlimSettings, slim_weights
+from hgru_gym.ranking import rank_scores
+from tests.baselines import slow_baselines as slow
+from tests.baselines.small_logs import make_log, random_log
+
+ALL_RULES = RuleSettings(steps=3, falloff=1.0, successors=1000)
+RULE_WEIGHTS = [1, 1 / 2, 1 / 3]
+
+
+class Case:
+    """A random log, fitted on `environment` and scored on all later sessions."""
+
+    def __init__(self, seed):
+        self.log = log = random_log(seed)
+        self.sessions = log.sessions("environment")
+        self.fitted = slow.listed(log, self.sessions)
+        scored = np.union1d(log.sessions("valid"), log.sessions("test"))
+        self.targets = log.targets(scored)
+        self.items = log.items[self.targets]
+        self.moments = list(slow.moments(log, scored))
+        self.baskets = np.array(
+            [np.isin(np.arange(log.n_items), items) for items in self.fitted.values()], float
+        )
+
+    def rule_scores(self, moment):
+        return slow.successors(self.fitted.values(), moment.so_far[-1:], RULE_WEIGHTS, 40)
+
+    def check(self, baseline, reference):
+        scores = baseline.scores(self.targets)
+        expected = [reference(moment) for moment in self.moments]
+        np.testing.assert_allclose(scores.toarray(), expected, rtol=1e-4, atol=1e-6)
+        entries = scores.nnz
+        scores.sum_duplicates()
+        assert scores.nnz == entries
+
+
+@pytest.fixture(scope="module", params=range(3))
+def case(request):
+    return Case(request.param)
+
+
+def test_popularity(case):
+    support = case.log.support(case.sessions)
+    ranks = Popularity(case.log, case.sessions).rank(case.targets)
+    assert ranks.tolist() == [slow.rank(support, item) for item in case.items]
+
+
+def test_recent_items(case):
+    expected = []
+    for moment, item in zip(case.moments, case.items, strict=True):
+        latest_first = (moment.earlier_items + moment.so_far)[::-1]
+        order = list(dict.fromkeys([*latest_first, *range(case.log.n_items)]))
+        expected.append(min(order.index(item) + 1, 21))
+    assert RecentItems(case.log).rank(case.targets).tolist() == expected
+
+
+def test_rules_and_their_ties(case):
+    rules = SequentialRules(case.log, case.sessions, ALL_RULES)
+    case.check(rules, case.rule_scores)
+    dense = torch.from_numpy(rules.scores(case.targets).toarray())
+    expected = rank_scores(dense, torch.from_numpy(case.items).long())
+    assert rules.rank(case.targets).tolist() == expected.tolist()
+
+
+def test_boosted_rules(case):
+    rules = SequentialRules(case.log, case.sessions, ALL_RULES)
+    case.check(
+        BoostedRules(case.log, rules, BoostSettings(2.5)),
+        lambda moment: slow.boosted_rules(case.log, case.fitted, moment, RULE_WEIGHTS, 2.5),
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        MarkovSettings(order_weight=2.0),
+        MarkovSettings(order=1, skips=0, smoothing=0.0),
+        MarkovSettings(order=3, lowest_order=3, skips=1, smoothing=0.0),
+    ],
+)
+def test_markov_mixture(case, settings):
+    case.check(
+        MarkovMixture(case.log, case.sessions, settings),
+        lambda moment: slow.markov_mixture(case.log, case.fitted, moment, settings),
+    )
+
+
+@pytest.mark.parametrize("repeats", [0.0, 0.3, 1.0])
+def test_reminders(case, repeats):
+    settings = ReminderSettings(reminders=0.4, reminded_sessions=3, repeats=repeats)
+    rules = SequentialRules(case.log, case.sessions, ALL_RULES)
+    case.check(
+        Reminded(case.log, rules, settings),
+        lambda moment: slow.reminded(case.rule_scores(moment), moment, settings),
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        NeighbourSettings(),
+        NeighbourSettings(5, sample=3, window=4, days_scale=9.0),
+        NeighbourSettings(8, 100, 64, 0.5, 2.0, 0.7, 20.0, idf=2.0),
+        NeighbourSettings(2, 2, 64, 3.0, 1.0, 3.0, 50.0, idf=1.0, boost=3.0, extend=4),
+    ],
+)
+def test_session_knn(case, settings):
+    case.check(
+        SessionKNN(case.log, case.sessions, settings),
+        lambda moment: slow.session_knn(case.log, case.fitted, moment, settings),
+    )
+
+
+@pytest.mark.parametrize("context", [Context(), Context(window=1), Context(3, 0.5)])
+def test_item_knn(case, context, monkeypatch):
+    monkeypatch.setattr(item_knn, "_CHUNK_PAIRS", 100)
+    together = case.baskets.T @ case.baskets
+    norms = np.sqrt(together.diagonal())
+    cosines = together / (np.outer(norms, norms) + 2) * (1 - np.eye(40))
+    weights = cosine_weights(case.log, case.sessions, CosineSettings(100, 2.0))
+    case.check(
+        ItemKNN(case.log, weights, context),
+        lambda moment: slow.context(moment, context.window, context.decay, 40) @ cosines,
+    )
+
+
+def test_a_long_session_is_cut_into_baskets():
+    log = make_log([[list(range(LONGEST_CONTEXT * 2 + 3)), [1, 1, 2]]], 600)
+    assert baskets(log, np.arange(2)).sum(axis=1).tolist() == [256, 256, 3, 2]
+
+
+def test_slim_reaches_the_optimum(case):
+    settings = SlimSettings(l1=0.3, l2=2.0, sweeps=200)
+    weights = slim_weights(case.log, case.sessions, settings).toarray()
+    errors = case.baskets @ weights - case.baskets
+    gradient = case.baskets.T @ errors + settings.l1 + settings.l2 * weights
+    assert weights.any() and (weights >= 0).all() and not weights.diagonal().any()
+    np.testing.assert_allclose(gradient[weights > 0], 0, atol=1e-4)
+    assert (gradient[~np.eye(40, dtype=bool)] > -1e-4).all()
+
+
+def test_factorisation_sums_item_features_and_learns(case):
+    model = Factorisation(case.log, case.sessions, FactorisationSettings(8, 3, 0.5, epochs=30))
+    contexts = np.array([slow.context(moment, 3, 0.5, 40) for moment in case.moments])
+    states = model.states(case.targets)
+    np.testing.assert_allclose(states, contexts @ model._in_session.values, atol=1e-5)
+    ranks = model.rank(case.targets)
+    expected = rank_scores(model.catalogue.scores(states), torch.from_numpy(case.items).long())
+    assert ranks.tolist() == expected.tolist()
+    assert (ranks <= 5).mean() > 0.3  # chance is an eighth
+
+
+@pytest.mark.parametrize("n_items", [6, 40])
+def test_ties_go_to_the_popular_item_in_chunks_of_any_size(n_items, monkeypatch):
+    monkeypatch.setattr(base, "_CHUNK_TARGETS", 7)
+    log = random_log(0, n_items=n_items)
+    targets = log.targets(log.sessions("test"))
+    chain = MarkovMixture(log, log.sessions("train"), MarkovSettings(order=1, skips=0))
+    rows = zip(chain.scores(targets).toarray(), log.items[targets], strict=True)
+    assert chain.rank(targets).tolist() == [slow.rank(*row) for row in rows]
