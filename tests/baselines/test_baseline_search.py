@@ -1,0 +1,164 @@
+"""What holds for every named baseline: no leak, no dead option, no blow-up."""
+
+import json
+import subprocess
+import sys
+import time
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hgru_gym.baselines.history import session_of
+from hgru_gym.data.log import Split
+from hgru_gym.data.prepare import prepare
+from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import InputError
+from lightning_modules.baseline_search import (
+    CHEAP,
+    METHODS,
+    TUNED,
+    climb,
+    fitter,
+    run_baseline,
+    search,
+)
+from tests.baselines.small_logs import make_log, random_log
+
+ROOT = Path(__file__).parents[2]
+RETAIL = ROOT.parent / "shared/data/online_retail.csv.gz"
+LOG = random_log(0, n_users=30)
+OPTIONS = [
+    (name, key, values)
+    for name, stages in METHODS.items()
+    for stage in stages
+    for key, values in stage.space.items()
+]
+
+
+def scrambled(log, events):
+    items = log.items.copy()
+    items[events] = np.random.default_rng(0).integers(log.n_items, size=len(events))
+    return replace(log, items=items)
+
+
+def scores(baseline, targets):
+    if hasattr(baseline, "scores"):
+        return baseline.scores(targets).toarray()
+    return baseline.catalogue.scores(baseline.states(targets)).numpy()
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_scores_come_only_from_the_fit_and_the_users_own_past(name):
+    sessions = LOG.sessions("environment")
+    unfitted = np.setdiff1d(np.arange(len(LOG.items)), LOG.events(sessions))
+    choices = {"extend": 5}
+    baseline = fitter(name, LOG, sessions)(choices)
+    for target in np.intersect1d(unfitted, LOG.targets(np.arange(len(LOG.session_times))))[::60]:
+        user = LOG.session_users[session_of(LOG, target)]
+        past = np.arange(LOG.session_offsets[LOG.user_offsets[user]], target)
+        other = fitter(name, scrambled(LOG, np.setdiff1d(unfitted, past)), sessions)(choices)
+        np.testing.assert_array_equal(scores(other, target[None]), scores(baseline, target[None]))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_run_ranks_every_test_target_with_settings_that_ignore_them(name):
+    ranks, settings = run_baseline(name, LOG, seed=1)
+    assert json.loads(json.dumps(settings, allow_nan=False)) == settings
+    refitted = fitter(name, LOG, LOG.sessions("train"))(settings)
+    assert ranks.tolist() == refitted.rank(LOG.targets(LOG.sessions("test"))).tolist()
+    assert ranks.min() >= 1 and ranks.max() <= 21
+    other_test = scrambled(LOG, LOG.events(LOG.sessions("test")))
+    assert run_baseline(name, other_test, seed=1)[1] == settings
+
+
+@pytest.mark.parametrize(("name", "key", "values"), OPTIONS)
+def test_every_searched_option_has_an_effect(name, key, values):
+    # These limits are searched over values that a log this small never reaches.
+    low, high = (2, 1000) if key in ("neighbours", "sample") else (values[0], values[-1])
+    fit, targets = fitter(name, LOG, LOG.sessions("train")), LOG.targets(LOG.sessions("test"))
+    assert not np.allclose(scores(fit({key: low}), targets), scores(fit({key: high}), targets))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("rules", "successors", 2),
+        ("slim", "candidates", 2),
+        ("slim", "sweeps", 1),
+        ("mf", "factors", 4),
+        ("mf", "window", 1),
+        ("mf", "epochs", 1),
+        ("mf", "max_steps", 1),
+        ("mf", "seed", 1),
+    ],
+)
+def test_every_other_option_has_an_effect(name, key, value):
+    fit, targets = fitter(name, LOG, LOG.sessions("train")), LOG.targets(LOG.sessions("test"))
+    assert not np.allclose(scores(fit({}), targets), scores(fit({key: value}), targets))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_log_with_nothing_to_fit_or_validate_on(name):
+    log = make_log([[[0, 1, 2]], [[2, 1]]], n_items=3)
+    assert len(run_baseline(name, log, seed=0)[0]) == 3
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_huge_session_and_a_huge_user_stay_cheap(name):
+    generator = np.random.default_rng(0)
+    huge_session = list(range(20_000)) * 5
+    huge_user = generator.integers(5, size=(10_000, 3)).tolist()
+    log = make_log([[huge_session, huge_session], huge_user], n_items=20_000)
+    late = log.session_offsets[2] - 1 - np.arange(100)[::-1]
+    targets = np.concatenate([late, log.targets(np.arange(9_902, 10_002))])
+    sessions = np.flatnonzero(log.session_splits == Split.ENVIRONMENT)
+    fitter(name, LOG, LOG.sessions("train"))({}).rank(LOG.targets(LOG.sessions("test")))  # compile
+    tracemalloc.start()
+    try:
+        start = time.process_time()
+        fitter(name, log, np.append(0, sessions))({"epochs": 1}).rank(targets)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert time.process_time() - start < 60
+    assert peak < 500e6
+
+
+def test_climb_goes_both_ways_and_judges_each_point_once():
+    judged = []
+
+    def quality(choices):
+        judged.append(tuple(choices.values()))
+        return -abs(choices["x"] - 4) - abs(choices["y"])
+
+    space = dict.fromkeys(("x", "y", "idle"), range(6))
+    assert climb(quality, {"x": 1, "y": 3, "idle": 2}, space) == {"x": 4, "y": 0, "idle": 2}
+    assert len(judged) == len(set(judged))
+
+
+def test_the_cheap_ones_need_neither_a_search_nor_numba():
+    assert all(search(name, LOG, 0) == {} for name in CHEAP)
+    assert all(any(stage.space for stage in METHODS[name]) for name in TUNED)
+    code = "import sys, lightning_modules.baseline_search; sys.exit('numba' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(InputError, match="vstan-boosted"):
+        run_baseline("vstar", LOG, 0)
+
+
+@pytest.mark.skipif(not RETAIL.exists(), reason="needs the Online Retail log")
+def test_level_with_session_rec_on_online_retail():
+    log, _ = prepare(RETAIL, DataSettings())
+
+    def lead(name, recall, mrr):
+        ranks, _ = run_baseline(name, log, seed=0)
+        return np.array([np.mean(ranks <= 5) - recall, np.mean((ranks <= 5) / ranks) - mrr])
+
+    assert abs(lead("markov", 0.260, 0.171)).max() < 0.005
+    assert abs(lead("rules", 0.281, 0.181)).max() < 0.005
+    assert lead("rules-boosted", 0.295, 0.189).min() > -0.005
