@@ -1,8 +1,10 @@
 """Which column of a table holds the user, the item, the time and so on."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
@@ -31,6 +33,7 @@ USUAL_NAMES = {
 }
 
 
+@lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     """A name without its case, its punctuation or a `:type` suffix."""
     return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name.strip().casefold())
@@ -58,11 +61,13 @@ class Columns:
 
     def candidates(self, header: Sequence[str]) -> dict[str, list[int]]:
         """The positions in `header` that could fill each role, best first."""
-        plain = [_plain(name) for name in header]
+        positions = defaultdict(list)
+        for at, name in enumerate(header):
+            positions[_plain(name)].append(at)
         found = {}
         for role, names in self.names.items():
             exact = [at for at, name in enumerate(header) if [name] == names]
-            alike = [at for name in names for at in range(len(plain)) if plain[at] == _plain(name)]
+            alike = [at for name in names for at in positions[_plain(name)]]
             if alike:
                 found[role] = exact or alike
         return found
@@ -89,4 +94,6 @@ class Columns:
         name = f" {self.names[role][0]!r}" if len(self.names[role]) == 1 else ""
         present = ", ".join(repr(column[:40]) for column in header[:20])
         flag = f"name it with --data.{role}_column, or " if role in USUAL_NAMES else ""
+        if not self.candidates(header):
+            flag += "add a header row, or "
         return f"No {role} column{name} among {present}: {flag}give the log's layout with --format."

@@ -15,6 +15,7 @@ from hgru_gym.data.report import Report
 from hgru_gym.errors import InputError
 
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+OTHER_ARCHIVES = (".tar", ".tgz", ".7z", ".rar")
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 BLOCK_BYTES = 1 << 17
 # Hidden files, markers such as _SUCCESS, Excel's lock files, and notes for people.
@@ -30,6 +31,8 @@ def list_parts(path: Path, scratch: Path) -> list[Path]:
             path = Path(tempfile.mkdtemp(dir=scratch))
             archive.extractall(path)
     if not path.is_dir():
+        if content_suffix(path) in OTHER_ARCHIVES:
+            raise InputError(f"{path.name!r} is an archive: unpack it, and give the log inside.")
         return [path] if path.stat().st_size else []
     children = [child for child in path.iterdir() if not NOT_A_PART.match(child.name)]
     children.sort(key=lambda child: re.sub(r"\d+", lambda run: run[0].zfill(20), child.name))

@@ -12,6 +12,8 @@ from hgru_gym.errors import InputError
 MISSING = -1
 # Plain integers below this index a table, which is several times faster than hashing them.
 SMALL_IDS = 10_000_000
+WHOLE_NUMBER = r"^-?(0|[1-9]\d*)([.,]0)?$"
+THOUSANDS = r"^\d{1,3}([,. ]\d{3})+$"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +64,11 @@ def unpack(packed: pl.Series, missing_values: Sequence[str], report: Report) -> 
 
     codes = np.full(len(is_used), MISSING, np.int32)
     used_keys = np.concatenate([numbers, texts.to_physical().to_numpy() + SMALL_IDS])
-    codes[used_keys] = (names.rank("dense").cast(pl.Int32) - 1).fill_null(MISSING).to_numpy()
-    return Ids(codes[keys], names.drop_nulls().unique().sort())
+    order = names.arg_sort().slice(names.null_count())  # nulls sort first
+    sorted_names = names.gather(order)
+    is_new = sorted_names.ne_missing(sorted_names.shift())
+    codes[used_keys[order.to_numpy()]] = is_new.cum_sum().to_numpy() - 1
+    return Ids(codes[keys], sorted_names.filter(is_new))
 
 
 def _clean(spellings: pl.Series, missing_values: Sequence[str], report: Report) -> pl.Series:
@@ -72,15 +77,31 @@ def _clean(spellings: pl.Series, missing_values: Sequence[str], report: Report) 
     names = names.set(names.is_in(["", *missing_values]), None)
     if names.str.contains("\n", literal=True).any():
         raise InputError(
-            f"A {role} id runs over several lines, as a stray quote would make it: "
-            "if quotes are plain characters in this log, pass --data.quoted false."
+            f"One of the {role} ids holds a line break, which a stray quote can cause: "
+            "remove it or, if quotes are plain characters in this log, pass --data.quoted false."
         )
-    if len(rounded := names.filter(names.str.contains(r"^\d(\.\d+)?[eE]\+\d+$"))):
+    # pandas writes a column of integers this way as soon as it has a gap, in any one part.
+    if names.str.contains("[.,]0$").any() and names.str.contains(WHOLE_NUMBER).all():
+        report.notice(f"The {role} ids are whole numbers, so a final '.0' is dropped.")
+        return names.str.replace("[.,]0$", "")
+    _notice_spoiled(names, report)
+    return names
+
+
+def _notice_spoiled(names: pl.Series, report: Report) -> None:
+    """Tells of ids that a spreadsheet or an editor may have merged, or split in two."""
+    role = names.name
+    unusual = names.filter(names.str.contains(r"[.,+ [:^ascii:]]"))
+    if len(rounded := unusual.filter(unusual.str.contains(r"^\d(\.\d+)?[eE]\+\d+$"))):
         report.notice(
             f"Some {role} ids, such as {rounded.min()!r}, are in exponent notation. They are kept "
             "as written, but a spreadsheet may have rounded different ids to one."
         )
-    # pandas writes a column of integers this way as soon as it has a gap.
-    if names.str.contains(r"^-?\d+\.0$").all():
-        return names.str.strip_suffix(".0")
-    return names
+    plain = unusual.str.normalize("NFKC").str.replace(r"^(\d+)\.0$", "$1")
+    plain = plain.zip_with(~plain.str.contains(THOUSANDS), plain.str.replace_all(r"\D", ""))
+    respelled = plain != unusual
+    if respelled.any() and len(twins := unusual.filter(respelled & plain.is_in(names.implode()))):
+        report.notice(
+            f"Some {role} ids, such as {twins.min()!a}, look like another id in a second spelling. "
+            "Ids are kept as written, so each spelling counts on its own."
+        )

@@ -1,5 +1,6 @@
 """From a path or a frame to one compact table in memory."""
 
+import errno
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,7 +50,7 @@ def _open_parts(source: Source, reader: TableReader) -> list[pl.LazyFrame]:
     if not isinstance(source, str | Path):
         if not hasattr(source, "iloc"):
             raise InputError(
-                f"A log cannot be a {type(source).__name__}: pass a path, or a polars or pandas frame."
+                f"A log is a path or a polars or pandas frame, not a {type(source).__name__}."
             )
         return [reader.pandas_frame(source)]
     path = Path(source).expanduser()
@@ -74,6 +75,12 @@ def _join(parts: list[pl.LazyFrame]) -> pl.LazyFrame:
         raise InputError(
             "Only some parts of the log have a session column: give them all the same columns."
         )
+    for role, dtype in (column for schema in schemas for column in schema.items()):
+        if dtype.is_nested() or dtype == pl.Object:
+            raise InputError(
+                f"The {role} column holds {dtype.base_type()} values: give the log one row per "
+                f"event, or name another column with --data.{role}_column."
+            )
     # A common type for numbers and dates would read the one as the other.
     times_differ = len({schema["time"] for schema in schemas}) > 1
     return pl.concat(
@@ -112,8 +119,10 @@ def _explained(name: str, settings: DataSettings) -> Iterator[None]:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160].rstrip(".")
         if isinstance(error, UnicodeError) or "utf-8" in cause.lower():
             way_out = "if it is a text file, name its encoding with --data.encoding"
-        elif "CSV malformed" in cause or "as dtype `str`" in cause:
+        elif "CSV malformed" in cause or "as dtype `str`" in str(error):
             way_out = "close its quotes or, if they are plain characters, pass --data.quoted false"
+        elif getattr(error, "errno", None) == errno.ENOSPC:
+            way_out = "make room for an unpacked copy, or point TMPDIR to a larger disk"
         elif settings.format:
             way_out = f"check that it is whole and has the layout of --format {settings.format}"
         else:
