@@ -40,11 +40,6 @@ def read_events(source: Source, settings: DataSettings, report: Report) -> Event
         del ids["session"]
     table = table.with_columns(**{role: pl.Series(column.codes) for role, column in ids.items()})
 
-    def count(label: str) -> None:
-        users = count_distinct(table["user"].to_numpy(), len(user_ids))
-        items = count_distinct(table["item"].to_numpy(), len(item_ids))
-        report.step(label, users, items, None, len(table))
-
     def drop(rows: pl.Series, what: str, way_out: str) -> None:
         nonlocal table
         if dropped := rows.sum():
@@ -52,13 +47,15 @@ def read_events(source: Source, settings: DataSettings, report: Report) -> Event
                 raise InputError(f"The log holds only {what}: {way_out}.")
             report.notice(f"Dropped {what}: {dropped:,} of {report.steps[0]['events']:,} rows.")
             table = table.filter(~rows.fill_null(False))
-            count(f"drop {what}")
+            users = count_distinct(table["user"].to_numpy(), len(user_ids))
+            items = count_distinct(table["item"].to_numpy(), len(item_ids))
+            report.step(f"drop {what}", users, items, None, len(table))
 
     is_blank = (table["user"] == MISSING) & (table["item"] == MISSING) & table["time"].is_null()
     table = table.filter(~is_blank)
     if table.is_empty():
         raise InputError(EMPTY_LOG)
-    count("rows read")
+    report.step("rows read", len(user_ids), len(item_ids), None, len(table))
     for role in ("user", "item", "session"):
         if role in ids:
             drop(table[role] == MISSING, f"rows with no {role}", f"check --data.{role}_column")

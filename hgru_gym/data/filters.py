@@ -21,7 +21,7 @@ def apply_filters(sessions: Sessions, settings: DataSettings, report: Report) ->
             )
         return counts >= minimum
 
-    items = passing(np.bincount(sessions.items), "min_item_events")
+    items = passing(sessions.support, "min_item_events")
     sessions = sessions.keep_events(items[sessions.items])
     sessions.count(f"items with {settings.min_item_events}+ events", report)
 

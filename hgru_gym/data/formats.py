@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import date, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import polars as pl
@@ -41,7 +41,7 @@ def _fields(lines: pl.LazyFrame, *names: str) -> pl.LazyFrame:
 
 def _tianchi(frame: pl.LazyFrame) -> pl.LazyFrame:
     # The log gives no year. Any leap year holds every mmdd.
-    days = [date(2000, 1, 1) + timedelta(number) for number in range(366)]
+    days = [datetime(2000, 1, 1) + timedelta(number) for number in range(366)]
     calendar = {day.month * 100 + day.day: day for day in days}
     return frame.with_columns(pl.col("time").cast(pl.Int16).replace_strict(calendar))
 

@@ -45,17 +45,15 @@ def pack(role: str) -> pl.Expr:
     number = text.cast(pl.UInt32, strict=False)
     # "007" and "+7" parse too, but they sort before "1".
     is_small = ((number < SMALL_IDS) & (text >= "1")).fill_null(False)
-    return pl.struct(
-        number=pl.when(is_small).then(number).otherwise(0),
-        text=pl.when(~is_small).then(text).cast(pl.Categorical(pl.Categories.random())),
-    ).alias(role)
+    hashed = pl.when(~is_small).then(text).cast(pl.Categorical(pl.Categories.random()))
+    return pl.struct(number=pl.when(is_small).then(number).otherwise(0), text=hashed).alias(role)
 
 
 def unpack(packed: pl.Series, missing_values: Sequence[str], report: Report) -> Ids:
     """The ids of a collected `pack` column. Only distinct ids are ever handled as strings."""
     number, text = packed.struct.unnest()
     texts = text.drop_nulls().unique()
-    keys = (text.to_physical() + SMALL_IDS).fill_null(number).to_numpy()
+    keys = ((text.to_physical() + SMALL_IDS).fill_null(number) if len(texts) else number).to_numpy()
     is_used = np.zeros(SMALL_IDS + len(texts), bool)
     is_used[keys] = True
     numbers = np.flatnonzero(is_used[1:SMALL_IDS]) + 1  # key 0 is an empty field

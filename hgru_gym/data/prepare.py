@@ -45,11 +45,8 @@ def prepare(source: Source, settings: DataSettings) -> tuple[Log, dict[str, Any]
 def _build_log(sessions: Sessions, splits: np.ndarray) -> tuple[Log, int]:
     """The log, and how many of its items training sees. The others are numbered last."""
     is_test = np.repeat(splits == Split.TEST, sessions.lengths)
-    test_support, support = (
-        np.bincount(sessions.items[events], minlength=len(sessions.item_ids))
-        for events in (is_test, ~is_test)
-    )
-    catalogue = np.flatnonzero(support + test_support)
+    support = sessions.support - sessions.support_of(is_test)
+    catalogue = np.flatnonzero(sessions.support)
     check_items(len(catalogue))
     catalogue = catalogue[np.argsort(-support[catalogue], kind="stable")]
     numbers = np.empty(len(support), np.int32)

@@ -17,10 +17,11 @@ class Sessions:
     """Events ordered by user, then by session start, then by time. No session is empty."""
 
     items: np.ndarray  # [events] int32, into item_ids
-    times: np.ndarray  # [events] int64, epoch microseconds
+    times: np.ndarray | None  # [events] int64, epoch microseconds; only the time split needs them
     lengths: np.ndarray  # [sessions] int64
     users: np.ndarray  # [sessions] int32, into user_ids
     starts: np.ndarray  # [sessions] int64, the time of the first event, even if that is dropped
+    support: np.ndarray  # [item_ids] int64, how many events each item has
     user_ids: pl.Series
     item_ids: pl.Series
 
@@ -36,15 +37,19 @@ class Sessions:
         return replace(
             self,
             items=self.items[events],
-            times=self.times[events],
+            times=None if self.times is None else self.times[events],
             lengths=lengths[left],
             users=self.users[left],
             starts=self.starts[left],
+            support=self.support - self.support_of(~events),  # the fewer events, as a rule
         )
+
+    def support_of(self, events: np.ndarray) -> np.ndarray:
+        return np.bincount(self.items[events], minlength=len(self.item_ids))
 
     def count(self, label: str, report: Report) -> None:
         users = count_distinct(self.users, len(self.user_ids))
-        items = count_distinct(self.items, len(self.item_ids))
+        items = int(np.count_nonzero(self.support))
         report.step(label, users, items, len(self.lengths), len(self.items))
 
 
@@ -70,34 +75,48 @@ def cut_sessions(events: Events, settings: DataSettings, report: Report) -> Sess
     firsts = offsets(lengths)[:-1]
     items = events.items[order]
     sessions = Sessions(
-        items, times, lengths, users[firsts], times[firsts], events.user_ids, events.item_ids
+        items=items,
+        times=times if settings.split == "time" else None,
+        lengths=lengths,
+        users=users[firsts],
+        starts=times[firsts],
+        support=np.bincount(items, minlength=len(events.item_ids)),
+        user_ids=events.user_ids,
+        item_ids=events.item_ids,
     )
     sessions.count(label, report)
     return sessions
 
 
 def stable_order(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
-    """`np.lexsort((minor, major))` for integers, many times faster.
+    """`np.lexsort((minor, major))` for integers with `major >= 0`, many times faster."""
+    lowest = int(minor.min())
+    span = int(minor.max()) - lowest + 1
+    if (int(major.max()) + 1) * span >= 2**63:
+        order = _argsort(minor.astype(np.int64) - lowest)
+        return order[_argsort(major[order].astype(np.int64))]
+    keys = major * np.int64(span)
+    keys += minor
+    keys -= lowest
+    return _argsort(keys)
 
-    NumPy vectorises only its plain sort of values. So each pass sorts words that hold some bits
-    of the key above the row's position, which also breaks the ties.
+
+def _argsort(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of non-negative int64 keys, which it overwrites.
+
+    NumPy's plain sort of values is far faster than its stable argsort. So sort words that hold
+    the key above the position, which also breaks the ties. Wide keys take a pass for each part.
     """
-    keys = [(key - key.min()).astype(np.int64, copy=False) for key in (minor, major)]
-    minor_bits, major_bits = (int(key.max()).bit_length() for key in keys)
-    if minor_bits + major_bits < 64:
-        keys = [keys[1] << minor_bits | keys[0]]
-    position_bits = len(major).bit_length()
-    order = None
-    for key in keys:
-        for shift in range(0, max(int(key.max()).bit_length(), 1), 64 - position_bits):
-            words = (key if order is None else key[order]).view(np.uint64) >> shift
-            words <<= position_bits
-            words |= np.arange(len(words), dtype=np.uint32)
-            words.sort()
-            words &= (1 << position_bits) - 1
-            order = words.view(np.int64) if order is None else order[words.view(np.int64)]
-    assert order is not None
-    return order
+    position_bits = len(keys).bit_length()
+    key_bits = 63 - position_bits
+    if keys.max() >> key_bits:
+        order = _argsort(keys & ((1 << key_bits) - 1))
+        return order[_argsort(keys[order] >> key_bits)]
+    keys <<= position_bits
+    keys |= np.arange(len(keys), dtype=np.int32)
+    keys.sort()
+    keys &= (1 << position_bits) - 1
+    return keys
 
 
 def _run_lengths(breaks: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ def split_sessions(
 ) -> tuple[Sessions, np.ndarray]:
     """The sessions, truncated if the split is by time, and the `Split` of each."""
     if settings.split == "time":
+        assert sessions.times is not None
         cut = _cut_time(sessions.starts, settings.test_share)
         is_test_event = np.repeat(sessions.starts > cut, sessions.lengths)
         sessions = sessions.keep_events(is_test_event | (sessions.times <= cut))

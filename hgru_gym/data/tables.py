@@ -89,7 +89,7 @@ class TableReader:
             raise InputError(EMPTY_LOG)
         number, separator, header = max(rows, key=lambda row: self._likeness(row[2]))
         # Polars checks the width of a row only if every column is read, so read one too many.
-        overflow = pl.nth(len(header)).alias("overflow")
+        overflow = (pl.nth(len(header)) > " ").alias("overflow")  # a final ", " is harmless
         return pl.scan_csv(
             path,
             has_header=False,
@@ -101,7 +101,7 @@ class TableReader:
             extra_columns="ignore",
             truncate_ragged_lines=True,
             glob=False,
-        ).select(*self._select(header), overflow.str.strip_chars().str.len_bytes() > 0)
+        ).select(*self._select(header), overflow)
 
     def _json_lines(self, path: Path) -> pl.LazyFrame:
         with path.open(encoding="utf-8") as file:
