@@ -3,6 +3,7 @@
 Ranks stop at `cutoff + 1`, which stands for "beyond the cut-off".
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +17,12 @@ CUTOFF = 20
 _TILE_SCORES = 1 << 19  # a tile this size is still in cache when it is counted
 _BLOCK_ROWS = 2048
 _WIDE_SCORES = 1 << 27
+_GAINS: dict[str, Callable[[Tensor], Tensor]] = {
+    "hit": torch.ones_like,
+    "recall": torch.ones_like,
+    "mrr": torch.reciprocal,
+    "ndcg": lambda ranks: 1 / torch.log2(1 + ranks),
+}
 _NOT_FINITE = "A score is NaN or infinite, so it has no rank."
 
 
@@ -26,6 +33,11 @@ def _require_finite(values: Tensor) -> None:
         torch._assert_async(finite, _NOT_FINITE)
     elif not finite and not values.isfinite().all():
         raise FloatingPointError(_NOT_FINITE)
+
+
+def gains(kind: str, ranks: Tensor, cutoff: int) -> Tensor:
+    """What each rank is worth as `hit` or `recall`, `mrr` or `ndcg`. Rank 0 is worth nothing."""
+    return _GAINS[kind](ranks.clamp(min=1).float()) * ((ranks > 0) & (ranks <= cutoff))
 
 
 def rank_scores(scores: "Tensor | csr_array", targets: Tensor, cutoff: int = CUTOFF) -> Tensor:
@@ -60,7 +72,10 @@ class Catalogue:
         self._rounding = width * 2.0**-23 * self._weights.norm(dim=1).max()
 
     def scores(self, states: Tensor, items: slice | Tensor = slice(None)) -> Tensor:
-        """The raw scores [rows, items] of `states` [rows, H]."""
+        """The raw scores [..., rows, items] of `states` [..., rows, H], for all the items, a
+        slice of them, or some [..., items] for each batch of rows."""
+        if isinstance(items, Tensor):
+            return _with_one(states) @ torch.embedding(self._weights, items).mT
         return _with_one(states) @ self._weights[items].T
 
     def rank(self, states: Tensor, targets: Tensor, cutoff: int = CUTOFF) -> Tensor:

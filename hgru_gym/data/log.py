@@ -68,6 +68,10 @@ class Log:
         return len(self.user_offsets) - 1
 
     @cached_property
+    def user_id_array(self) -> np.ndarray:
+        return np.array(self.user_ids, object)
+
+    @cached_property
     def session_lengths(self) -> np.ndarray:
         return np.diff(self.session_offsets)
 
@@ -100,3 +104,11 @@ class Log:
     def support(self, sessions: np.ndarray) -> np.ndarray:
         """How many events of `sessions` each item has."""
         return np.bincount(self.items[self.events(sessions)], minlength=self.n_items)
+
+    def thin(self, sessions: np.ndarray, events: int) -> np.ndarray:
+        """Evenly spaced `sessions` that hold about `events` events, or all if they hold fewer."""
+        total = int(self.session_lengths[sessions].sum())
+        if total <= events:
+            return sessions
+        count = max(1, len(sessions) * events // total)
+        return sessions[np.arange(count) * len(sessions) // count]

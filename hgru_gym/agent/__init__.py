@@ -1,0 +1,1 @@
+"""DDPG: actors, critic, replay, exploration and the update."""

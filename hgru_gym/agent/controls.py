@@ -1,0 +1,55 @@
+"""Policies that use the agent's actions without reinforcement learning."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hgru_gym.agent.networks import Actor, ConstantActor, make_actor
+from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.envs.core import Core
+from hgru_gym.envs.observations import action_size
+from hgru_gym.model.fitting import minimise
+from hgru_gym.seeding import seeded_init
+
+_STEPS, _BATCH = 700, 256
+
+
+def random_actor(core: Core, settings: AgentSettings, seed: int) -> Callable[[Tensor], Tensor]:
+    """Uniform over the action space."""
+    size = action_size(settings.env, core.model.hidden_size)
+    generator = torch.Generator(core.model.device).manual_seed(seed)
+    return lambda inputs: inputs.new_empty(len(inputs), size).uniform_(-1, 1, generator=generator)
+
+
+def constant_actor(core: Core, settings: AgentSettings, seed: int) -> Actor:
+    """The best single action."""
+    actor = ConstantActor(action_size(settings.env, core.model.hidden_size))
+    return _backpropagate(actor, core, 0.05, seed)
+
+
+def backprop_actor(core: Core, settings: AgentSettings, seed: int) -> Actor:
+    """The agent's own actor, with the exact gradient in place of a critic's."""
+    with seeded_init(seed):
+        actor = make_actor(settings, core.model.hidden_size)
+    return _backpropagate(actor, core, 0.003, seed)
+
+
+def _backpropagate(actor: Actor, core: Core, rate: float, seed: int) -> Actor:
+    """Fit by the cross-entropy of the item after each decision, through the frozen model."""
+    device, decisions = core.model.device, core.decisions()
+    actor.to(device).fit_encoding(core.actor_inputs(decisions))
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def loss() -> Tensor:
+        rows = torch.randint(len(decisions.slot), (_BATCH,), generator=generator, device=device)
+        cursor = decisions.take(rows)
+        states = core.perturb(cursor, actor(core.actor_inputs(cursor)))
+        scores = core.model.catalogue.scores(states)
+        return torch.nn.functional.cross_entropy(scores, core.next_items(cursor))
+
+    minimise(loss, actor.parameters(), rate, _STEPS)
+    return actor
+
+
+CONTROLS = {"random": random_actor, "constant": constant_actor, "backprop": backprop_actor}

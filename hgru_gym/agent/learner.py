@@ -1,0 +1,194 @@
+"""Collecting transitions and learning from them, on either schedule."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hgru_gym.agent.ddpg import Networks, descender, update_actor, update_critic
+from hgru_gym.agent.exploration import next_noise
+from hgru_gym.agent.graphs import Graphed
+from hgru_gym.agent.replay import ReplayBuffer, Transitions
+from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.envs.core import Core, Cursor, Outcome
+from hgru_gym.envs.episodes import Episodes, Pool, cores
+from hgru_gym.envs.rollout import play
+from hgru_gym.errors import require
+from hgru_gym.seeding import derive_seed
+
+
+def make_optimizers(networks: Networks, settings: AgentSettings) -> list[torch.optim.Optimizer]:
+    """The actor's and the critic's."""
+    device = networks.learnt[0].device
+    return [
+        # A graph would freeze a rate that is not a tensor.
+        torch.optim.Adam(
+            network.parameters(),
+            torch.tensor(rate, device=device) if settings.cuda_graphs else rate,
+            fused=True,
+            capturable=settings.cuda_graphs,
+        )
+        for network, rate in (
+            (networks.actor, settings.actor_rate),
+            (networks.critic, settings.critic_rate),
+        )
+    ]
+
+
+class Learner:
+    """One process's share of training. A round is a collection and the updates that follow it."""
+
+    def __init__(
+        self,
+        networks: Networks,
+        optimizers: Sequence[torch.optim.Optimizer],
+        pool: Pool,
+        settings: AgentSettings,
+        seed: int,
+        rank: int = 0,
+        world_size: int = 1,
+        average: Callable[[Sequence[Tensor]], None] | None = None,
+    ) -> None:
+        self.networks, self.settings, self.pool = networks, settings, pool
+        self._optimizers, self._shard = optimizers, slice(rank, None, world_size)
+        self._device = device = pool.replay.model.device
+        self._generator = torch.Generator(device).manual_seed(derive_seed(seed, rank))
+        self.steps = self.updates = self.rounds = 0
+        actor = networks.actor
+        decisions = settings.env.decisions(pool.replay.log, pool.sessions)
+        if settings.schedule == "thesis":
+            require(
+                len(decisions) >= world_size, "There are fewer sessions than devices: use fewer."
+            )
+            capacity = int(decisions[self._shard].sum())
+            self._updates_per_pass = -(-int(decisions.sum()) // (world_size * settings.batch_size))
+        else:
+            capacity = min(settings.buffer_size, total_rounds(settings) * settings.rows)
+        self.buffer = ReplayBuffer(
+            capacity, actor.inputs, actor.outputs, settings.gamma > 0, device
+        )
+        self.episodes = Episodes(pool, settings.rows)
+        self._noise = torch.zeros(settings.rows, actor.outputs, device=device)
+        everyone = torch.ones(settings.rows, dtype=torch.bool, device=device)
+        seeds = torch.randint(2**62, (settings.rows,), generator=self._generator, device=device)
+        self.episodes.seed(seeds, everyone)
+        self.episodes.reset(everyone)
+        actor_step, critic_step = (descender(optimizer, average) for optimizer in optimizers)
+        self._update_actor: Callable = partial(update_actor, networks, settings, actor_step)
+        self._update_critic: Callable = partial(update_critic, networks, settings, critic_step)
+        self._advance: Callable = lambda cursor, action: self.episodes.core.advance(cursor, action)
+        if settings.cuda_graphs:
+            require(
+                device.type == "cuda" and world_size == 1,
+                "cuda_graphs needs exactly one CUDA device: turn it off.",
+            )
+            self._update_actor = Graphed(self._update_actor)
+            self._update_critic = Graphed(self._update_critic)
+            if pool.core is not None:
+                self._advance = Graphed(pool.core.advance)
+
+    def run_round(self) -> Tensor:
+        """The round's mean reward, critic loss and actor loss."""
+        settings = self.settings
+        if settings.anneal:
+            self._scale_rates(max(0.0, 1 - self.rounds / total_rounds(settings)))
+        self.rounds += 1
+        if settings.schedule == "steady":
+            reward = self.collect_step()
+            return torch.stack([reward, *self.learn(settings.updates)])
+        reward = self._collect_pass()
+        losses = self.learn(settings.buffer_passes * self._updates_per_pass)
+        self.buffer.clear()
+        return torch.stack([reward, *losses])
+
+    @torch.no_grad()
+    def collect_step(self) -> Tensor:
+        episodes, core, cursor = self.episodes, self.episodes.core, self.episodes.cursor
+        observation = self._encode(core, cursor)
+        action, self._noise = self._explore(observation, cursor, self._noise)
+        outcome = self._advance(cursor, action)
+        self._store(core, observation, action, outcome)
+        episodes.cursor = outcome.cursor
+        episodes.reset(outcome.terminated)
+        return outcome.reward.mean()
+
+    def learn(self, updates: int) -> tuple[Tensor, Tensor]:
+        """The mean loss of the critic and of the actor over some updates."""
+        settings = self.settings
+        critic_loss, actor_loss = torch.zeros(2, device=self._device)
+        noise, actor_updates = critic_loss, 0
+        for _ in range(updates):
+            batch = self.buffer.sample(settings.batch_size, self._generator)
+            if settings.target_noise:
+                noise = torch.empty_like(batch.action).normal_(generator=self._generator)
+            critic_loss = critic_loss + self._update_critic(batch, noise)
+            self.updates += 1
+            if self.updates > settings.critic_warmup and self.updates % settings.policy_delay == 0:
+                actor_loss = actor_loss + self._update_actor(batch.observation)
+                actor_updates += 1
+        return critic_loss / updates, actor_loss / max(actor_updates, 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "counts": [self.steps, self.updates, self.rounds],
+            "generator": self._generator.get_state(),
+            "noise": self._noise,
+            "buffer": self.buffer.state_dict(),
+            "episodes": self.episodes.state_dict(),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.steps, self.updates, self.rounds = saved["counts"]
+        self._generator.set_state(saved["generator"].cpu())
+        self._noise = saved["noise"].to(self._device)
+        self.buffer.load_state_dict(saved["buffer"])
+        self.episodes.load_state_dict(saved["episodes"])
+
+    @torch.no_grad()
+    def _collect_pass(self) -> Tensor:
+        rewards = []
+        for core in cores(self.pool.replay, self.pool.sessions[self._shard], self.settings.env):
+            noise = self._noise.new_zeros(len(core.sessions), self._noise.shape[1])
+
+            def policy(core: Core, cursor: Cursor, noise: Tensor = noise) -> Tensor:
+                observation = self._encode(core, cursor)
+                action, noise[cursor.slot] = self._explore(observation, cursor, noise[cursor.slot])
+                return action
+
+            for cursor, action, outcome in play(core, policy):
+                self._store(core, self._encode(core, cursor), action, outcome)
+                rewards.append(outcome.reward)
+        return torch.cat(rewards).mean()
+
+    def _encode(self, core: Core, cursor: Cursor) -> Tensor:
+        return self.networks.actor.encode(core.actor_inputs(cursor))
+
+    def _explore(self, observation: Tensor, cursor: Cursor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        first_step = cursor.seen == self.settings.env.min_step
+        noise = next_noise(self.settings, noise, first_step, self._generator)
+        return (self.networks.actor.act(observation) + noise).clamp(-1, 1), noise
+
+    def _store(self, core: Core, observation: Tensor, action: Tensor, outcome: Outcome) -> None:
+        following = self._encode(core, outcome.cursor) if self.settings.gamma else observation
+        reward = outcome.reward[:, None] * self.settings.reward_scale
+        continues = (~outcome.terminated[:, None]).float()
+        self.buffer.add(Transitions(observation, action, reward, continues, following))
+        self.steps += len(action)
+
+    def _scale_rates(self, share: float) -> None:
+        rates = (self.settings.actor_rate, self.settings.critic_rate)
+        for optimizer, rate in zip(self._optimizers, rates, strict=True):
+            group = optimizer.param_groups[0]
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate * share)
+            else:
+                group["lr"] = rate * share
+
+
+def total_rounds(settings: AgentSettings) -> int:
+    """A whole number of rounds in each epoch."""
+    if settings.schedule == "thesis":
+        return settings.epochs
+    return -(-settings.steps // (settings.rows * settings.epochs)) * settings.epochs

@@ -1,0 +1,135 @@
+"""The actors and the critic. Every actor starts at, or within 0.02 of, the neutral action."""
+
+import torch
+from torch import Tensor, nn
+
+from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.envs.memory import FEATURES
+from hgru_gym.envs.observations import action_size
+
+
+def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, width),
+        nn.ReLU(inplace=True),
+        nn.Linear(width, width),
+        nn.ReLU(inplace=True),
+        nn.Linear(width, outputs),
+    )
+
+
+def _constant_output(layer: nn.Module, value: float) -> None:
+    assert isinstance(layer, nn.Linear)
+    nn.init.zeros_(layer.weight)
+    nn.init.constant_(layer.bias, value)
+
+
+class Actor(nn.Module):
+    """Maps `Core.actor_inputs` to actions, in two parts: `encode` has nothing to learn, so the
+    buffer stores its result, and the critic reads it too."""
+
+    inputs: int
+    outputs: int
+
+    def fit_encoding(self, inputs: Tensor) -> None:
+        """Adapt `encode` to a sample of inputs."""
+
+    def encode(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def act(self, encoded: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.act(self.encode(inputs))
+
+
+class MemoryActor(Actor):
+    """Weighs the reads by the standardised features alone, so it fits any model's basis."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.inputs, self.outputs = inputs, outputs
+        self.register_buffer("mean", torch.zeros(inputs))
+        self.register_buffer("spread", torch.ones(inputs))
+        self.layers = mlp(inputs, width, outputs)
+        _constant_output(self.layers[-1], 0)
+
+    def fit_encoding(self, inputs: Tensor) -> None:
+        self.mean.copy_(inputs.mean(0))
+        # The floor keeps a feature that hardly varies in the sample from exploding outside it.
+        self.spread.copy_(inputs.std(0, correction=0).clamp(min=0.05))
+
+    def encode(self, inputs: Tensor) -> Tensor:
+        return (inputs - self.mean) / self.spread
+
+    def act(self, encoded: Tensor) -> Tensor:
+        return self.layers(encoded).tanh()
+
+
+class GatedActor(Actor):
+    """The thesis's actor, Eqs 4.3 to 4.8. An ablated gate stands open."""
+
+    def __init__(self, hidden_size: int, settings: AgentSettings) -> None:
+        super().__init__()
+        self.inputs, self.outputs = 3 * hidden_size + 1, hidden_size
+        self.ablate, self.gates = settings.ablate, settings.env.strategy == "gate"
+        self.gate_sess = nn.Linear(hidden_size + 1, settings.actor_width)
+        self.gate_init = nn.Linear(hidden_size + 1, settings.actor_width)
+        self.candidate = nn.Linear(hidden_size + 1, settings.actor_width)
+        self.output = nn.Linear(2 * settings.actor_width, hidden_size)
+        _constant_output(self.output, -4 if self.gates else 0)
+        if self.ablate in ("gate_sess", "gate_init"):
+            delattr(self, self.ablate)
+
+    def act(self, encoded: Tensor) -> Tensor:
+        init, predicted, session, log_step = encoded.split(self.outputs, dim=1)
+        if self.ablate == "log_step":
+            log_step = torch.zeros_like(log_step)
+        candidate = self.candidate(torch.cat([predicted, log_step], 1)).tanh()
+        gated = [
+            candidate
+            if self.ablate == name
+            else getattr(self, name)(torch.cat([state, log_step], 1)).sigmoid() * candidate
+            for name, state in (("gate_sess", session), ("gate_init", init))
+        ]
+        output = self.output(torch.cat(gated, 1))
+        return output.sigmoid() if self.gates else output.tanh()
+
+
+class ConstantActor(Actor):
+    """One learnt action, whatever it sees."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.raw = nn.Parameter(torch.zeros(outputs))
+
+    def act(self, encoded: Tensor) -> Tensor:
+        return self.raw.tanh().expand(len(encoded), -1)
+
+
+class Critic(nn.Module):
+    """Q(observation, action) [rows, twins]: a ReLU MLP with a linear output, or TD3's two."""
+
+    def __init__(self, inputs: int, actions: int, settings: AgentSettings) -> None:
+        super().__init__()
+        twins = 2 if settings.twin_critics else 1
+        self.twins = nn.ModuleList(
+            mlp(inputs + actions, settings.critic_width, 1) for _ in range(twins)
+        )
+
+    def forward(self, encoded: Tensor, action: Tensor, first_only: bool = False) -> Tensor:
+        joined = torch.cat([encoded, action], 1)
+        if first_only or len(self.twins) == 1:
+            return self.twins[0](joined)
+        return torch.cat([twin(joined) for twin in self.twins], 1)
+
+
+def make_actor(settings: AgentSettings, hidden_size: int) -> Actor:
+    if settings.env.strategy == "memory":
+        outputs = action_size(settings.env, hidden_size)
+        return MemoryActor(len(FEATURES), settings.actor_width, outputs)
+    return GatedActor(hidden_size, settings)

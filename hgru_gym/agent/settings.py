@@ -1,0 +1,85 @@
+"""How the agent is shaped and trained."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.errors import require_choice, require_range
+
+ExplorationName = Literal["gaussian", "ornstein-uhlenbeck"]
+Schedule = Literal["steady", "thesis"]
+Ablation = Literal["gate_sess", "gate_init", "log_step"]
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    """How the agent is shaped and trained.
+
+    Args:
+        env: The environment that it acts in.
+        schedule: `steady` alternates one step of every row with a few updates. `thesis` collects
+            one pass over the data, makes passes over the buffer, and empties it.
+        epochs: How many times training stops to be judged on `valid`.
+        steps: Environment steps in all, on each device, under the steady schedule.
+        rows: Sessions stepped at once.
+        updates: Critic updates after each step of the rows.
+        buffer_passes: Passes over the buffer in an epoch, under the thesis's schedule.
+        buffer_size: Transitions kept, under the steady schedule.
+        batch_size: Transitions in an update.
+        gamma: The discount. Without carry an action has no later effect, and 0 is right.
+        tau: The rate at which target networks follow.
+        actor_width: Width of the actor's hidden layers.
+        critic_width: Width of the critic's hidden layers.
+        actor_rate: Adam's rate for the actor.
+        critic_rate: Adam's rate for the critic.
+        anneal: Lower both rates linearly to zero over training.
+        exploration: The kind of zero-mean noise added to actions.
+        noise: Its standard deviation.
+        reward_scale: Rewards are multiplied by this.
+        action_penalty: Weight of the squared action in the actor's loss.
+        critic_warmup: Critic updates before the actor's first.
+        policy_delay: Critic updates per actor update (TD3 uses 2).
+        twin_critics: Learn two critics and bootstrap from the lower (TD3).
+        target_noise: Noise on the target action (TD3 uses 0.2).
+        ablate: A part of the thesis's actor to switch off (its Table 5).
+        cuda_graphs: On CUDA, replay the update and the env step as graphs.
+    """
+
+    env: EnvSettings = field(default_factory=EnvSettings)
+    schedule: Schedule = "steady"
+    epochs: int = 10
+    steps: int = 1_200_000
+    rows: int = 2048
+    updates: int = 10
+    buffer_passes: int = 30
+    buffer_size: int = 400_000
+    batch_size: int = 512
+    gamma: float = 0.0
+    tau: float = 0.01
+    actor_width: int = 64
+    critic_width: int = 128
+    actor_rate: float = 3e-4
+    critic_rate: float = 1e-3
+    anneal: bool = True
+    exploration: ExplorationName = "gaussian"
+    noise: float = 0.2
+    reward_scale: float = 3.0
+    action_penalty: float = 0.01
+    critic_warmup: int = 300
+    policy_delay: int = 2
+    twin_critics: bool = False
+    target_noise: float = 0.0
+    ablate: Ablation | None = None
+    cuda_graphs: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("schedule", self.schedule, get_args(Schedule))
+        require_choice("exploration", self.exploration, get_args(ExplorationName))
+        parts = () if self.env.strategy == "memory" else get_args(Ablation)
+        require_choice(f"ablation for {self.env.strategy}", self.ablate, (None, *parts))
+        require_range(self, "epochs steps rows updates buffer_passes batch_size policy_delay", 1)
+        require_range(self, "actor_width critic_width", 1)
+        require_range(self, "buffer_size", self.rows)
+        require_range(self, "gamma tau", 0, 1)
+        require_range(self, "actor_rate critic_rate noise reward_scale action_penalty", 0)
+        require_range(self, "critic_warmup target_noise", 0)

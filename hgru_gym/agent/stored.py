@@ -1,0 +1,65 @@
+"""A trained agent in a run folder."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hgru_gym.agent.networks import Actor, make_actor
+from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.errors import require
+from hgru_gym.runs import Run
+from hgru_gym.seeding import seeded_init
+
+
+@dataclass(frozen=True)
+class StoredAgent:
+    """`best` is the checkpoint that validated best, or None if none beat the neutral policy."""
+
+    settings: AgentSettings
+    best: Actor | None
+    last: Actor
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self.best is None:
+            return inputs.new_zeros(len(inputs), self.last.outputs)
+        return self.best(inputs)
+
+    def save(self, run: Run, name: str, facts: Mapping[str, Any]) -> None:
+        actors = torch.nn.ModuleDict(
+            {"last": self.last} | ({"best": self.best} if self.best else {})
+        )
+        own: dict[str, Any] = {"settings": asdict(self.settings), "neutral": self.best is None}
+        own["environment"] = run.digest("models/environment")
+        run.save(f"agents/{name}", actors.state_dict(), {**facts, **own})
+
+    @classmethod
+    def load(cls, run: Run, name: str, device: str | torch.device) -> "StoredAgent":
+        arrays, facts = run.load(f"agents/{name}")
+        require(
+            facts["environment"] == run.digest("models/environment"),
+            f"{run.file(f'agents/{name}')} was trained against another environment model: delete "
+            "it, and train the agent again.",
+        )
+        env = EnvSettings(**facts["settings"]["env"])
+        settings = AgentSettings(**{**facts["settings"], "env": env})
+        hidden_size = run.facts("models/environment")["settings"]["hidden_size"]
+        names = ["last"] if facts["neutral"] else ["last", "best"]
+        with seeded_init(0):
+            actors = {key: make_actor(settings, hidden_size) for key in names}
+        together = torch.nn.ModuleDict(actors).requires_grad_(False)
+        together.load_state_dict({key: torch.from_numpy(value) for key, value in arrays.items()})
+        together.to(device)
+        return cls(settings, actors.get("best"), actors["last"])
+
+
+def served_model(run: Run) -> str:
+    """`hgru4rec`, unless the run lacks it or its agent is tied to `environment`'s basis."""
+    tied = (
+        run.has("agents/agent")
+        and run.facts("agents/agent")["settings"]["env"]["strategy"] != "memory"
+    )
+    return "hgru4rec" if run.has("models/hgru4rec") and not tied else "environment"

@@ -1,0 +1,164 @@
+"""The one tensor core. It steps a batch of sessions with fixed shapes and no host sync."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym.data.log import offsets
+from hgru_gym.envs import strategies
+from hgru_gym.envs.memory import read_sessions
+from hgru_gym.envs.observations import observation_bounds
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.model.frozen import Replay
+from hgru_gym.ranking import CUTOFF, gains
+
+
+class Cursor(NamedTuple):
+    """Where each row stands."""
+
+    slot: Tensor  # [rows] its session, as an index into the core's
+    seen: Tensor  # [rows] how many of its events have happened
+    state: Tensor  # [rows, H]
+
+    def take(self, rows: Tensor | slice) -> "Cursor":
+        return Cursor(self.slot[rows], self.seen[rows], self.state[rows])
+
+    def where(self, mask: Tensor, other: "Cursor") -> "Cursor":
+        return Cursor(
+            torch.where(mask, self.slot, other.slot),
+            torch.where(mask, self.seen, other.seen),
+            torch.where(mask[:, None], self.state, other.state),
+        )
+
+
+class Outcome(NamedTuple):
+    """A decision's result. Ranks are of the targets up to the next decision, padded with 0."""
+
+    cursor: Cursor
+    reward: Tensor  # [rows]
+    terminated: Tensor  # [rows]
+    ranks: Tensor  # [rows, interval]
+    neutral_ranks: Tensor  # [rows, interval]
+
+
+class Core:
+    """Some sessions, with everything that no action can change computed once.
+
+    It holds no position, so any number of envs can share it. Tables have a row per event.
+    """
+
+    def __init__(self, replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> None:
+        self.model, self.log = model, log = replay.model, replay.log
+        self.sessions, self.settings = sessions, settings
+        self.cutoff = max(CUTOFF, settings.reward_cutoff)
+        lengths = log.session_lengths[sessions]
+        bounds = offsets(lengths)
+        self.lengths, self._first_events = model.tensor(lengths), model.tensor(bounds[:-1])
+        self._first_states, self._users = replay.starts(sessions)
+        if settings.strategy == "memory":
+            self._states, self._reads, self._features = read_sessions(replay, sessions)
+        else:
+            self._states = replay.states(sessions)
+        self._bounds = model.tensor(observation_bounds(settings, model.hidden_size))
+        self._next_items = model.tensor(np.roll(log.items[log.events(sessions)], -1)).long()
+        self.scored_events = scored = model.tensor(np.delete(np.arange(bounds[-1]), bounds[1:] - 1))
+        self.neutral_ranks = torch.zeros_like(self._next_items)
+        self.neutral_ranks[scored] = model.catalogue.rank(
+            self._states[scored], self._next_items[scored], self.cutoff
+        )
+
+    def event(self, cursor: Cursor) -> Tensor:
+        """The table row of each cursor's latest event."""
+        return self._first_events[cursor.slot] + cursor.seen - 1
+
+    def next_items(self, cursor: Cursor) -> Tensor:
+        return self._next_items[self.event(cursor)]
+
+    def at(self, slot: Tensor, seen: Tensor) -> Cursor:
+        """Unperturbed sessions, after `seen` events."""
+        return Cursor(slot, seen, self._states.index_select(0, self._first_events[slot] + seen - 1))
+
+    def begin(self, slot: Tensor) -> Cursor:
+        return self.at(slot, torch.full_like(slot, self.settings.min_step))
+
+    def decisions(self) -> Cursor:
+        """Every decision of every session, as the neutral policy meets them."""
+        settings = self.settings
+        counts = settings.decisions(self.log, self.sessions)
+        slots = np.repeat(np.arange(len(counts)), counts)
+        seen = settings.min_step + settings.interval * (
+            np.arange(len(slots)) - offsets(counts)[slots]
+        )
+        return self.at(self.model.tensor(slots), self.model.tensor(seen))
+
+    def observe(self, cursor: Cursor) -> Tensor:
+        """[H_init, H_pred, H_sess, log t] (thesis Algorithm 3), then the memory's features."""
+        parts = [
+            self._first_states.index_select(0, cursor.slot),
+            self._predicted(cursor),
+            cursor.state,
+            cursor.seen[:, None].float().log(),
+        ]
+        if self.settings.strategy == "memory":
+            parts.append(self.actor_inputs(cursor))
+        return torch.cat(parts, dim=1).clamp_(self._bounds[0], self._bounds[1])
+
+    def actor_inputs(self, cursor: Cursor) -> Tensor:
+        """The part of the observation that this strategy's own actor reads."""
+        if self.settings.strategy == "memory":
+            return self._features.index_select(0, self.event(cursor))
+        return self.observe(cursor)
+
+    def perturb(self, cursor: Cursor, action: Tensor) -> Tensor:
+        action = action.clamp(-1, 1)
+        if self.settings.strategy == "noise":
+            return strategies.add_noise(cursor.state, action)
+        if self.settings.strategy == "gate":
+            return strategies.gate(cursor.state, action, self._predicted(cursor))
+        reads = self._reads.index_select(0, self.event(cursor))
+        return strategies.mix_reads(cursor.state, action, reads)
+
+    def advance(self, cursor: Cursor, action: Tensor) -> Outcome:
+        """Perturb each row's state, and run its session on to the next decision or the end."""
+        settings, lengths = self.settings, self.lengths[cursor.slot]
+        ahead = torch.arange(settings.interval + 1, device=lengths.device)
+        seen = torch.minimum(cursor.seen[:, None] + ahead, lengths[:, None])
+        events = self._first_events[cursor.slot][:, None] + seen - 1
+        states = [self.perturb(cursor, action)]
+        if settings.carry:
+            users = self._users.index_select(0, cursor.slot)
+            for now, after in zip(events.T[:-1], events.T[1:], strict=True):
+                states.append(self._carry(states[-1], users, now, after))
+            last = states.pop()
+        else:
+            last = self._states.index_select(0, events[:, -1])
+        neutral_ranks = self.neutral_ranks[events[:, :-1]]
+        ranks = neutral_ranks.clone()
+        ranked = torch.stack(states, dim=1).flatten(0, 1)
+        targets = self._next_items[events[:, : len(states)]].flatten()
+        ranks[:, : len(states)] = self.model.catalogue.rank(ranked, targets, self.cutoff).view(
+            -1, len(states)
+        )
+        ranks *= neutral_ranks > 0
+        reward = self._reward(ranks)
+        if settings.paired:
+            reward -= self._reward(neutral_ranks)
+        moved = Cursor(cursor.slot, seen[:, -1], last)
+        return Outcome(moved, reward, moved.seen == lengths, ranks, neutral_ranks)
+
+    def _reward(self, ranks: Tensor) -> Tensor:
+        earned = gains(self.settings.reward, ranks, self.settings.reward_cutoff)
+        return earned.sum(1) / (ranks > 0).sum(1).clamp(min=1)
+
+    def _carry(self, state: Tensor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
+        stepped = self.model.network.step(self._next_items[now], state, users)
+        # Another kernel could move an unperturbed state's last bit, and with it a rank.
+        unperturbed = (state == self._states.index_select(0, now)).all(1, keepdim=True)
+        stepped = torch.where(unperturbed, self._states.index_select(0, after), stepped)
+        return torch.where((now == after)[:, None], state, stepped)
+
+    def _predicted(self, cursor: Cursor) -> Tensor:
+        network, users = self.model.network, self._users.index_select(0, cursor.slot)
+        return network.start_session(network.end_session(cursor.state, users))

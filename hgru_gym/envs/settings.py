@@ -1,0 +1,86 @@
+"""What an action does, when one is due and what it earns."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+from hgru_gym.data.log import Log
+from hgru_gym.errors import require, require_choice, require_range
+
+StrategyName = Literal["noise", "gate", "memory"]
+RewardName = Literal["hit", "mrr", "ndcg"]
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    """What an action does, when one is due and what it earns.
+
+    Args:
+        strategy: How an action perturbs the session state.
+        reward: What a rank earns, averaged over the targets up to the next decision.
+        cutoff: A worse rank earns nothing. Null is 5 for `hit` and 20 otherwise.
+        paired: Subtract what the neutral policy earns on the same targets.
+        interval: Events from one decision to the next.
+        min_step: Events before a session's first decision.
+        min_sessions: Decisions begin in this session of a user.
+        carry: The perturbed state also feeds the GRU; off, it only ranks the next item.
+    """
+
+    strategy: StrategyName = "memory"
+    reward: RewardName = "ndcg"
+    cutoff: int | None = None
+    paired: bool = True
+    interval: int = 1
+    min_step: int = 1
+    min_sessions: int = 2
+    carry: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("strategy", self.strategy, get_args(StrategyName))
+        require_choice("reward", self.reward, get_args(RewardName))
+        for name in ("paired", "carry"):
+            require_choice(f"value of {name}", getattr(self, name), (True, False))
+        for name in ("interval", "min_step", "min_sessions", "reward_cutoff"):
+            whole = isinstance(getattr(self, name), int | np.integer)
+            require(whole, f"{name.removeprefix('reward_')} must be a whole number.")
+        require_range(self, "min_step min_sessions", 1)
+        require_range(self, "interval", 1, 10_000)
+        if self.cutoff is not None:
+            require_range(self, "cutoff", 1)
+
+    @property
+    def reward_cutoff(self) -> int:
+        if self.cutoff is not None:
+            return self.cutoff
+        return 5 if self.reward == "hit" else 20
+
+    def decisions(self, log: Log, sessions: np.ndarray) -> np.ndarray:
+        """How many decisions each session holds."""
+        counts = -(-np.maximum(log.session_lengths[sessions] - self.min_step, 0) // self.interval)
+        return counts * (log.session_numbers[sessions] + 1 >= self.min_sessions)
+
+    def is_due(self, seen: np.ndarray, earlier_sessions: np.ndarray) -> np.ndarray:
+        """Whether a decision comes after `seen` events, in a session that goes on."""
+        on_beat = (seen >= self.min_step) & ((seen - self.min_step) % self.interval == 0)
+        return on_beat & (earlier_sessions + 1 >= self.min_sessions)
+
+    def playable(self, log: Log, split: str) -> np.ndarray:
+        """The sessions of `split` that hold a decision."""
+        sessions = log.sessions(split)
+        sessions = sessions[self.decisions(log, sessions) > 0]
+        require(
+            len(sessions) > 0,
+            f"No session of the {split} split has a decision: none has more than {self.min_step} "
+            f"events and is at least its user's number {self.min_sessions}. Lower min_step or "
+            "min_sessions, or bring a larger log.",
+        )
+        return sessions
+
+
+def default_settings(strategy: StrategyName) -> EnvSettings:
+    if strategy == "memory":
+        return EnvSettings()
+    return EnvSettings(
+        strategy, reward="hit", paired=False, interval=5, min_step=5, min_sessions=3, carry=True
+    )

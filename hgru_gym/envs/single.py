@@ -1,0 +1,72 @@
+"""The Gymnasium env: the core with one row."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from hgru_gym.envs.options import EnvOptions
+from hgru_gym.envs.rows import Info, Rows, checked_actions
+from hgru_gym.errors import require
+
+METADATA = {"render_modes": ["ansi"], "render_fps": 4}
+
+
+class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
+    """Replays logged sessions through a frozen HGRU4REC, whose session state actions perturb.
+
+    ## Action Space
+    `Box(-1, 1)`: H values for `noise` and `gate`; for `memory`, one to rescale the state and one
+    per read. Zero (`neutral_action`) changes nothing. Finite values outside the box are clipped.
+
+    ## Observation Space
+    The session's first state, the state that the next session would start from, the session
+    state, and log t; for `memory`, then the features. `observation_slices` names the parts.
+
+    ## Rewards
+    The mean `hit`, `mrr` or `ndcg` of the logged items up to the next decision; if `paired`,
+    less what the neutral policy earns on them.
+
+    ## Starting State
+    A session of the split, chosen by the seed and the episode's number, at its first decision.
+
+    ## Episode End
+    `terminated` when the session ends. An episode is never truncated.
+
+    ## Arguments
+    `run`, `split`, `model`, `observation`, `device`, `render_mode`, and the fields of
+    `EnvSettings`. With no `run` and no `HGRU_GYM_RUN`, it is the bundled synthetic demo.
+    """
+
+    metadata = METADATA
+
+    def __init__(self, **options: Any) -> None:
+        self.options = EnvOptions.parse(**options)
+        self._rows = rows = Rows(self.options, 1)
+        self.observation_space, self.action_space = rows.observation_space, rows.action_space
+        self.observation_slices, self.render_mode = rows.slices, self.options.render_mode
+
+    @property
+    def neutral_action(self) -> np.ndarray:
+        return np.zeros(self._rows.action_space.shape, np.float32)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        require(not options, f"reset takes no options; give {options} to `gym.make` instead.")
+        super().reset(seed=seed)
+        self._rows.reset(np.ones(1, bool), None if seed is None else [seed])
+        return self._rows.observe()[0], _only_row(self._rows.info())
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        rows = self._rows
+        rows.require_running()
+        reward, info = rows.step(checked_actions(action, rows.action_space.shape)[None])
+        return rows.observe()[0], float(reward[0]), bool(rows.ended[0]), False, _only_row(info)
+
+    def render(self) -> Any:
+        return self._rows.render(0) if self.render_mode else None
+
+
+def _only_row(info: Info) -> dict[str, Any]:
+    return {key: value.item() if value.ndim == 1 else value[0] for key, value in info.items()}

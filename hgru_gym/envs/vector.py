@@ -1,0 +1,107 @@
+"""The native Gymnasium vector env: the core with many rows."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from hgru_gym.envs.options import EnvOptions
+from hgru_gym.envs.rows import Info, Rows, checked_actions
+from hgru_gym.envs.single import METADATA
+from hgru_gym.errors import require, require_choice
+
+
+class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
+    """`num_envs` of `HGRU4RECEnv`, stepped as one batch. It gives what `SyncVectorEnv` would."""
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **options: Any,
+    ) -> None:
+        require(isinstance(num_envs, Integral) and num_envs >= 1, "num_envs must be at least 1.")
+        if not isinstance(autoreset_mode, AutoresetMode):
+            require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
+        self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
+        self.metadata = {**METADATA, "autoreset_mode": self.autoreset_mode}
+        self.options = EnvOptions.parse(**options)
+        self._rows = rows = Rows(self.options, num_envs)
+        self.single_observation_space = rows.observation_space
+        self.single_action_space = rows.action_space
+        self.observation_space = batch_space(rows.observation_space, num_envs)
+        self.action_space = batch_space(rows.action_space, num_envs)
+        self.observation_slices, self.render_mode = rows.slices, self.options.render_mode
+
+    @property
+    def neutral_action(self) -> np.ndarray:
+        return np.zeros((self.num_envs, *self._rows.action_space.shape), np.float32)
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        options = dict(options or {})
+        chosen = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
+        require(not options, f"reset takes only the option reset_mask, not {', '.join(options)}.")
+        require(
+            chosen.shape == (self.num_envs,) and chosen.dtype == bool,
+            f"reset_mask must be a boolean array of shape ({self.num_envs},).",
+        )
+        seeds = self._row_seeds(seed)
+        if isinstance(seed, Integral):
+            super().reset(seed=int(seed))
+        self._rows.reset(chosen, seeds)
+        return self._rows.observe(), _masked(self._rows.info(), chosen)
+
+    def step(
+        self, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        rows, mode = self._rows, self.autoreset_mode
+        rows.require_running(ended_ok=mode is AutoresetMode.NEXT_STEP)
+        restarting = rows.ended
+        rewards, info = rows.step(checked_actions(actions, self.neutral_action.shape))
+        terminated, final = rows.ended & ~restarting, {}
+        if mode is AutoresetMode.SAME_STEP and terminated.any():
+            restarting = terminated
+            last = np.full(self.num_envs, None, object)
+            for row, observation in zip(
+                np.flatnonzero(terminated), rows.observe()[terminated], strict=True
+            ):
+                last[row] = observation
+            final = {"final_obs": last, "final_info": _masked(info, terminated)}
+            final |= {f"_{key}": terminated.copy() for key in final}
+        if restarting.any():
+            rows.reset(restarting)
+            for key, fresh in rows.info().items():
+                info[key][restarting] = fresh[restarting]
+        infos = _masked(info, np.ones(self.num_envs, bool)) | final
+        return rows.observe(), rewards, terminated, np.zeros(self.num_envs, bool), infos
+
+    def render(self) -> Any:
+        return tuple(map(self._rows.render, range(self.num_envs))) if self.render_mode else None
+
+    def _row_seeds(self, seed: Any) -> list[int | None] | None:
+        if seed is None:
+            return None
+        seeds = list(seed) if np.iterable(seed) else [seed + row for row in range(self.num_envs)]
+        require(
+            len(seeds) == self.num_envs
+            and all(one is None or (isinstance(one, Integral) and int(one) >= 0) for one in seeds),
+            f"Give one whole, non-negative seed, or a list of {self.num_envs}.",
+        )
+        return [None if one is None else int(one) for one in seeds]
+
+
+def _masked(info: Info, rows: np.ndarray) -> dict[str, Any]:
+    """Gymnasium's form: blanks outside `rows`, and a `_key` mask for each key."""
+    masked = {}
+    for key, values in info.items():
+        masked[key], masked[f"_{key}"] = values.copy(), rows.copy()
+        masked[key][~rows] = None if values.dtype == object else 0
+    return masked

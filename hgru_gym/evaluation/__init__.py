@@ -1,0 +1,1 @@
+"""Metrics, paired statistics, slices and the report."""

@@ -1,0 +1,51 @@
+"""Scoring anyone's policy as our own agent is scored."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from torch import Tensor
+
+from hgru_gym.envs.core import Core, Cursor
+from hgru_gym.envs.episodes import cores
+from hgru_gym.envs.observations import action_size
+from hgru_gym.envs.options import EnvOptions
+from hgru_gym.envs.rollout import rollout
+from hgru_gym.envs.rows import checked_actions, observe
+from hgru_gym.evaluation.statistics import compare, summarise, verdict
+from hgru_gym.evaluation.targets import Targets
+
+
+def evaluate_policy(
+    policy: Callable[[np.ndarray], Any], env_id: str, split: str = "test", **options: Any
+) -> dict[str, Any]:
+    """Play every session of `split` once, and compare with the frozen model on the same targets.
+
+    `policy` maps observations [rows, observation] to actions [rows, action]; the number of rows
+    varies. `options` are those of `gym.make`. The result holds the metrics of the `policy` and
+    of the `neutral` one, the `paired` statistics, each by subset of targets, and a `verdict`.
+    """
+    defaults = gym.spec(env_id.removeprefix("hgru_gym:")).kwargs
+    env = EnvOptions.parse(**{**defaults, **options}, split=split)
+    replay = env.replay()
+    env.settings.playable(replay.log, split)
+    width = action_size(env.settings, replay.model.hidden_size)
+
+    def act(core: Core, cursor: Cursor) -> Tensor:
+        actions = policy(observe(env, core, cursor))
+        actions = actions.numpy(force=True) if isinstance(actions, Tensor) else actions
+        return core.model.tensor(checked_actions(actions, (len(cursor.slot), width)))
+
+    sessions = replay.log.sessions(split)
+    ranks, neutral = (
+        x.numpy(force=True) for x in rollout(cores(replay, sessions, env.settings), act)
+    )
+    targets = Targets.of(replay.log, sessions)
+    comparison = compare(ranks, neutral, targets)
+    return {
+        "policy": summarise(ranks, targets),
+        "neutral": summarise(neutral, targets),
+        "paired": comparison,
+        "verdict": verdict(comparison),
+    }

@@ -1,0 +1,101 @@
+"""`results.json` and `ranks.parquet`: every method's test ranks, summed up and compared."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from hgru_gym.data.log import Log
+from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise, verdict
+from hgru_gym.evaluation.targets import Targets
+from hgru_gym.files import atomic_write
+from hgru_gym.ranking import CUTOFF
+
+
+def base_of(method: str) -> str:
+    """`hgru4rec` for `hgru4rec+agent`. A method with no plus sign is its own base."""
+    return method.partition("+")[0]
+
+
+def results_of(ranks: Mapping[str, np.ndarray], targets: Targets, served: str) -> dict[str, Any]:
+    """`paired[a][b]` is a's lead over b: every method over its base, and `served` over all."""
+    paired: dict[str, dict[str, Any]] = {}
+    for method in ranks:
+        others = [other for other in ranks if method == served or other == base_of(method)]
+        for other in others:
+            if other != method:
+                paired.setdefault(method, {})[other] = compare(ranks[method], ranks[other], targets)
+    has_agent = served != base_of(served)
+    return {
+        "served": served,
+        "verdict": verdict(paired[served][base_of(served)]) if has_agent else None,
+        "test": {method: summarise(values, targets) for method, values in ranks.items()},
+        "paired": paired,
+    }
+
+
+def write_ranks(path: Path, ranks: Mapping[str, np.ndarray], targets: Targets, log: Log) -> None:
+    shared = pl.DataFrame(
+        {
+            "user": pl.Series(log.user_ids, dtype=pl.String).gather(targets.users),
+            "session": log.session_numbers[targets.sessions].astype(np.int32) + 1,
+            "position": targets.positions.astype(np.int32),
+            "item": pl.Series(log.item_ids, dtype=pl.String).gather(targets.items),
+        }
+    )
+    frames = [
+        shared.select(
+            pl.lit(method).alias("method"),
+            pl.all(),
+            rank=pl.Series(values, dtype=pl.Int32).replace(CUTOFF + 1, None),
+        )
+        for method, values in ranks.items()
+    ]
+    with atomic_write(path) as partial, partial.open("wb") as file:
+        pl.concat(frames).write_parquet(file)
+
+
+def verdict_text(results: Mapping[str, Any]) -> str:
+    """Whether the agent helped, in a sentence."""
+    served, base = results["served"], base_of(results["served"])
+    if served == base:
+        return "No agent has been trained in this run."
+    if results["agents"]["agent"]["neutral"]:
+        return (
+            "The agent did not help: no checkpoint beat the neutral policy on valid, so the run "
+            f"serves the neutral policy, which is {base} unchanged."
+        )
+    gains = results["paired"][served][base]["all"]
+    recall, mrr = (f"{gains[name]['relative'] or 0:+.1%}" for name in HEADLINE)
+    change = f"Recall@5 {recall} and MRR@5 {mrr} against {base}"
+    if gains[HEADLINE[0]]["low"] is None:
+        return f"There are too few test users to say whether the agent helped: {change}."
+    return {
+        "helped": f"The agent helped: {change}, and both 95% intervals lie above zero.",
+        "hurt": f"The agent hurt: {change}, and a 95% interval lies below zero.",
+        "unclear": f"No clear gain from the agent: {change}, but a 95% interval includes zero.",
+    }[results["verdict"]]
+
+
+def gain_text(figures: Mapping[str, Any]) -> str:
+    if figures["low"] is None:
+        return f"{figures['gain']:+.4f}"
+    return f"{figures['gain']:+.4f} [{figures['low']:+.4f}, {figures['high']:+.4f}]"
+
+
+def results_table(results: Mapping[str, Any]) -> str:
+    """The methods, and each one's paired gain over its base, as plain text."""
+    width = max(map(len, results["test"]))
+    lines = [
+        f"{'method':<{width}}  Recall@5   MRR@5  {'Recall@5 gain [95%]':<26}  MRR@5 gain [95%]"
+    ]
+    for method, subsets in results["test"].items():
+        recall, mrr = (subsets["all"][name] for name in HEADLINE)
+        gains = results["paired"].get(method, {}).get(base_of(method))
+        cells = [f"{gain_text(gains['all'][name]):<26}" for name in HEADLINE] if gains else []
+        lines.append("  ".join([f"{method:<{width}}  {recall:8.4f}  {mrr:6.4f}", *cells]).rstrip())
+    count = results["test"][results["served"]]["all"]["targets"]
+    note = f"{count:,} test targets. A gain is over the model before the plus sign, paired by user."
+    return "\n".join([*lines, note, "", verdict_text(results)])

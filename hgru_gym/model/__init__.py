@@ -1,0 +1,1 @@
+"""HGRU4REC, its losses, its batches and its row-sparse optimiser."""

@@ -1,0 +1,69 @@
+"""torch's GRU over packed sequences, with a backward pass suited to the CPU.
+
+On the CPU torch differentiates each time step on its own, and takes twice as long. Here the time
+loop holds only what is sequential; gate derivatives and weight gradients are taken in bulk.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+
+def run_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> Tensor:
+    """The state [events, H] after each packed input, starting from `first` [slots, H]."""
+    if not inputs.is_cpu:
+        return gru(PackedSequence(inputs, batch_sizes), first[None])[0].data
+    input_weight, state_weight, input_bias, state_bias = gru.parameters()
+    gates = nn.functional.linear(inputs, input_weight, input_bias)
+    return _Recurrence.apply(gates, first, state_weight, state_bias, batch_sizes.tolist())
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, from_input: Tensor, first: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]
+    ) -> Tensor:
+        size = first.shape[1]
+        from_state = bias.repeat(len(from_input), 1)
+        gates, candidates = from_state[:, : 2 * size], from_input[:, 2 * size :].clone()
+        gates += from_input[:, : 2 * size]
+        states = torch.empty_like(candidates)
+        resets, keeps, recalled = from_state.split(size, dim=1)
+        columns = (from_state, gates, resets, keeps, recalled, candidates, states)
+        transposed, state, previous = weight.T.contiguous(), first, []
+        steps = zip(sizes, *(column.split(sizes) for column in columns), strict=True)
+        for rows, total, gate, reset, keep, recall, candidate, out in steps:
+            previous.append(state[:rows])
+            total.addmm_(previous[-1], transposed)
+            gate.sigmoid_()
+            candidate.addcmul_(reset, recall).tanh_()
+            state = torch.lerp(candidate, previous[-1], keep, out=out)
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(from_state, candidates, torch.cat(previous), weight)
+            ctx.sizes = sizes
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, state_grad: Tensor) -> tuple[Tensor | None, ...]:
+        from_state, candidates, previous, weight = ctx.saved_tensors
+        sizes, size = ctx.sizes, previous.shape[1]
+        resets, keeps, recalled = from_state.split(size, dim=1)
+        # How each gate's input moves the new state; the loop multiplies in the state's gradient.
+        updates = 1 - keeps
+        via_candidate = torch.ops.aten.tanh_backward(updates, candidates)
+        gate_grad = torch.empty_like(from_state)
+        via_reset, via_keep, via_recall = gate_grad.split(size, dim=1)
+        torch.mul(via_candidate, resets, out=via_recall)
+        torch.mul(via_recall, recalled, out=via_reset).addcmul_(via_reset, resets, value=-1)
+        torch.sub(previous, candidates, out=via_keep).mul_(keeps).mul_(updates)
+        first_grad, state_grad = previous.new_zeros(sizes[0], size), state_grad.clone()
+        grads = state_grad.split(sizes)
+        columns = (grads, gate_grad.split(sizes), keeps.split(sizes), (first_grad, *grads[:-1]))
+        for grad, gate, keep, before in reversed(list(zip(*columns, strict=True))):
+            gate.view(-1, 3, size).mul_(grad[:, None])
+            before[: len(grad)].addcmul_(grad, keep).addmm_(gate, weight)
+        weight_grad, bias_grad = gate_grad.T @ previous, gate_grad.sum(0)
+        torch.mul(via_candidate, state_grad, out=via_recall)
+        return gate_grad, first_grad, weight_grad, bias_grad, None

@@ -1,0 +1,80 @@
+"""How HGRU4REC is shaped and trained."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from hgru_gym.errors import require, require_choice, require_range
+
+Loss = Literal["cross-entropy", "top1", "top1-max", "bpr", "bpr-max"]
+Propagation = Literal["init", "all"]
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """How HGRU4REC is shaped and trained.
+
+    Args:
+        hidden_size: Size of the embeddings, the session state and the user state.
+        hierarchical: Off, there is no user level, and the model is GRU4Rec.
+        propagation: Whether the user state only starts a session, or also feeds every event.
+        tied_embeddings: Use one embedding for an item as input and as output.
+        session_dropout: Dropout on the session state that is scored.
+        user_dropout: Dropout on the user state.
+        init_dropout: Dropout on a session's first state.
+        embedding_dropout: Dropout on the input embedding.
+        loss: The loss per target.
+        tanh_scores: Squash the scores before a ranking loss, as the thesis does.
+        bpr_penalty: BPR-max's lambda.
+        negatives: Size of the shared sample of negatives in a step.
+        negative_alpha: The sample is drawn by support to this power.
+        in_batch_negatives: Also use the step's other targets as negatives.
+        learning_rate: Adagrad's rate.
+        weight_decay: L2 penalty on the weights that a step touches, against the summed loss.
+        averaging: Weight of the past in the running mean of the epochs' weights; 0 is none.
+        lanes: Users in a step, on each device. Null takes as many as give about 600 events.
+        piece_length: Most events that a step takes from a lane.
+        epochs: Most passes over the sessions.
+        patience: Stop after this many epochs with no better MRR@20 on `valid`; null never stops.
+    """
+
+    hidden_size: int = 128
+    hierarchical: bool = True
+    propagation: Propagation = "init"
+    tied_embeddings: bool = True
+    session_dropout: float = 0.4
+    user_dropout: float = 0.1
+    init_dropout: float = 0.1
+    embedding_dropout: float = 0.3
+    loss: Loss = "cross-entropy"
+    tanh_scores: bool = False
+    bpr_penalty: float = 0.5
+    negatives: int = 512
+    negative_alpha: float = 0.5
+    in_batch_negatives: bool = False
+    learning_rate: float = 0.08
+    weight_decay: float = 0.015
+    averaging: float = 0.6
+    lanes: int | None = None
+    piece_length: int = 16
+    epochs: int = 15
+    patience: int | None = 2
+
+    def __post_init__(self) -> None:
+        require_choice("loss", self.loss, get_args(Loss))
+        require_choice("propagation", self.propagation, get_args(Propagation))
+        require_range(self, "hidden_size piece_length epochs", 1)
+        require_range(self, "negatives negative_alpha bpr_penalty learning_rate weight_decay", 0)
+        require_range(
+            self, "session_dropout user_dropout init_dropout embedding_dropout averaging", 0, 0.99
+        )
+        for name in ("lanes", "patience"):
+            if getattr(self, name) is not None:
+                require_range(self, name, 1)
+        require(
+            self.negatives > 0 or self.in_batch_negatives,
+            "There are no negatives: set negatives above 0, or in_batch_negatives to true.",
+        )
+        require(
+            not (self.tanh_scores and self.loss == "cross-entropy"),
+            "tanh_scores is for the TOP1 and BPR losses: turn it off for cross-entropy.",
+        )

@@ -1,0 +1,76 @@
+"""One training step of HGRU4REC."""
+
+import torch
+from torch import Tensor
+
+from hgru_gym.model.batches import Batch
+from hgru_gym.model.losses import sampled_loss
+from hgru_gym.model.network import HGRU4REC
+
+
+def forward_lanes(
+    model: HGRU4REC, rows: Tensor, batch: Batch, lanes: Tensor, generator: torch.Generator
+) -> Tensor:
+    """The states [targets, H] to score. Moves `lanes` [lanes, 2, H], session and user states, on.
+
+    A session's end reaches the user GRU in the step that opens the next session, so that the
+    next session's loss trains it.
+    """
+    settings = model.settings
+
+    def dropout(values: Tensor, rate: float) -> Tensor:
+        if not rate:
+            return values
+        draws = torch.rand(values.shape, generator=generator, device=values.device)
+        return values * draws.ge_(rate).div_(1 - rate)
+
+    state, user = (lanes[batch.lanes] * batch.resumes[:, None]).unbind(1)
+    user = torch.where(batch.opens, model.end_session(state, user), user)
+    noisy_user = dropout(user, settings.user_dropout)
+    first = dropout(model.start_session(noisy_user), settings.init_dropout)
+    embedded = model.input_embeddings(rows.index_select(0, batch.inputs))
+    states = model.run(
+        dropout(embedded, settings.embedding_dropout),
+        batch.batch_sizes,
+        batch.slots,
+        torch.where(batch.opens, first, state),
+        noisy_user,
+    )
+    lanes[batch.lanes] = torch.stack([states.detach()[batch.lasts], user.detach()], dim=1)
+    return dropout(states.index_select(0, batch.scored), settings.session_dropout)
+
+
+def backward_step(
+    model: HGRU4REC, batch: Batch, lanes: Tensor, generator: torch.Generator
+) -> Tensor:
+    """Set the gradients of one step, sparse for the items, and return its summed loss."""
+    rows = model.items.detach().index_select(0, batch.rows).requires_grad_()
+    states = forward_lanes(model, rows, batch, lanes, generator)
+    outputs = rows if model.settings.tied_embeddings else rows[:, : model.hidden_size + 1]
+    loss = sampled_loss(
+        model.settings,
+        states,
+        outputs,
+        batch.targets,
+        batch.negative_counts,
+        batch.negative_expected,
+    )
+    loss.backward()
+    assert rows.grad is not None
+    model.items.grad = sparse_rows(batch.rows, rows.grad, model.items.shape, distinct=True)
+    return loss.detach()
+
+
+def zero_gradients(model: HGRU4REC) -> None:
+    """The gradients of a step with no batch."""
+    for weight in model.parameters():
+        if weight is not model.items:
+            weight.grad = torch.zeros_like(weight)
+    nothing = model.items.detach()[:0]
+    model.items.grad = sparse_rows(nothing[:, 0].long(), nothing, model.items.shape, distinct=True)
+
+
+def sparse_rows(rows: Tensor, values: Tensor, shape: torch.Size, distinct: bool) -> Tensor:
+    return torch.sparse_coo_tensor(
+        rows[None], values, shape, is_coalesced=distinct, check_invariants=False, device=rows.device
+    ).coalesce()

@@ -1,0 +1,94 @@
+"""The batched env as a Stable-Baselines3 `VecEnv`."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from hgru_gym.errors import require
+
+try:
+    from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+    from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+except ModuleNotFoundError as error:
+    raise ImportError("hgru_gym.sb3 needs `pip install stable-baselines3`.") from error
+
+
+def make_vec_env(env_id: str, num_envs: int = 1, seed: int | None = None, **options: Any) -> VecEnv:
+    """`num_envs` rows of `env_id`, with episode statistics. `options` are those of `gym.make`."""
+    envs = BatchedVecEnv(
+        gym.make_vec(env_id, num_envs, autoreset_mode=AutoresetMode.SAME_STEP, **options)
+    )
+    envs.seed(seed)
+    return VecMonitor(envs)
+
+
+class BatchedVecEnv(VecEnv):
+    """All rows are one env, so an attribute or a method is the same for each."""
+
+    def __init__(self, envs: gym.vector.VectorEnv) -> None:
+        self.envs = envs
+        super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
+
+    def reset(self) -> np.ndarray:
+        require(not any(self._options), "reset takes no options; give them to `make_vec_env`.")
+        observations, info = self.envs.reset(seed=self._seeds)  # type: ignore[arg-type]
+        self.reset_infos = _by_row(info)
+        self._reset_seeds()
+        return observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, terminated, _, info = self.envs.step(self._actions)
+        infos = _by_row(info)
+        if terminated.any():
+            finals = _by_row(info["final_info"])
+            for row in np.flatnonzero(terminated):
+                self.reset_infos[row] = infos[row]
+                infos[row] = finals[row] | {"terminal_observation": info["final_obs"][row]}
+        for one in infos:
+            one["TimeLimit.truncated"] = False
+        return observations, rewards.astype(np.float32), terminated, infos
+
+    def render(self, mode: str | None = None) -> Any:
+        texts = self.envs.render()
+        return texts and "\n".join(map(str, texts))
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        value = getattr(self.envs, attr_name)
+        if attr_name == "neutral_action":
+            value = value[0]
+        return [value for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._require_all(indices)
+        setattr(self.envs, attr_name, value)
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        self._require_all(indices)
+        result = getattr(self.envs, method_name)(*args, **kwargs)
+        return list(result) if method_name == "render" and result else [result] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        return [False for _ in self._get_indices(indices)]
+
+    def _require_all(self, indices: VecEnvIndices) -> None:
+        whole = len(set(self._get_indices(indices))) == self.num_envs
+        require(whole, "The rows share one env: leave `indices` out.")
+
+
+def _by_row(info: dict[str, Any]) -> list[dict[str, Any]]:
+    columns = {
+        key: values.tolist() if values.ndim == 1 else values
+        for key, values in info.items()
+        if not key.startswith(("_", "final_"))
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

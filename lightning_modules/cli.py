@@ -1,0 +1,55 @@
+"""The `hgru` command. It imports a subcommand only when that is called, to start quickly."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+# Name: its module in `commands`, and what it does.
+COMMANDS = {
+    "run": ("run", "Do the main job: prepare a log, train the models and the agent, evaluate."),
+    "prepare": ("prepare", "Read, filter and split a log, and print the counts."),
+    "fit": ("lightning_cli", "Train the model or the agent with the Lightning CLI."),
+    "validate": ("lightning_cli", "Score the model or the agent on `valid`."),
+    "test": ("lightning_cli", "Score the model or the agent on `test`."),
+    "evaluate": ("evaluate", "Score a run's models and agents again, and rewrite its results."),
+    "recommend": ("recommend", "Print the best next items for a session."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="hgru", description="Reinforcement learning on session-aware recommenders."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        subparsers.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+
+    from hgru_gym.errors import InputError
+
+    try:
+        module = importlib.import_module(f"lightning_modules.commands.{COMMANDS[command][0]}")
+        module.main(command, arguments[1:])
+    except (InputError, argparse.ArgumentError) as error:
+        return _fail(command, str(error))
+    except BrokenPipeError:
+        return 1
+    except OSError as error:
+        return _fail(
+            command, f"{error}. Earlier files are whole: fix that, and repeat the command."
+        )
+    except KeyboardInterrupt:
+        _fail(command, "interrupted. Repeat the command to go on.")
+        return 130
+    return 0
+
+
+def _fail(command: str, message: str) -> int:
+    print(f"hgru {command}: {' '.join(message.split())}", file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""One module for each subcommand of `hgru`, with a `main(command, arguments)`."""

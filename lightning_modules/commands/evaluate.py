@@ -1,0 +1,32 @@
+"""`hgru evaluate`."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from hgru_gym.runs import Run
+from lightning_modules.commands.parsing import new_parser
+from lightning_modules.folders import locked
+
+
+def main(command: str, arguments: Sequence[str]) -> None:
+    parser = new_parser(command)
+    parser.add_argument("run", help="The run folder.")
+    parser.add_argument("--device", default="auto", help="A torch device.")
+    options = parser.parse_args(list(arguments))
+    run = Run(options.run)
+    run.require("models/environment")
+
+    from hgru_gym.devices import resolve_device
+    from hgru_gym.evaluation.results import results_table
+    from lightning_modules.baseline_search import CHEAP
+    from lightning_modules.outputs import write_outputs
+    from lightning_modules.scoring import Scorer
+
+    with locked(run.path):
+        say = partial(print, file=sys.stderr)
+        Scorer(run, resolve_device(options.device), say, afresh=True).networks()
+        scorer = Scorer(run, resolve_device(options.device), say)
+        for name in CHEAP:
+            scorer.baseline(name, seed=0)
+        print(results_table(write_outputs(run)))

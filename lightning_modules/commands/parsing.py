@@ -1,0 +1,67 @@
+"""Flags that several subcommands share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from jsonargparse import ArgumentParser, Namespace
+
+from hgru_gym.data.settings import DataSettings, FormatName
+from lightning_modules.cli import COMMANDS
+
+if TYPE_CHECKING:
+    from lightning_modules.presets import RunSettings
+
+
+def new_parser(command: str) -> ArgumentParser:
+    return ArgumentParser(
+        prog=f"hgru {command}", description=COMMANDS[command][1], exit_on_error=False
+    )
+
+
+def add_data_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "log",
+        nargs="?",
+        help="A file, a folder of parts, or a run folder. Without it: the synthetic demo log.",
+    )
+    parser.add_argument("--out", required=True, help="The folder to write.")
+    parser.add_argument("--config", action="config", help="A YAML or JSON file of these flags.")
+    parser.add_argument("--format", type=FormatName | None, help="Short for --data.format.")
+    parser.add_argument("--data", type=DataSettings, default=DataSettings())
+
+
+def data_settings(options: Namespace) -> DataSettings:
+    return replace(options.data, format=options.format) if options.format else options.data
+
+
+def add_accelerator_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--accelerator", default="auto", help="Lightning's. `auto` takes a GPU if there is one."
+    )
+
+
+def parse_run(
+    command: str, arguments: Sequence[str], add_own_flags: Callable[[ArgumentParser], Any]
+) -> tuple[Namespace, "RunSettings"]:
+    """Parse the flags of a whole run. A preset gives the defaults; a config and flags override."""
+    from lightning_modules.presets import PRESETS, RunSettings
+
+    def build(preset: RunSettings) -> ArgumentParser:
+        parser = new_parser(command)
+        add_data_flags(parser)
+        parser.add_argument(
+            "--preset", choices=list(PRESETS), default="memory", help="The defaults."
+        )
+        parser.add_argument("--seed", type=int, default=0, help="Seeds every stage.")
+        add_accelerator_flag(parser)
+        parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+        add_own_flags(parser)
+        parser.add_argument("--model", type=type(preset.model), default=preset.model)
+        parser.add_argument("--agent", type=type(preset.agent), default=preset.agent)
+        return parser
+
+    deciding = [word for word in arguments if not word.startswith("--print_config")]
+    parser = build(PRESETS[build(RunSettings()).parse_args(["--out=", *deciding]).preset])
+    options = parser.instantiate(parser.parse_args(list(arguments)))
+    return options, RunSettings(options.seed, data_settings(options), options.model, options.agent)

@@ -1,0 +1,95 @@
+"""`hgru recommend`."""
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hgru_gym.errors import InputError, require
+from lightning_modules.cli import COMMANDS
+
+
+def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
+    # Plain argparse: jsonargparse would read an id such as 007 or null as YAML.
+    parser = argparse.ArgumentParser(f"hgru {command}", description=COMMANDS[command][1])
+    parser.add_argument("run", help="The run folder.")
+    parser.add_argument("--user", help="Without it, a new user.")
+    parser.add_argument(
+        "--items", nargs="*", action="extend", default=[], help="The session so far."
+    )
+    parser.add_argument(
+        "--history",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar="ITEM",
+        help="A session since training. Repeat the flag for more, oldest first.",
+    )
+    parser.add_argument(
+        "--batch",
+        type=Path,
+        help='A JSON Lines file of {"user", "items", "history"}. Prints a JSON line for each.',
+    )
+    parser.add_argument("-k", type=int, default=5, help="How many items.")
+    parser.add_argument("--no-agent", action="store_true", help="Ask the frozen model alone.")
+    parser.add_argument(
+        "--exclude-seen", action="store_true", help="Leave out the session's items."
+    )
+    parser.add_argument("--device", default="auto", help="A torch device.")
+    return parser.parse_args(arguments)
+
+
+def _read_batch(path: Path) -> list[dict[str, Any]]:
+    queries = []
+    try:
+        for line in path.read_text("utf-8-sig").split("\n"):
+            if line.strip():
+                queries.append(json.loads(line))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Query {len(queries) + 1} of {path} is not UTF-8 JSON: {error}"
+        ) from error
+    for number, query in enumerate(queries, 1):
+        require(
+            isinstance(query, dict)
+            and set(query) <= {"user", "items", "history"}
+            and isinstance(query.get("history", []), list),
+            f'Query {number} of {path} must be like {{"user": "U", "items": ["A"], "history": []}}.',
+        )
+    return queries
+
+
+def main(command: str, arguments: Sequence[str]) -> None:
+    options = _parse(command, arguments)
+    single = {"user": options.user, "items": options.items, "history": options.history}
+    require(
+        not (options.batch and any(single.values())),
+        "--batch holds its own users and items: leave --user, --items and --history out.",
+    )
+    queries = _read_batch(options.batch) if options.batch else [single]
+
+    from hgru_gym.envs.render import printable
+    from hgru_gym.recommender import Query, Recommender
+
+    recommender = Recommender.load(options.run, options.device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        answers = recommender.recommend_batch(
+            [Query(**query) for query in queries],
+            options.k,
+            agent=not options.no_agent,
+            exclude_seen=options.exclude_seen,
+        )
+    for warning in caught:
+        print(warning.message, file=sys.stderr)
+    users = [query["user"] for query in queries if query.get("user") is not None]
+    if new := [user for user in users if not recommender.knows(user)]:
+        print(f"{len(new)} user(s) not in the run, taken as new: {new[0]!r}.", file=sys.stderr)
+    for query, answer in zip(queries, answers, strict=True):
+        if options.batch:
+            print(json.dumps({"user": query.get("user"), "recommendations": answer}))
+        else:
+            print("\n".join(f"{printable(item)}\t{score:.4f}" for item, score in answer))

@@ -1,0 +1,61 @@
+"""Lightning's view of a run folder."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from lightning import LightningDataModule
+
+from hgru_gym.errors import require
+from hgru_gym.runs import Run
+
+
+class RunDataModule(LightningDataModule):
+    """Serves a prepared run.
+
+    A training batch is only a step number: the model builds its batch from it, and the agent
+    collects its own. A validation or test batch is this rank's share of the split's sessions.
+
+    Args:
+        run: A folder made by `hgru prepare` or `hgru run`.
+        valid_events: A larger `valid` split is thinned evenly to about this many events.
+    """
+
+    def __init__(self, run: str, valid_events: int = 50_000) -> None:
+        super().__init__()
+        self.run, self.valid_events = run, valid_events
+        self.log = Run(run).log
+
+    def train_dataloader(self) -> range:
+        assert self.trainer is not None
+        module: Any = self.trainer.lightning_module
+        return range(module.steps_per_epoch)
+
+    def val_dataloader(self) -> "_Share":
+        return self._share(self.log.thin(self._scorable("valid"), self.valid_events))
+
+    def test_dataloader(self) -> "_Share":
+        return self._share(self._scorable("test"))
+
+    def _scorable(self, split: str) -> np.ndarray:
+        sessions = self.log.sessions(split)
+        sessions = sessions[self.log.session_lengths[sessions] > 1]
+        require(len(sessions) > 0, f"The {split} split has no target: bring a larger log.")
+        return sessions
+
+    def _share(self, sessions: np.ndarray) -> "_Share":
+        assert self.trainer is not None
+        return _Share(sessions[self.trainer.global_rank :: self.trainer.world_size])
+
+
+class _Share:
+    """One batch. A DataLoader would pad the ranks' shares, and count some targets twice."""
+
+    def __init__(self, sessions: np.ndarray) -> None:
+        self._sessions = sessions
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        yield self._sessions

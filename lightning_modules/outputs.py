@@ -1,0 +1,26 @@
+"""What a run leaves for people and programs to read."""
+
+from typing import Any
+
+from hgru_gym.agent.stored import served_model
+from hgru_gym.evaluation.results import results_of, write_ranks
+from hgru_gym.evaluation.targets import Targets
+from hgru_gym.files import write_json
+from hgru_gym.runs import Run
+from lightning_modules.scoring import stored_ranks
+
+
+def write_outputs(run: Run) -> dict[str, Any]:
+    """Write `ranks.parquet`, `results.json` and `report.html` from the stored ranks."""
+    ranks, targets = stored_ranks(run), Targets.of(run.log, run.log.sessions("test"))
+    served = served_model(run) + "+agent" * run.has("agents/agent")
+    results = results_of(ranks, targets, served)
+    results["agents"] = {
+        name: {key: run.facts(f"agents/{name}")[key] for key in ("neutral", "best_epoch")}
+        for name in run.names("agents")
+    }
+    chosen = {method: run.facts(f"ranks/{method}")["chosen"] for method in ranks}
+    results["chosen"] = {method: values for method, values in chosen.items() if values}
+    write_ranks(run.path / "ranks.parquet", ranks, targets, run.log)
+    write_json(run.path / "results.json", results)
+    return results

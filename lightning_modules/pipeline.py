@@ -1,0 +1,123 @@
+"""The main job: prepare, train the models and the agent, score every method, and report."""
+
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.errors import require, require_choice
+from hgru_gym.files import write_json
+from hgru_gym.model.settings import ModelSettings
+from hgru_gym.runs import Run
+from lightning_modules.agent_module import DDPGModule
+from lightning_modules.baseline_search import CHEAP, TUNED
+from lightning_modules.folders import Prepared, claimed, require_free, require_same
+from lightning_modules.model_module import HGRU4RECModule
+from lightning_modules.outputs import write_outputs
+from lightning_modules.presets import RunSettings
+from lightning_modules.scoring import CONTROL_NAMES, OPTIONAL_METHODS, Scorer
+from lightning_modules.stage import StageModule
+from lightning_modules.training import Fitter
+
+
+def run_pipeline(
+    source: Any,
+    out: str | Path,
+    settings: RunSettings | None = None,
+    *,
+    methods: Collection[str] = (),
+    extra_agents: Mapping[str, AgentSettings] | None = None,
+    fitter: Fitter | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """What `hgru run` does. Finished stages in `out` are reused. Returns `results.json`.
+
+    Args:
+        source: A log's path, a polars or pandas frame, a run folder, or None for the demo.
+        out: The run folder.
+        settings: The run's settings.
+        methods: Controls and tuned baselines to add, from `OPTIONAL_METHODS`.
+        extra_agents: More agents to train against the same model, by name.
+        fitter: Where to train.
+        overwrite: Replace a run that is in `out`.
+    """
+    settings, fitter, out = settings or RunSettings(), fitter or Fitter(), Path(out).expanduser()
+    agents = {"agent": settings.agent, **(extra_agents or {})}
+    for method in methods:
+        require_choice("method", method, OPTIONAL_METHODS)
+    require_free(out)
+    device = fitter.device
+    prepared = Prepared.of(source, settings.data)
+    settings = replace(settings, data=prepared.settings)
+    require_trainable(prepared, agents.values())
+
+    def say(text: str) -> None:
+        if fitter.progress:
+            print(text, file=sys.stderr)
+
+    with claimed(out, prepared, overwrite) as run:
+        if (run.path / "config.json").exists():
+            require_same(out, run.read_json("config.json"), asdict(settings))
+        stages = _Stages(run, settings.seed, fitter)
+        stages.require_same("models/environment", settings.model)
+        write_json(run.path / "config.json", asdict(settings))
+        say(prepared.describe())
+        stages.models("environment", "hgru4rec", settings.model)
+        if "gru4rec" in methods:
+            stages.models(
+                "gru4rec-environment", "gru4rec", replace(settings.model, hierarchical=False)
+            )
+        for name, agent in agents.items():
+            stages.agent(name, agent)
+        scorer = Scorer(run, device, say)
+        scorer.networks()
+        for name in (name for name in CONTROL_NAMES if name in methods):
+            scorer.control(name, settings.seed)
+        for name in (*CHEAP, *(name for name in TUNED if name in methods)):
+            scorer.baseline(name, settings.seed)
+        return write_outputs(run)
+
+
+def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> None:
+    """Refuse, before any training, a log on which a later stage would fail."""
+    log = prepared.log
+    for split in ("environment", "valid", "test"):
+        require(
+            bool((log.session_lengths[log.sessions(split)] > 1).any()),
+            f"The {split} split has no target: bring a log with more users and sessions, or "
+            "loosen the --data.min_* filters.",
+        )
+    for agent in agents:
+        agent.env.playable(log, "agent")
+
+
+class _Stages:
+    """Trains what the run folder does not hold yet."""
+
+    def __init__(self, run: Run, seed: int, fitter: Fitter) -> None:
+        self.run, self.seed, self.fitter = run, seed, fitter
+
+    def models(self, chooser: str, final: str, settings: ModelSettings) -> None:
+        """A model that stops early on `valid`, and then one on all sessions for as many epochs."""
+        path = str(self.run.path)
+        if not self.require_same(f"models/{chooser}", settings):
+            self._fit(HGRU4RECModule(path, settings, "environment", chooser, self.seed))
+        settings = replace(settings, epochs=self.run.facts(f"models/{chooser}")["best_epoch"])
+        if not self.require_same(f"models/{final}", settings):
+            self._fit(HGRU4RECModule(path, settings, "train", final, self.seed))
+
+    def agent(self, name: str, settings: AgentSettings) -> None:
+        if not self.require_same(f"agents/{name}", settings):
+            self._fit(DDPGModule(str(self.run.path), settings, name, self.seed))
+
+    def require_same(self, name: str, settings: ModelSettings | AgentSettings) -> bool:
+        """Whether the run holds `name`. One made with other settings is refused."""
+        if self.run.has(name):
+            wanted = {"seed": self.seed, "settings": asdict(settings)}
+            require_same(self.run.path, self.run.facts(name), wanted, f"{name} ")
+        return self.run.has(name)
+
+    def _fit(self, module: StageModule) -> None:
+        self.fitter.fit(module)

@@ -1,0 +1,76 @@
+"""The settings of a whole run, and the named presets."""
+
+from dataclasses import dataclass, field
+
+from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.data.settings import DataSettings
+from hgru_gym.envs.settings import StrategyName, default_settings
+from hgru_gym.errors import require_range
+from hgru_gym.model.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Everything that decides a run's results. It is stored as `config.json`."""
+
+    seed: int = 0
+    data: DataSettings = field(default_factory=DataSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    agent: AgentSettings = field(default_factory=AgentSettings)
+
+    def __post_init__(self) -> None:
+        require_range(self, "seed", 0, 2**32 - 1)
+
+
+# The Tianchi column of the thesis's Table 2, with about 100 targets a step.
+THESIS_MODEL = ModelSettings(
+    hidden_size=100,
+    tied_embeddings=False,
+    session_dropout=0.1,
+    user_dropout=0.1,
+    init_dropout=0.1,
+    embedding_dropout=0.0,
+    loss="top1-max",
+    tanh_scores=True,
+    negatives=0,
+    in_batch_negatives=True,
+    learning_rate=0.1,
+    weight_decay=0.0,
+    averaging=0.0,
+    lanes=50,
+    piece_length=2,
+    epochs=10,
+    patience=None,
+)
+
+
+def thesis_agent(strategy: StrategyName) -> AgentSettings:
+    """Plain DDPG with the Tianchi column of the thesis's Table 3."""
+    return AgentSettings(
+        env=default_settings(strategy),
+        steps=25_000,
+        rows=250,
+        updates=20,
+        buffer_size=100_000,
+        batch_size=100,
+        gamma=0.95,
+        tau=0.01,
+        actor_width=256,
+        critic_width=256,
+        actor_rate=1e-3,
+        critic_rate=1e-4,
+        anneal=False,
+        exploration="ornstein-uhlenbeck",
+        noise=0.2,
+        reward_scale=1.0,
+        action_penalty=0.0,
+        critic_warmup=0,
+        policy_delay=1,
+    )
+
+
+PRESETS = {
+    "memory": RunSettings(),
+    "thesis-noise": RunSettings(model=THESIS_MODEL, agent=thesis_agent("noise")),
+    "thesis-gate": RunSettings(model=THESIS_MODEL, agent=thesis_agent("gate")),
+}
