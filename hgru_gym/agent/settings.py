@@ -48,9 +48,9 @@ class AgentSettings:
     env: EnvSettings = field(default_factory=EnvSettings)
     schedule: Schedule = "steady"
     epochs: int = 10
-    steps: int = 1_200_000
+    steps: int = 800_000
     rows: int = 2048
-    updates: int = 10
+    updates: int = 16
     buffer_passes: int = 30
     buffer_size: int = 400_000
     batch_size: int = 512
@@ -58,13 +58,13 @@ class AgentSettings:
     tau: float = 0.01
     actor_width: int = 64
     critic_width: int = 128
-    actor_rate: float = 3e-4
-    critic_rate: float = 1e-3
+    actor_rate: float = 1e-4
+    critic_rate: float = 2e-3
     anneal: bool = True
     exploration: ExplorationName = "gaussian"
-    noise: float = 0.2
+    noise: float = 0.25
     reward_scale: float = 3.0
-    action_penalty: float = 0.01
+    action_penalty: float = 0.002
     critic_warmup: int = 300
     policy_delay: int = 2
     twin_critics: bool = False

@@ -22,8 +22,6 @@ class RuleTables(NamedTuple):
     after_counts: Tensor
     before_items: Tensor
     before_counts: Tensor
-    nearby_items: Tensor  # up to ten steps away on either side
-    nearby_counts: Tensor
 
     @classmethod
     def count(cls, log: Log, sessions: np.ndarray) -> "RuleTables":
@@ -32,8 +30,7 @@ class RuleTables(NamedTuple):
 
         rules = count_rules(log, sessions, STEP_WEIGHTS)
         after, before = (_padded(keep_strongest(way, _KEPT)) for way in (rules, rules.T.tocsr()))
-        rules = count_rules(log, sessions, [1 / steps for steps in range(1, 11)])
-        return cls(*after, *before, *_padded(keep_strongest((rules + rules.T).tocsr(), _KEPT)))
+        return cls(*after, *before)
 
 
 def _padded(rules: "csr_array") -> tuple[Tensor, Tensor]:

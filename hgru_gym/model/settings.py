@@ -37,14 +37,14 @@ class ModelSettings:
         patience: Stop after this many epochs with no better MRR@20 on `valid`; null never stops.
     """
 
-    hidden_size: int = 128
+    hidden_size: int = 160
     hierarchical: bool = True
     propagation: Propagation = "init"
     tied_embeddings: bool = True
     session_dropout: float = 0.4
-    user_dropout: float = 0.1
-    init_dropout: float = 0.1
-    embedding_dropout: float = 0.3
+    user_dropout: float = 0.25
+    init_dropout: float = 0.25
+    embedding_dropout: float = 0.35
     loss: Loss = "cross-entropy"
     tanh_scores: bool = False
     bpr_penalty: float = 0.5

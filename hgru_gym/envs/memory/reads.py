@@ -20,16 +20,12 @@ READS = (
     "recent",
     "kindred",
     "own",
-    "own_all",
     "own_after",
     "session",
     "session_after",
-    "context",
-    "last",
     "rules",
     "rules_before",
     "rules_previous",
-    "nearby",
 )
 _SHARE, _COSINE, _LOG_MASS, _LOG_COUNT = (0.0, 1.0), (-1.0, 1.0), (-3.0, 1.5), (0.0, 4.0)
 # Name: bounds. Logs of probabilities are divided by 5, and logs of counts by 3.
@@ -51,8 +47,11 @@ FEATURES = {
     "similar_score": _LOG_MASS,
     "recent_peak": _SHARE,
     "recent_score": _LOG_MASS,
+    "recent_cosine": _COSINE,
     "kindred_peak": _SHARE,
+    "kindred_score": _LOG_MASS,
     "kindred_overlap": _SHARE,
+    "own_peak": _SHARE,
     "own_after_count": _LOG_COUNT,
     "own_after_peak": _SHARE,
     "session_mass": _LOG_MASS,
@@ -63,16 +62,6 @@ FEATURES = {
     "rules_before_peak": _SHARE,
     "rules_previous_count": _LOG_COUNT,
     "rules_previous_peak": _SHARE,
-    "rules_score": _LOG_MASS,
-    "rules_before_score": _LOG_MASS,
-    "nearby_count": _LOG_COUNT,
-    "nearby_peak": _SHARE,
-    "nearby_score": _LOG_MASS,
-    "own_all_peak": _SHARE,
-    "own_peak": _SHARE,
-    "own_score": _LOG_MASS,
-    "kindred_score": _LOG_MASS,
-    "recent_cosine": _COSINE,
 }
 _BOUNDS = np.array(list(FEATURES.values()), np.float32).T
 POPULAR = 1024  # probabilities are normalised over this many items, and the memory's
@@ -186,11 +175,10 @@ class _Reading:
             (scores + 3.5).clamp_(min=-60).sigmoid_().mul_(fresh).mul_(~pieces.seen_before[:, None])
         )
         weights = {
-            "own_all": contenders.div_(contenders.norm(dim=2, keepdim=True).clamp_(min=1)),
+            "own": contenders.div_(contenders.norm(dim=2, keepdim=True).clamp_(min=1)),
             "similar": (15 * cosines).softmax(2).mul_(any_memory),
             "recent": recent.softmax(2).mul_(any_fresh),
             "kindred": kindred.softmax(2).mul_(any_fresh),
-            "own": fresh_scores.add_(scores).softmax(2).mul_(any_fresh),
             "own_after": followed.div_(0.5 + count),
         }
         directions = embedding(items, self.model.directions)
@@ -200,7 +188,6 @@ class _Reading:
         for name, readable in (
             ("similar", any_memory),
             ("recent", any_fresh > 0),
-            ("own", any_fresh > 0),
             ("kindred", any_fresh > 0),
         ):
             features[f"{name}_score"] = (
@@ -244,8 +231,6 @@ class _Reading:
         started = pieces.positions > 0
         reads["session"] = scores.softmax(2) @ directions
         reads["session_after"] = (15 * cosines).softmax(2).mul_(started[..., None]) @ directions
-        reads["context"] = _decayed(lags) @ directions
-        reads["last"] = embedding(self.last, self.model.directions)
         names = ("last_in_memory", "last_is_repeat", "in_memory_share", "repeat_share")
         features.update(zip(names, pieces.history.unbind(2), strict=True))
         features["log_step"] = pieces.positions.log1p() / 3
@@ -261,16 +246,9 @@ class _Reading:
             ("rules", rules.after_items, rules.after_counts, self.last),
             ("rules_before", rules.before_items, rules.before_counts, self.last),
             ("rules_previous", rules.after_items, rules.after_counts, self.previous),
-            ("nearby", rules.nearby_items, rules.nearby_counts, self.last),
         ):
             items, counts = all_items[source], all_counts[source]
             weights = counts * counts.sqrt()
-            scores = (
-                self.model.catalogue.scores(self.states[:, :, None], items)[:, :, 0]
-                - self.log_total
-            )
-            if name == "nearby":
-                weights = counts * (0.5 * scores).exp() * 10
             if name != "rules":
                 weights *= self._unseen(items)
             if name == "rules_previous":
@@ -284,9 +262,6 @@ class _Reading:
                 mode="sum",
             ).view_as(self.states)
             self.features[f"{name}_count"] = total[..., 0].log1p() / 3
-            self.features[f"{name}_score"] = (
-                (weights * scores).sum(2) - 8 * (1 - weights.sum(2))
-            ) / 5
             self.features[f"{name}_peak"] = weights.amax(2)
 
     def _cosines(self, events: Tensor) -> Tensor:
