@@ -8,6 +8,7 @@ from collections.abc import Sequence
 # Name: its module in `commands`, and what it does.
 COMMANDS = {
     "run": ("run", "Do the main job: prepare a log, train the models and the agent, evaluate."),
+    "study": ("study", "Repeat the thesis's study: every strategy and ablation, over seeds."),
     "prepare": ("prepare", "Read, filter and split a log, and print the counts."),
     "fit": ("lightning_cli", "Train the model or the agent with the Lightning CLI."),
     "validate": ("lightning_cli", "Score the model or the agent on `valid`."),

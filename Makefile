@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The folder of the real logs, for the targets that need them.
+DATA ?= ../shared/data
+
+.DEFAULT_GOAL := help
+.PHONY: help setup run test format demo results bench bench-scale test-gpu
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
+
+setup: $(VENV)/.installed ## Install the package and its tools into .venv
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: setup ## Do the main job on the synthetic demo log, into runs/demo
+	$(BIN)/hgru run --out runs/demo
+
+test: setup ## Lint, check types and run the tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+format: setup ## Format the code, and fix what ruff can
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+demo: setup ## Rebuild the synthetic run that ships in the package
+	$(BIN)/python experiments/make_demo.py
+
+results: setup ## Train what is missing under runs/results, and rebuild the tables of docs/results.md
+	$(BIN)/python experiments/results.py --data $(DATA) --runs runs/results
+
+bench: setup ## Time every interface at 5k, 50k and 232k items
+	$(BIN)/python experiments/bench.py
+
+bench-scale: setup ## Time `prepare` at Tianchi's size and `hgru run` at 30Music's
+	$(BIN)/python experiments/bench_prepare.py
+	$(BIN)/python experiments/bench_scale.py
+
+test-gpu: setup ## Run the GPU tests and the benchmark on a GPU
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "No GPU was found."'
+	$(BIN)/pytest -q tests/test_devices.py
+	$(BIN)/python experiments/bench.py --device cuda

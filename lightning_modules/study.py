@@ -1,0 +1,108 @@
+"""The thesis's chapter 5 on any log: a run for each seed, and their results together."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from hgru_gym.agent.settings import Ablation, AgentSettings
+from hgru_gym.errors import require
+from hgru_gym.evaluation.results import results_of
+from hgru_gym.evaluation.statistics import summarise
+from hgru_gym.evaluation.targets import Targets
+from hgru_gym.files import write_json
+from hgru_gym.runs import Run
+from lightning_modules.folders import locked, require_free
+from lightning_modules.pipeline import run_pipeline
+from lightning_modules.presets import RunSettings, thesis_agent
+from lightning_modules.scoring import stored_ranks
+from lightning_modules.training import Fitter
+
+
+def thesis_agents(base: AgentSettings, ablations: bool) -> dict[str, AgentSettings]:
+    """Table 4's `noise` and `gate` agents, and Table 5's, each without one part."""
+    agents = {}
+    for strategy in ("noise", "gate"):
+        agents[strategy] = agent = replace(base, env=replace(base.env, strategy=strategy))
+        for part in get_args(Ablation) if ablations else ():
+            agents[f"{strategy}-no-{part}"] = replace(agent, ablate=part)
+    return agents
+
+
+def run_study(
+    source: Any,
+    out: str | Path,
+    settings: RunSettings | None = None,
+    *,
+    seeds: int = 5,
+    thesis: AgentSettings | None = None,
+    ablations: bool = True,
+    methods: Collection[str] = (),
+    fitter: Fitter | None = None,
+) -> dict[str, Any]:
+    """What `hgru study` does. Finished stages are reused. Returns `study.json`.
+
+    Args:
+        source: As for `run_pipeline`.
+        out: The study's folder. It gets a run folder `seed-N` for each seed.
+        settings: The first seed's settings.
+        seeds: How many seeds.
+        thesis: The settings of the `noise` and `gate` agents, apart from the strategy.
+        ablations: Also train Table 5's agents.
+        methods: Controls and tuned baselines to add.
+        fitter: Where to train.
+    """
+    settings, out = settings or RunSettings(), Path(out).expanduser()
+    require(seeds >= 1, f"--seeds must be at least 1; it is {seeds}.")
+    agents = thesis_agents(thesis or thesis_agent("noise"), ablations)
+    folders = {seed: out / f"seed-{seed}" for seed in range(settings.seed, settings.seed + seeds)}
+    if not any(out.glob("seed-*/run.json")):
+        require_free(out, "study.json")
+    out.mkdir(parents=True, exist_ok=True)
+    with locked(out):
+        for seed, folder in folders.items():
+            run_pipeline(
+                source,
+                folder,
+                replace(settings, seed=seed),
+                methods=("gru4rec", *methods),
+                extra_agents=agents,
+                fitter=fitter,
+            )
+            # Later seeds take the prepared log from this one.
+            source = folder
+        return write_study(out, [Run(folder) for folder in folders.values()])
+
+
+def seed_ranks(runs: Sequence[Run]) -> dict[str, np.ndarray]:
+    """The ranks [seeds, targets] of each method that all `runs`, of one log, have."""
+    require(len({run.manifest["log"] for run in runs}) == 1, "The runs are of different logs.")
+    by_run = [stored_ranks(run) for run in runs]
+    shared = [method for method in by_run[0] if all(method in ranks for ranks in by_run)]
+    return {method: np.stack([ranks[method] for ranks in by_run]) for method in shared}
+
+
+def combine(runs: Sequence[Run], ranks: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """`results.json` for several seeds: each target is averaged over them, then paired by user."""
+    log, singles = runs[0].log, [run.read_json("results.json") for run in runs]
+    targets = Targets.of(log, log.sessions("test"))
+    results = results_of(ranks, targets, singles[0]["served"])
+    results["seeds"] = [run.read_json("config.json")["seed"] for run in runs]
+    results["by_seed"] = {
+        method: [summarise(one, targets)["all"] for one in values]
+        for method, values in ranks.items()
+    }
+    results["agents"] = {}
+    for name in singles[0]["agents"]:
+        neutral = [one["agents"][name]["neutral"] for one in singles if name in one["agents"]]
+        results["agents"][name] = {"neutral": all(neutral), "neutral_seeds": sum(neutral)}
+    return results
+
+
+def write_study(out: Path, runs: Sequence[Run]) -> dict[str, Any]:
+    ranks = seed_ranks(runs)
+    results = combine(runs, ranks)
+    write_json(out / "study.json", results)
+    return results

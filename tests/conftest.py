@@ -1,0 +1,20 @@
+import shutil
+
+import pytest
+
+from hgru_gym.runs import Run
+from lightning_modules.pipeline import run_pipeline
+from tests.support import QUIET, TINY, tiny_log
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A whole, small run on a synthetic log. Tests must not change it: see `run_copy`."""
+    path = tmp_path_factory.mktemp("tiny") / "run"
+    run_pipeline(tiny_log(), path, TINY, fitter=QUIET)
+    return Run(path)
+
+
+@pytest.fixture
+def run_copy(tiny_run, tmp_path):
+    return Run(shutil.copytree(tiny_run.path, tmp_path / "copy"))
