@@ -4,6 +4,7 @@ from typing import Any
 
 from hgru_gym.agent.stored import served_model
 from hgru_gym.evaluation.results import results_of, write_ranks
+from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.files import write_json
 from hgru_gym.runs import Run
@@ -21,6 +22,7 @@ def write_outputs(run: Run) -> dict[str, Any]:
     }
     chosen = {method: run.facts(f"ranks/{method}")["chosen"] for method in ranks}
     results["chosen"] = {method: values for method, values in chosen.items() if values}
+    results["slices"] = slice_results(ranks, targets, run.log)
     write_ranks(run.path / "ranks.parquet", ranks, targets, run.log)
     write_json(run.path / "results.json", results)
     return results

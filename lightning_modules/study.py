@@ -1,7 +1,7 @@
 """The thesis's chapter 5 on any log: a run for each seed, and their results together."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +10,7 @@ import numpy as np
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
 from hgru_gym.evaluation.results import results_of
+from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.statistics import summarise
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.files import write_json
@@ -18,6 +19,7 @@ from lightning_modules.folders import locked, require_free
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings, thesis_agent
 from lightning_modules.scoring import stored_ranks
+from lightning_modules.tracking import Tracker
 from lightning_modules.training import Fitter
 
 
@@ -41,6 +43,7 @@ def run_study(
     ablations: bool = True,
     methods: Collection[str] = (),
     fitter: Fitter | None = None,
+    tracker: Tracker | None = None,
 ) -> dict[str, Any]:
     """What `hgru study` does. Finished stages are reused. Returns `study.json`.
 
@@ -53,8 +56,10 @@ def run_study(
         ablations: Also train Table 5's agents.
         methods: Controls and tuned baselines to add.
         fitter: Where to train.
+        tracker: Who is told of each stage and of the results.
     """
     settings, out = settings or RunSettings(), Path(out).expanduser()
+    tracker = tracker or Tracker()
     require(seeds >= 1, f"--seeds must be at least 1; it is {seeds}.")
     agents = thesis_agents(thesis or thesis_agent("noise"), ablations)
     folders = {seed: out / f"seed-{seed}" for seed in range(settings.seed, settings.seed + seeds)}
@@ -70,10 +75,13 @@ def run_study(
                 methods=("gru4rec", *methods),
                 extra_agents=agents,
                 fitter=fitter,
+                tracker=tracker,
             )
             # Later seeds take the prepared log from this one.
             source = folder
-        return write_study(out, [Run(folder) for folder in folders.values()])
+        results = write_study(out, [Run(folder) for folder in folders.values()])
+        tracker.results(out, results, {**asdict(settings), "seeds": list(folders)})
+        return results
 
 
 def seed_ranks(runs: Sequence[Run]) -> dict[str, np.ndarray]:
@@ -104,5 +112,7 @@ def combine(runs: Sequence[Run], ranks: Mapping[str, np.ndarray]) -> dict[str, A
 def write_study(out: Path, runs: Sequence[Run]) -> dict[str, Any]:
     ranks = seed_ranks(runs)
     results = combine(runs, ranks)
+    log = runs[0].log
+    results["slices"] = slice_results(ranks, Targets.of(log, log.sessions("test")), log)
     write_json(out / "study.json", results)
     return results

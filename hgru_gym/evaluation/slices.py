@@ -1,0 +1,76 @@
+"""Results by session length, user habit and history (thesis Figs 14 to 21), and by position."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hgru_gym.data.log import Log
+from hgru_gym.evaluation.statistics import METRICS, target_values
+from hgru_gym.evaluation.targets import Targets
+
+# Lengths have long tails, so bins of equal width would put nearly all targets in the first.
+_EDGE_QUANTILES = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
+_ROUND_NUMBERS = np.array(
+    [*range(1, 10), *(n * 10**power for power in range(8) for n in (10, 15, 20, 30, 40, 50, 70))]
+)
+
+
+def slice_results(
+    ranks: Mapping[str, np.ndarray], targets: Targets, log: Log
+) -> dict[str, list[dict[str, Any]]]:
+    """For each kind of slice, a row per bin: its counts, and each method's metrics.
+
+    `ranks` are [targets] or [seeds, targets]. A bin holds `low <= value < high`, and the last
+    one's `high` is null. Every target lies in one bin of each kind.
+    """
+    slices: dict[str, list[dict[str, Any]]] = {}
+    members = []
+    for kind, values in _slice_values(targets, log).items():
+        for row, chosen in bins(values):
+            row["targets"] = len(chosen)
+            row["sessions"] = len(np.unique(targets.sessions[chosen]))
+            row["users"] = len(np.unique(targets.users[chosen]))
+            row["methods"] = {}
+            slices.setdefault(kind, []).append(row)
+            members.append((row, chosen))
+    for method, method_ranks in ranks.items():
+        worth = target_values(method_ranks)
+        for row, chosen in members:
+            row["methods"][method] = dict(zip(METRICS, worth[chosen].mean(0).tolist(), strict=True))
+    return slices
+
+
+def bins(values: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    """At most eight bins with round edges, none empty: each one's bounds and label, and the
+    indices of its `values`."""
+    if not len(values):
+        return
+    quantiles = np.quantile(values, _EDGE_QUANTILES)
+    edges = _ROUND_NUMBERS[np.abs(_ROUND_NUMBERS - quantiles[:, None]).argmin(1)]
+    edges = np.unique([int(values.min()), *edges[edges > values.min()]])
+    lows = edges[np.unique(np.searchsorted(edges, values, "right") - 1)].tolist()
+    whole = np.issubdtype(values.dtype, np.integer)
+    for low, high in zip(lows, [*lows[1:], None], strict=True):
+        chosen = np.flatnonzero((values >= low) & (values < (high or np.inf)))
+        yield {"label": _label(low, high, whole), "low": low, "high": high}, chosen
+
+
+def _slice_values(targets: Targets, log: Log) -> dict[str, np.ndarray]:
+    """What each kind of slice measures, for each target."""
+    user_starts = log.session_offsets[log.user_offsets]
+    mean_lengths = np.diff(user_starts) / np.diff(log.user_offsets)
+    return {
+        "session_length": log.session_lengths[targets.sessions],
+        "user_mean_session_length": mean_lengths[targets.users],
+        "history_length": log.session_offsets[targets.sessions] - user_starts[targets.users],
+        "position": targets.positions,
+    }
+
+
+def _label(low: int, high: int | None, whole: bool) -> str:
+    if high is None:
+        return f"{low:,}+"
+    if not whole:
+        return f"{low:,}\N{EN DASH}<{high:,}"
+    return f"{low:,}" if high == low + 1 else f"{low:,}\N{EN DASH}{high - 1:,}"
