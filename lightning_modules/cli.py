@@ -14,6 +14,8 @@ COMMANDS = {
     "validate": ("lightning_cli", "Score the model or the agent on `valid`."),
     "test": ("lightning_cli", "Score the model or the agent on `test`."),
     "evaluate": ("evaluate", "Score a run's models and agents again, and rewrite its results."),
+    "tune": ("tune", "Search the model's or the agent's settings with Optuna, on `valid`."),
+    "dashboard": ("dashboard", "Publish the dashboard to a Weights & Biases project."),
     "recommend": ("recommend", "Print the best next items for a session."),
 }
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
@@ -19,6 +19,7 @@ from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import RunSettings
 from lightning_modules.scoring import CONTROL_NAMES, OPTIONAL_METHODS, Scorer
 from lightning_modules.stage import StageModule
+from lightning_modules.tracking import Tracker
 from lightning_modules.training import Fitter
 
 
@@ -30,6 +31,7 @@ def run_pipeline(
     methods: Collection[str] = (),
     extra_agents: Mapping[str, AgentSettings] | None = None,
     fitter: Fitter | None = None,
+    tracker: Tracker | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """What `hgru run` does. Finished stages in `out` are reused. Returns `results.json`.
@@ -41,9 +43,11 @@ def run_pipeline(
         methods: Controls and tuned baselines to add, from `OPTIONAL_METHODS`.
         extra_agents: More agents to train against the same model, by name.
         fitter: Where to train.
+        tracker: Who is told of each stage and of the results.
         overwrite: Replace a run that is in `out`.
     """
     settings, fitter, out = settings or RunSettings(), fitter or Fitter(), Path(out).expanduser()
+    tracker = tracker or Tracker()
     agents = {"agent": settings.agent, **(extra_agents or {})}
     for method in methods:
         require_choice("method", method, OPTIONAL_METHODS)
@@ -60,7 +64,7 @@ def run_pipeline(
     with claimed(out, prepared, overwrite) as run:
         if (run.path / "config.json").exists():
             require_same(out, run.read_json("config.json"), asdict(settings))
-        stages = _Stages(run, settings.seed, fitter)
+        stages = Stages(run, settings.seed, fitter, tracker)
         stages.require_same("models/environment", settings.model)
         write_json(run.path / "config.json", asdict(settings))
         say(prepared.describe())
@@ -77,7 +81,9 @@ def run_pipeline(
             scorer.control(name, settings.seed)
         for name in (*CHEAP, *(name for name in TUNED if name in methods)):
             scorer.baseline(name, settings.seed)
-        return write_outputs(run)
+        results = write_outputs(run)
+        tracker.results(run.path, results, asdict(settings))
+        return results
 
 
 def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> None:
@@ -93,20 +99,23 @@ def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> 
         agent.env.playable(log, "agent")
 
 
-class _Stages:
+class Stages:
     """Trains what the run folder does not hold yet."""
 
-    def __init__(self, run: Run, seed: int, fitter: Fitter) -> None:
-        self.run, self.seed, self.fitter = run, seed, fitter
+    def __init__(self, run: Run, seed: int, fitter: Fitter, tracker: Tracker) -> None:
+        self.run, self.seed, self.fitter, self.tracker = run, seed, fitter, tracker
+
+    def model(
+        self, name: str, settings: ModelSettings, sessions: Literal["environment", "train"]
+    ) -> None:
+        if not self.require_same(f"models/{name}", settings):
+            self._fit(HGRU4RECModule(str(self.run.path), settings, sessions, name, self.seed))
 
     def models(self, chooser: str, final: str, settings: ModelSettings) -> None:
         """A model that stops early on `valid`, and then one on all sessions for as many epochs."""
-        path = str(self.run.path)
-        if not self.require_same(f"models/{chooser}", settings):
-            self._fit(HGRU4RECModule(path, settings, "environment", chooser, self.seed))
+        self.model(chooser, settings, "environment")
         settings = replace(settings, epochs=self.run.facts(f"models/{chooser}")["best_epoch"])
-        if not self.require_same(f"models/{final}", settings):
-            self._fit(HGRU4RECModule(path, settings, "train", final, self.seed))
+        self.model(final, settings, "train")
 
     def agent(self, name: str, settings: AgentSettings) -> None:
         if not self.require_same(f"agents/{name}", settings):
@@ -120,4 +129,5 @@ class _Stages:
         return self.run.has(name)
 
     def _fit(self, module: StageModule) -> None:
-        self.fitter.fit(module)
+        with self.tracker.stage(module) as loggers:
+            self.fitter.fit(module, loggers)

@@ -15,6 +15,7 @@ from hgru_gym.evaluation.metrics import rank_metrics
 from hgru_gym.runs import Run, catalogue_digest
 
 CHOICE_METRIC = "valid/mrr@20"
+BEST_METRIC = "valid/best_mrr@20"
 
 
 class StageModule(LightningModule):
@@ -82,6 +83,11 @@ class StageModule(LightningModule):
         )
         return self._rank_states[self.global_rank]
 
+    def on_fit_start(self) -> None:
+        config = {"stage": self.name, "seed": self.seed, "settings": asdict(self.settings)}
+        for logger in self.loggers:
+            logger.log_hyperparams(config)
+
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if not self.trainer.is_last_batch:
             return
@@ -143,8 +149,10 @@ class StageModule(LightningModule):
 
     def record(self, row: dict[str, float]) -> None:
         self.history.append(row)
+        # A sweep reads a metric's last value, and a stage is worth its best epoch.
+        best = {BEST_METRIC: self.best_score} if CHOICE_METRIC in row else {}
         for logger in self.loggers:
-            logger.log_metrics(row, step=int(row["epoch"]))
+            logger.log_metrics(row | best, step=int(row["epoch"]))
             logger.save()
 
     def collect_metrics(self, split: str) -> dict[str, float]:
@@ -171,7 +179,7 @@ class StageModule(LightningModule):
         saved = checkpoint["stage"]
         require(
             saved["catalogue"] == catalogue_digest(self.run.log),
-            "The checkpoint was made for another catalogue of items: use the run that it came from.",
+            "The checkpoint was made for another catalogue of items: use its own run.",
         )
         ours: dict[str, Any] = {"seed": self.seed, "settings": asdict(self.settings)}
         # More epochs may be asked for; all else must be as it was.

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from jsonargparse import ArgumentParser, Namespace
 
 from hgru_gym.data.settings import DataSettings, FormatName
+from hgru_gym.errors import require
 from lightning_modules.cli import COMMANDS
 
 if TYPE_CHECKING:
@@ -16,6 +18,13 @@ if TYPE_CHECKING:
 def new_parser(command: str) -> ArgumentParser:
     return ArgumentParser(
         prog=f"hgru {command}", description=COMMANDS[command][1], exit_on_error=False
+    )
+
+
+def require_extra(package: str, extra: str) -> None:
+    require(
+        find_spec(package) is not None,
+        f"This command needs {package}: install it with `pip install 'hgru-gym[{extra}]'`.",
     )
 
 

@@ -6,12 +6,18 @@ from jsonargparse import ArgumentParser
 
 from hgru_gym.agent.settings import AgentSettings
 from lightning_modules.commands.parsing import parse_run
-from lightning_modules.commands.run import add_method_flags, chosen_methods
+from lightning_modules.commands.run import (
+    add_method_flags,
+    add_wandb_flag,
+    chosen_methods,
+    chosen_tracker,
+)
 from lightning_modules.presets import thesis_agent
 
 
 def _add_flags(parser: ArgumentParser) -> None:
     add_method_flags(parser)
+    add_wandb_flag(parser)
     parser.add_argument("--seeds", type=int, default=5, help="How many seeds, from --seed on.")
     parser.add_argument("--no-ablations", action="store_true", help="Leave out Table 5's agents.")
     parser.add_argument("--thesis", type=AgentSettings, default=thesis_agent("noise"))
@@ -33,6 +39,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
         ablations=not options.no_ablations,
         methods=chosen_methods(options),
         fitter=Fitter(options.accelerator, progress=not options.quiet),
+        tracker=chosen_tracker(options),
     )
     log = " on the synthetic demo log" * (options.log is None)
     print(f"\nTest results{log}, the mean of {options.seeds} seeds, in {options.out}:")

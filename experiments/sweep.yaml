@@ -1,0 +1,29 @@
+# A W&B sweep over the agent, against the environment model of the run that HGRU_GYM_RUN names.
+# Trials store no weights, so any number of them can share that run. See docs/tracking.md.
+name: hgru-agent
+project: hgru-gym
+program: hgru
+method: bayes
+run_cap: 30
+metric:
+  name: valid/best_mrr@20
+  goal: maximize
+parameters:
+  model.settings.actor_rate: {distribution: log_uniform_values, min: 2.0e-5, max: 2.0e-3}
+  model.settings.critic_rate: {distribution: log_uniform_values, min: 1.0e-4, max: 5.0e-3}
+  model.settings.batch_size: {values: [128, 256, 512, 1024]}
+  model.settings.noise: {distribution: uniform, min: 0.05, max: 0.6}
+  model.settings.reward_scale: {distribution: log_uniform_values, min: 1.0, max: 10.0}
+  model.settings.action_penalty: {distribution: log_uniform_values, min: 1.0e-4, max: 0.1}
+command:
+  - ${env}
+  - ${program}
+  - fit
+  - --data.run
+  - ${envvar:HGRU_GYM_RUN}
+  - --model=DDPGModule
+  - --model.store=false
+  - --trainer.devices=1
+  - --trainer.enable_checkpointing=false
+  - --trainer.logger=WandbLogger
+  - ${args}
