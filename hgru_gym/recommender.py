@@ -222,7 +222,7 @@ class Recommender:
     def _encode(self, items: Sequence[Id], unknown: list[str]) -> np.ndarray:
         require(
             np.iterable(items) and not isinstance(items, str | bytes),
-            "A session is a list of item ids, such as ['A', 'B'], and a history is a list of those.",
+            "A session is a list of item ids, such as ['A', 'B']; a history is a list of those.",
         )
         ids = [str(item) for item in items]
         unknown += [item for item in ids if item not in self._items]

@@ -68,12 +68,11 @@ class DDPGModule(StageModule):
         return make_optimizers(self.networks, self.settings)
 
     def on_train_start(self) -> None:
-        trainer, pool = self.trainer, Pool(self.replay, "agent", self.settings.env)
+        trainer, pool = self.trainer, Pool.sample(self.replay, "agent", self.settings.env)
         saved = self.restored_rank_state()
         if saved is None:
-            sample = pool.sample_core()
-            self.networks.actor.fit_encoding(sample.actor_inputs(sample.decisions()))
-            del sample
+            assert pool.core is not None
+            self.networks.actor.fit_encoding(pool.core.actor_inputs(pool.core.decisions()))
             self._judge_neutral()
         self.learner = Learner(
             self.networks,

@@ -119,7 +119,7 @@ class HGRU4RECModule(StageModule):
         copy_weights(self.averaged, self.best)
 
     def save_to_run(self) -> None:
-        rules = RuleTables.count(self.run.log, self.sessions)
+        rules = RuleTables.of(self.run.log, self.sessions)
         facts = {**self.facts(), "sessions": self.split}
         self.run.save_model(self.name, FrozenModel(self.best, rules), facts)
 

@@ -77,7 +77,7 @@ class Scorer:
 
     @cached_property
     def _agent_core(self) -> Any:
-        return Pool(self._replay("environment"), "agent", self._agent.settings.env).sample_core()
+        return Pool.sample(self._replay("environment"), "agent", self._agent.settings.env).core
 
     def _policy(self, method: str, agent: str, make_actor: Callable[..., Any]) -> None:
         if not self._needs(method):

@@ -75,7 +75,7 @@ def random_model(log, seed=0, **settings):
     network = HGRU4REC(log.n_items, ModelSettings(hidden_size=8, **settings), seed)
     network.items.data *= 10
     network.items.data[:, 8] = network.items.data[:, 0].flip(0) / 3
-    return FrozenModel(network, RuleTables.count(log, log.sessions("environment")))
+    return FrozenModel(network, RuleTables.of(log, log.sessions("environment")))
 
 
 def random_replay(seed, n_items=40, model=None, **shape):

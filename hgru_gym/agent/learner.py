@@ -52,17 +52,20 @@ class Learner:
         average: Callable[[Sequence[Tensor]], None] | None = None,
     ) -> None:
         self.networks, self.settings, self.pool = networks, settings, pool
-        self._optimizers, self._shard = optimizers, slice(rank, None, world_size)
+        self._optimizers = optimizers
         self._device = device = pool.replay.model.device
         self._generator = torch.Generator(device).manual_seed(derive_seed(seed, rank))
         self.steps = self.updates = self.rounds = 0
         actor = networks.actor
-        decisions = settings.env.decisions(pool.replay.log, pool.sessions)
         if settings.schedule == "thesis":
+            # The pool may be a sample, and a pass takes in the whole split.
+            sessions = settings.env.playable(pool.replay.log, "agent")
+            decisions = settings.env.decisions(pool.replay.log, sessions)
+            self._pass_sessions = sessions[rank::world_size]
             require(
                 len(decisions) >= world_size, "There are fewer sessions than devices: use fewer."
             )
-            capacity = int(decisions[self._shard].sum())
+            capacity = int(decisions[rank::world_size].sum())
             self._updates_per_pass = -(-int(decisions.sum()) // (world_size * settings.batch_size))
         else:
             capacity = min(settings.buffer_size, total_rounds(settings) * settings.rows)
@@ -78,7 +81,7 @@ class Learner:
         actor_step, critic_step = (descender(optimizer, average) for optimizer in optimizers)
         self._update_actor: Callable = partial(update_actor, networks, settings, actor_step)
         self._update_critic: Callable = partial(update_critic, networks, settings, critic_step)
-        self._advance: Callable = lambda cursor, action: self.episodes.core.advance(cursor, action)
+        self._advance: Callable = self.episodes.core.advance
         if settings.cuda_graphs:
             require(
                 device.type == "cuda" and world_size == 1,
@@ -86,8 +89,7 @@ class Learner:
             )
             self._update_actor = Graphed(self._update_actor)
             self._update_critic = Graphed(self._update_critic)
-            if pool.core is not None:
-                self._advance = Graphed(pool.core.advance)
+            self._advance = Graphed(self._advance)
 
     def run_round(self) -> Tensor:
         """The round's mean reward, critic loss and actor loss."""
@@ -149,7 +151,7 @@ class Learner:
     @torch.no_grad()
     def _collect_pass(self) -> Tensor:
         rewards = []
-        for core in cores(self.pool.replay, self.pool.sessions[self._shard], self.settings.env):
+        for core in cores(self.pool.replay, self._pass_sessions, self.settings.env):
             noise = self._noise.new_zeros(len(core.sessions), self._noise.shape[1])
 
             def policy(core: Core, cursor: Cursor, noise: Tensor = noise) -> Tensor:

@@ -13,6 +13,7 @@ from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.frozen import Replay
 
 CORE_BYTES = 1 << 30
+_MOST_STEPS_AHEAD = 2000  # a single env should not wait for a full core
 
 
 def core_events(settings: EnvSettings, hidden_size: int) -> int:
@@ -29,22 +30,25 @@ def cores(replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> Iterat
 
 
 class Pool:
-    """The sessions of a split that hold a decision, and one core for them if they fit in one."""
+    """Sessions that hold a decision, and one core for them if they fit in one."""
 
-    def __init__(self, replay: Replay, split: str, settings: EnvSettings) -> None:
-        self.replay, self.settings = replay, settings
-        self.sessions = settings.playable(replay.log, split)
-        self.lengths = replay.log.session_lengths[self.sessions]
+    def __init__(self, replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> None:
+        self.replay, self.sessions, self.settings = replay, sessions, settings
+        self.decisions = replay.model.tensor(settings.decisions(replay.log, sessions))
         self.budget = core_events(settings, replay.model.hidden_size)
-        fits = self.lengths.sum() <= self.budget
-        self.core = Core(replay, self.sessions, settings) if fits else None
+        fits = replay.log.session_lengths[sessions].sum() <= self.budget or len(sessions) == 1
+        self.core = Core(replay, sessions, settings) if fits else None
 
-    def sample_core(self) -> Core:
-        """One core: of all the sessions, or of as many as fit, spread evenly over the users."""
-        if self.core is not None:
-            return self.core
-        sample = self.replay.log.thin(self.sessions, self.budget // 2)
-        return Core(self.replay, sample, self.settings)
+    @classmethod
+    def of(cls, replay: Replay, split: str, settings: EnvSettings) -> "Pool":
+        return cls(replay, settings.playable(replay.log, split), settings)
+
+    @classmethod
+    def sample(cls, replay: Replay, split: str, settings: EnvSettings) -> "Pool":
+        """The whole split or, if it is too large, as much as fits, spread evenly over it."""
+        log, budget = replay.log, core_events(settings, replay.model.hidden_size)
+        sessions = log.thin(settings.playable(log, split), budget)
+        return cls(replay, sessions[next(chunks(log.session_lengths[sessions], budget))], settings)
 
     def draw(self, seeds: Tensor, episodes: Tensor) -> Tensor:
         """The index in `sessions` that each (row seed, episode number) stands for."""
@@ -102,10 +106,14 @@ class Episodes:
         if pool.core is not None:
             return drawn
         if not torch.isin(drawn, self._window).all():
-            # A few rows must not wait for a full core that they may never use.
-            depth = int(np.clip(pool.budget / pool.lengths.mean() / len(drawn), 1, 256))
-            upcoming = self.numbers[:, None] + torch.arange(depth, device=drawn.device)
-            self._hold(pool.draw(self.seeds[:, None], upcoming).unique())
+            # Each row gets sessions for the same number of steps, so all run out together.
+            events = pool.budget // (2 * len(drawn))
+            steps = int(np.clip(events // pool.settings.interval, 1, _MOST_STEPS_AHEAD))
+            numbers = self.numbers[:, None] + torch.arange(steps + 1, device=drawn.device)
+            upcoming = pool.draw(self.seeds[:, None], numbers)
+            decisions = pool.decisions[upcoming]
+            decisions[:, 0] = 0
+            self._hold(upcoming[decisions.cumsum(1) - decisions < steps].unique())
         return torch.searchsorted(self._window, drawn)
 
     def _hold(self, window: Tensor) -> None:

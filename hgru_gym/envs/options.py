@@ -52,7 +52,7 @@ class EnvOptions:
         require_choice("observation", self.observation, ("all", "features"))
         require(
             self.model == "environment" or self.split == "test",
-            f"The hgru4rec model was trained on the {self.split} sessions: use it with split='test'.",
+            f"hgru4rec was trained on the {self.split} sessions: use it with split='test'.",
         )
         require(
             self.observation == "all" or self.settings.strategy == "memory",
@@ -85,4 +85,4 @@ def _shared_replay(path: Path, model: str, device: torch.device, identity: tuple
     return Replay(run.load_model(model, device), run.log)
 
 
-_shared_pool = lru_cache(maxsize=3)(Pool)
+_shared_pool = lru_cache(maxsize=3)(Pool.of)

@@ -1,5 +1,6 @@
 """`results.json` and `ranks.parquet`: every method's test ranks, summed up and compared."""
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import polars as pl
 from hgru_gym.data.log import Log
 from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.files import atomic_write
+from hgru_gym.files import write_bytes
 from hgru_gym.ranking import CUTOFF
 
 
@@ -53,8 +54,10 @@ def write_ranks(path: Path, ranks: Mapping[str, np.ndarray], targets: Targets, l
         )
         for method, values in ranks.items()
     ]
-    with atomic_write(path) as partial, partial.open("wb") as file:
-        pl.concat(frames).write_parquet(file)
+    # Through memory, because polars would report a full disk as a malformed file.
+    content = io.BytesIO()
+    pl.concat(frames).write_parquet(content)
+    write_bytes(path, content.getvalue())
 
 
 def verdict_text(results: Mapping[str, Any]) -> str:

@@ -73,7 +73,7 @@ def paired(values: np.ndarray, base: np.ndarray, users: np.ndarray) -> dict[str,
 
 
 def verdict(comparison: dict[str, Any]) -> str:
-    """`helped` if both headline intervals lie above zero, `hurt` if one lies below, else `unclear`."""
+    """`helped` if both headline intervals are above zero, `hurt` if one is below, or `unclear`."""
     headline = [comparison["all"][name] for name in HEADLINE]
     if headline[0]["low"] is None:
         return "unclear"

@@ -31,7 +31,7 @@ def sampled_loss(
     if settings.loss == "cross-entropy":
         correction = (counts / expected).log()
         return _SampledSoftmax.apply(states, negatives, positive, targets, correction)
-    negative = states @ negatives.T
+    negative = (states @ negatives.T).to(positive.dtype)
     if settings.tanh_scores:
         positive, negative = positive.tanh(), negative.tanh()
     counts = counts * (torch.arange(len(counts), device=targets.device) != targets[:, None])
@@ -74,18 +74,23 @@ class _SampledSoftmax(torch.autograd.Function):
         count = len(negatives)
         columns = torch.nn.functional.pad(negatives, (0, 0, 0, 1))
         columns[:count, -1] += correction
+        if torch.is_autocast_enabled(states.device.type):
+            half = torch.get_autocast_dtype(states.device.type)
+            states, columns = states.to(half), columns.to(half)
         collisions = targets.clamp(max=count)[:, None]
         state_grad, column_grad = torch.empty_like(states), torch.zeros_like(columns)
         own_share, log_total = torch.empty_like(positive), torch.empty_like(positive)
         rows = max(1, _TILE_SCORES // (count + 1) if states.is_cpu else len(states))
         for start in range(0, len(states), rows):
             tile = slice(start, start + rows)
-            scores = (states[tile] @ columns.T).scatter_(1, collisions[tile], _MASKED)
+            scores = (states[tile] @ columns.T).to(positive.dtype)
+            scores.scatter_(1, collisions[tile], _MASKED)
             scores[:, count] = positive[tile]
             top = scores.amax(1)
             shares = torch.softmax(scores, 1, out=scores)
             own_share[tile] = shares[:, count]
             log_total[tile] = top - shares.amax(1).log()
+            shares = shares.to(columns.dtype)
             torch.mm(shares, columns, out=state_grad[tile])
             column_grad.addmm_(shares.T, states[tile])
         ctx.save_for_backward(state_grad, column_grad[:count], own_share - 1)

@@ -17,6 +17,8 @@ def run_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> 
         return gru(PackedSequence(inputs, batch_sizes), first[None])[0].data
     input_weight, state_weight, input_bias, state_bias = gru.parameters()
     gates = nn.functional.linear(inputs, input_weight, input_bias)
+    # Under autocast the recurrence keeps the weights' precision, as its rounding would add up.
+    gates, first = gates.to(state_weight.dtype), first.to(state_weight.dtype)
     return _Recurrence.apply(gates, first, state_weight, state_bias, batch_sizes.tolist())
 
 

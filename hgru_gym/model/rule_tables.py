@@ -24,7 +24,7 @@ class RuleTables(NamedTuple):
     before_counts: Tensor
 
     @classmethod
-    def count(cls, log: Log, sessions: np.ndarray) -> "RuleTables":
+    def of(cls, log: Log, sessions: np.ndarray) -> "RuleTables":
         # scipy is slow to import, and loading a model does not need it.
         from hgru_gym.data.rules import count_rules, keep_strongest
 

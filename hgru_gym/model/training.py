@@ -36,7 +36,7 @@ def forward_lanes(
         torch.where(batch.opens, first, state),
         noisy_user,
     )
-    lanes[batch.lanes] = torch.stack([states.detach()[batch.lasts], user.detach()], dim=1)
+    lanes[batch.lanes] = torch.stack([states.detach()[batch.lasts], user.detach()], dim=1).to(lanes)
     return dropout(states.index_select(0, batch.scored), settings.session_dropout)
 
 
@@ -55,7 +55,8 @@ def backward_step(
         batch.negative_counts,
         batch.negative_expected,
     )
-    loss.backward()
+    with torch.autocast(loss.device.type, enabled=False):
+        loss.backward()
     assert rows.grad is not None
     model.items.grad = sparse_rows(batch.rows, rows.grad, model.items.shape, distinct=True)
     return loss.detach()

@@ -55,6 +55,8 @@ class _CLI(LightningCLI):
 def main(command: str, arguments: Sequence[str]) -> None:
     quiet_lightning()
     warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
+    # Lightning's own use of jsonargparse is deprecated, which is nothing a user can act on.
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning")
     with ExitStack() as stack:
         try:
             _CLI(

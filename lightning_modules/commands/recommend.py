@@ -57,7 +57,7 @@ def _read_batch(path: Path) -> list[dict[str, Any]]:
             isinstance(query, dict)
             and set(query) <= {"user", "items", "history"}
             and isinstance(query.get("history", []), list),
-            f'Query {number} of {path} must be like {{"user": "U", "items": ["A"], "history": []}}.',
+            f'Query {number} of {path} must be like {{"user": "U", "items": ["A"]}}.',
         )
     return queries
 

@@ -127,7 +127,7 @@ class _Reading:
     """The reads [B, T, H] and features [B, T] of one batch.
 
     Masks are added to logits as a large negative number. So a feature with nothing to read is
-    hugely negative or zero, and clipping makes it the lower bound.
+    zero, or hugely negative until it is clipped to its lower bound.
     """
 
     def __init__(self, model: FrozenModel, timeline: Timeline, pieces: Pieces) -> None:

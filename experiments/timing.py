@@ -1,0 +1,32 @@
+"""Timing for the benchmarks."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def seconds(call: Callable[[], object], repeats: int = 3, warm_up: bool = True) -> float:
+    """The median time of a call, with any accelerator's queue drained."""
+    times = []
+    for _ in range(repeats + warm_up):
+        start = time.perf_counter()
+        call()
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warm_up:])
+
+
+def product_flops(device: str) -> float:
+    """What the matrix product does in a second when its operands fit in cache."""
+    size = 512 if device == "cpu" else 8192
+    left, right, out = torch.randn(3, size, size, device=device)
+    return 2 * size**3 / seconds(lambda: torch.mm(left, right, out=out), 30)
+
+
+def show(name: str, ours: float, unit: str, **others: float) -> None:
+    """Print a rate, and beside it each other rate and how many times that ours is."""
+    beside = [f"{key.replace('_', ' ')} {x:,.0f} ({ours / x:.2f}x)" for key, x in others.items()]
+    print(f"{name:<40}{ours:>10,.0f} {unit:<11}{'; '.join(beside)}", flush=True)

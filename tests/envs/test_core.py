@@ -1,0 +1,157 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from hgru_gym.envs import episodes
+from hgru_gym.envs.core import Core
+from hgru_gym.envs.episodes import Episodes, Pool, cores
+from hgru_gym.envs.memory import READS
+from hgru_gym.envs.observations import action_size
+from hgru_gym.envs.rollout import rollout
+from hgru_gym.envs.settings import EnvSettings, default_settings
+from hgru_gym.errors import InputError
+from tests import references
+from tests.support import random_replay
+
+STRATEGIES = ["noise", "gate", "memory"]
+WORTH = {
+    "hit": lambda r: r <= 5,
+    "mrr": lambda r: (r <= 20) / r,
+    "ndcg": lambda r: (r <= 20) / math.log2(1 + r),
+}
+
+
+def plain_episode(replay, session, settings, actions):
+    """Each decision's (observation, ranks, neutral ranks), one event at a time."""
+    log, network = replay.log, replay.model.network
+    history = [
+        log.session_items(s) for s in range(session - log.session_numbers[session], session + 1)
+    ]
+    (first, user, neutral), items = references.replay(network, history)[-1], history[-1]
+    state, decisions = first, []
+    for t in range(1, len(items)):
+        state = (
+            references.step(network, items[t - 1], state, user)
+            if settings.carry
+            else neutral[t - 1]
+        )
+        if t >= settings.min_step and (t - settings.min_step) % settings.interval == 0:
+            predicted, action = (
+                references.next_start(network, state, user)[0],
+                actions[len(decisions)],
+            )
+            seen = torch.cat([first, predicted, state.clamp(-1, 1), torch.tensor([math.log(t)])])
+            decisions.append((seen, [], []))
+            if settings.strategy == "noise":
+                state = (state + action).clamp(-1, 1)
+            elif settings.strategy == "gate":
+                state = (1 - action.relu()) * state + action.relu() * predicted
+            else:
+                reads = references.memory(replay.model, history, t - 1)[0]
+                mixed = sum(a * reads[name] for a, name in zip(action[1:], READS, strict=True))
+                state = (1 + 0.75 * action[0]) * state + 2.5 * mixed
+        if decisions:
+            for ranks, source in zip(decisions[-1][1:], (state, neutral[t - 1]), strict=True):
+                ranks.append(references.rank(references.scores(network, source), items[t]))
+    return decisions
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"carry": True, "interval": 3, "min_step": 2, "reward": "hit", "paired": False},
+        {"carry": False, "interval": 2, "min_step": 3, "reward": "mrr", "min_sessions": 1},
+        {"carry": True},
+    ],
+)
+def test_steps_follow_the_reference(strategy, options):
+    replay = random_replay(
+        2, model={"propagation": "all"}, users=3, sessions=(2, 4), lengths=(5, 12)
+    )
+    settings = EnvSettings(strategy, **options)
+    core = Core(replay, settings.playable(replay.log, "test"), settings)
+    actions = (
+        torch.rand(12, action_size(settings, 8), generator=torch.Generator().manual_seed(0)) - 0.5
+    )
+    for slot, session in enumerate(core.sessions):
+        cursor, plain = (
+            core.begin(torch.tensor([slot])),
+            plain_episode(replay, session, settings, actions),
+        )
+        for number, (observation, ranks, neutral) in enumerate(plain):
+            torch.testing.assert_close(core.observe(cursor)[0, :25], observation, atol=1e-4, rtol=0)
+            outcome = core.advance(cursor, actions[number, None])
+            cursor, padding = outcome.cursor, [0] * (settings.interval - len(ranks))
+            assert outcome.ranks[0].tolist() == ranks + padding
+            assert outcome.neutral_ranks[0].tolist() == neutral + padding
+            earned, free = (
+                np.mean([WORTH[settings.reward](r) for r in x]) for x in (ranks, neutral)
+            )
+            assert outcome.reward == pytest.approx(earned - settings.paired * free, abs=1e-6)
+            assert outcome.terminated == (number == len(plain) - 1)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("carry", [False, True])
+def test_the_zero_action_gives_the_frozen_ranks_exactly(strategy, carry, monkeypatch):
+    monkeypatch.setattr(episodes, "CORE_BYTES", 40_000)
+    replay = random_replay(0, users=40, lengths=(1, 25))
+    settings = replace(default_settings(strategy), carry=carry)
+    sessions, size = replay.log.sessions("test"), action_size(settings, 8)
+
+    def ranks_under(value):
+        def policy(core, cursor):
+            return torch.full((len(cursor.slot), size), value)
+
+        return rollout(cores(replay, sessions, settings), policy)
+
+    (zero, neutral), (other, _) = ranks_under(0.0), ranks_under(0.7)
+    assert zero.equal(replay.ranks(sessions))
+    assert zero.equal(neutral)
+    assert not zero.equal(other)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_split_too_large_for_one_core_plays_the_same_episodes(strategy, monkeypatch):
+    replay = random_replay(1, users=60, sessions=(3, 6), lengths=(6, 12))
+    whole = Pool.of(replay, "agent", default_settings(strategy))
+    monkeypatch.setattr(episodes, "core_events", lambda *_: 90)
+    partial = Pool.of(replay, "agent", default_settings(strategy))
+    assert whole.core is not None
+    assert partial.core is None
+    everyone, both = (
+        torch.ones(4, dtype=torch.bool),
+        [Episodes(pool, 4) for pool in (whole, partial)],
+    )
+    for rows in both:
+        rows.seed(torch.arange(4), everyone)
+        rows.reset(everyone)
+    action = torch.full((4, action_size(whole.settings, 8)), 0.1)
+    for step in range(40):
+        if step == 20:
+            saved, both[1] = both[1].state_dict(), Episodes(partial, 4)
+            both[1].load_state_dict(saved)
+        observations = [rows.core.observe(rows.cursor) for rows in both]
+        torch.testing.assert_close(*observations, atol=1e-4, rtol=0)
+        outcomes = [rows.step(action) for rows in both]
+        assert outcomes[0].ranks.equal(outcomes[1].ranks)
+        for rows, outcome in zip(both, outcomes, strict=True):
+            rows.reset(outcome.terminated)
+
+
+def test_episodes_are_drawn_evenly_and_rows_do_not_follow_each_other():
+    pool = Pool.of(
+        random_replay(0, users=20, sessions=(3, 4), lengths=(3, 4)), "agent", EnvSettings()
+    )
+    drawn = pool.draw(torch.arange(200)[:, None], torch.arange(200))
+    assert (drawn.flatten().bincount() - 2000).abs().max() < 200
+    assert (drawn[1:, :-1] == drawn[:-1, 1:]).float().mean() < 0.06
+
+
+def test_a_split_with_no_decision_names_the_way_out():
+    with pytest.raises(InputError, match=r"No session of the agent split.*Lower min_step"):
+        Pool.of(random_replay(0), "agent", EnvSettings(min_step=50))

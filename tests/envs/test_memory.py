@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+
+from hgru_gym.envs.memory import FEATURES, READS, read_sessions, reads, timeline
+from hgru_gym.model.frozen import Replay
+from tests import references
+from tests.support import log_of, random_model, random_users
+
+
+def assert_follows_reference(users, chosen, **limits):
+    log = log_of(users, 30)
+    model = random_model(log)
+    sessions = np.arange(len(log.session_users))[chosen]
+    _, found_reads, found_features = read_sessions(Replay(model, log), sessions)
+    row = 0
+    for session in sessions:
+        history = users[log.session_users[session]][: log.session_numbers[session] + 1]
+        for t in range(len(history[-1])):
+            plain_reads, plain = references.memory(model, history, t, **limits)
+            assert plain.keys() == FEATURES.keys()
+            for name, found in zip(READS, found_reads[row], strict=True):
+                np.testing.assert_allclose(found, plain_reads[name], atol=2e-4, err_msg=name)
+            for (name, bounds), found in zip(FEATURES.items(), found_features[row], strict=True):
+                assert found == pytest.approx(np.clip(float(plain[name]), *bounds), abs=2e-4), name
+            row += 1
+    assert row == len(found_reads) > 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_reads_and_features_follow_the_reference(seed):
+    assert_follows_reference(random_users(seed, 4, 30, (1, 5), (1, 10)), slice(None))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_they_do_at_the_limits_of_memory_window_piece_and_batch(seed, monkeypatch):
+    for module in (timeline, reads):
+        monkeypatch.setattr(module, "MEMORY_SIZE", 11)
+        monkeypatch.setattr(module, "SESSION_WINDOW", 6)
+    monkeypatch.setattr(timeline, "_PIECE", 4)
+    monkeypatch.setattr(timeline, "_BATCH_CELLS", 700)
+    monkeypatch.setattr(reads, "_TIMELINE_EVENTS", 60)
+    monkeypatch.setattr(reads, "POPULAR", 10)
+    users = random_users(seed, 3, 30, (3, 7), (1, 16))
+    assert_follows_reference(users, slice(1, None, 2), memory_size=11, window=6, popular=10)
+
+
+def test_a_lone_event_with_no_past_reads_nothing_from_memory():
+    assert_follows_reference([[np.array([3])], [np.array([1, 2])] * 3], slice(1))
+
+
+def test_many_sessions_of_one_user():
+    assert_follows_reference(random_users(0, 1, 30, (70, 71), (2, 4)), slice(-1, None))
+
+
+def test_later_events_change_nothing_before_them():
+    users = random_users(1, sessions=(3, 4), lengths=(9, 10))
+    log = log_of(users, 40)
+    model, sessions = random_model(log), log.sessions("agent")
+    before = read_sessions(Replay(model, log), sessions)
+    for user in users:
+        user[1][5:], user[2][:] = (user[1][5:] + 1) % 40, 0
+    after = read_sessions(Replay(model, log_of(users, 40)), sessions)
+    early = torch.arange(len(before[0])) % 9 < 5
+    for old, new in zip(before, after, strict=True):
+        torch.testing.assert_close(old[early], new[early])
+        assert not torch.allclose(old[~early], new[~early])

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+
+from hgru_gym.model.batches import Batches
+from hgru_gym.model.negatives import NegativeSampler
+from hgru_gym.model.network import HGRU4REC
+from hgru_gym.model.optimizer import RowAdagrad
+from hgru_gym.model.settings import ModelSettings
+from hgru_gym.model.training import backward_step, sparse_rows
+from tests.support import log_of, random_users
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("lanes", "ranks"), [(1, 1), (3, 1), (500, 1), (None, 1), (2, 3)])
+def test_each_target_is_seen_once_an_epoch(seed, lanes, ranks):
+    log = log_of(random_users(seed), 40)
+    log.items[:] = np.arange(len(log.items))
+    log.item_ids[:] = map(str, log.items)
+    sessions, seen = log.sessions("train"), []
+    for rank in range(ranks):
+        batches = Batches(log, sessions, ModelSettings(lanes=lanes, piece_length=4), 0, rank, ranks)
+        for step in range(batches.steps):
+            if batch := batches.get(1, step, "cpu"):
+                assert len(batch.rows.unique()) == len(batch.rows)
+                assert (batch.rows[batch.inputs[batch.scored]] + 1).equal(batch.rows[batch.targets])
+                seen += batch.rows[batch.targets].tolist()
+    assert sorted(seen) == log.targets(sessions).tolist()
+
+
+def test_a_huge_session_or_user_adds_only_its_share_of_steps():
+    users = [[np.zeros(100_000)], [np.zeros(3)] * 10_000, *random_users(0)]
+    log = log_of(users, 40)
+    batches = Batches(log, np.arange(len(log.session_users)), ModelSettings(), seed=0)
+    assert batches.steps < 1.1 * len(log.items) / 600
+
+
+def test_negatives_come_up_as_often_as_the_correction_assumes():
+    settings = ModelSettings(negatives=200_000, negative_alpha=0.5)
+    sampler = NegativeSampler(np.array([100, 25, 4, 0]), settings)
+    items, counts, expected = sampler.draw(np.array([0]), np.random.default_rng(0))
+    assert items.tolist() == [0, 1, 2, 3]
+    np.testing.assert_allclose(expected / 200_000, np.array([10, 5, 2, 1]) / 18, rtol=1e-6)
+    np.testing.assert_allclose(counts, expected, rtol=0.03)
+
+
+def test_row_adagrad_matches_torch_on_dense_gradients():
+    torch.manual_seed(0)
+    ours = torch.randn(6, 3, requires_grad=True)
+    theirs = ours.detach().clone().requires_grad_()
+    optimizers = [
+        RowAdagrad([ours], 0.1),
+        torch.optim.Adagrad([theirs], 0.1, initial_accumulator_value=1e-10, eps=0),
+    ]
+    for _ in range(5):
+        ours.grad = sparse_rows(torch.randperm(6)[:3], torch.randn(3, 3), ours.shape, distinct=True)
+        theirs.grad = ours.grad.to_dense()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_step_trains_every_layer_and_only_the_rows_it_touches(bf16):
+    log = log_of(random_users(0, sessions=(3, 5), lengths=(3, 6)), 500)
+    settings = ModelSettings(hidden_size=8, negatives=5, lanes=2)
+    network, lanes = HGRU4REC(500, settings), torch.zeros(2, 2, 8)
+    before = {name: value.clone() for name, value in network.state_dict().items()}
+    batches, touched = Batches(log, log.sessions("train"), settings, 0), set()
+    optimizer = RowAdagrad(network.parameters(), 0.1, weight_decay=0)
+    for step in range(4):
+        batch = batches.get(0, step, "cpu")
+        with torch.autocast("cpu", enabled=bf16):
+            backward_step(network, batch, lanes, torch.Generator().manual_seed(step))
+        optimizer.step()
+        optimizer.zero_grad()
+        touched |= set(batch.rows.tolist())
+    assert all((value != before[name]).any() for name, value in network.state_dict().items())
+    assert set((network.items != before["items"]).any(1).nonzero()[:, 0].tolist()) == touched

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from hgru_gym.model import frozen
+from hgru_gym.model.batches import Batches
+from hgru_gym.model.frozen import Replay
+from hgru_gym.model.packed_gru import run_gru
+from hgru_gym.model.training import forward_lanes
+from tests import references
+from tests.support import log_of, random_model, random_users
+
+SHAPES = [{}, {"propagation": "all"}, {"hierarchical": False}, {"tied_embeddings": False}]
+NO_DROPOUT = {f"{part}_dropout": 0 for part in ("session", "user", "init", "embedding")}
+
+
+def test_packed_gru_matches_torch_forwards_and_backwards():
+    torch.manual_seed(0)
+    gru, sizes = torch.nn.GRU(4, 5).double(), torch.tensor([4, 4, 3, 1])
+    inputs, first = (torch.randn(shape).double().requires_grad_() for shape in [(12, 4), (4, 5)])
+    results = (
+        run_gru(gru, inputs, sizes, first),
+        gru(PackedSequence(inputs, sizes), first[None])[0].data,
+    )
+    torch.testing.assert_close(*results)
+    leaves, weights = [inputs, first, *gru.parameters()], torch.randn(12, 5)
+    torch.testing.assert_close(*(torch.autograd.grad((x * weights).sum(), leaves) for x in results))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("chunk", [5, 1000])
+def test_replay_equals_a_plain_loop_for_each_user_alone(shape, chunk, monkeypatch):
+    monkeypatch.setattr(frozen, "CHUNK_EVENTS", chunk)
+    users = random_users(3)
+    log = log_of(users, 40)
+    model = random_model(log, **shape)
+    replay, sessions = Replay(model, log), np.arange(len(log.session_users))
+    plain = [session for user in users for session in references.replay(model.network, user)]
+    replay.states(sessions[3::4])  # what was asked before must not matter
+    torch.testing.assert_close(
+        replay.states(sessions), torch.stack([s for p in plain for s in p[2]])
+    )
+    ranked = [state for session in plain for state in session[2][:-1]]
+    assert replay.ranks(sessions).tolist() == [
+        references.rank(references.scores(model.network, state), target)
+        for state, target in zip(ranked, log.items[log.targets(sessions)], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_training_sees_the_states_of_replay(shape, lanes):
+    # Users of one size fill whole lanes, and every item occurs once, so it names its event.
+    users = np.arange(8 * 3 * 7).reshape(8, 3, 7)
+    log = log_of(users, users.size)
+    model = random_model(log, lanes=lanes, piece_length=3, **NO_DROPOUT, **shape)
+    network, sessions = model.network, np.arange(24)
+    expected = Replay(model, log).states(sessions)
+    batches, state = Batches(log, sessions, network.settings, seed=0), torch.ones(lanes, 2, 8)
+    for epoch in range(2):
+        for step in range(batches.steps):
+            batch = batches.get(epoch, step, "cpu")
+            states = forward_lanes(network, network.items[batch.rows], batch, state, None)
+            torch.testing.assert_close(states, expected[batch.rows[batch.targets] - 1])
+
+
+def test_a_direction_raises_its_own_item_by_three():
+    model = random_model(log_of(random_users(0), 40))
+    raised = model.directions @ model.network.output_embeddings.T
+    weights = (1 + model.rules.before_counts.sum(1)).sqrt()
+    torch.testing.assert_close(
+        raised.diag() - raised @ weights / weights.sum(), torch.full((40,), 3.0)
+    )
