@@ -92,9 +92,10 @@ def bench_ranking(run: Run, device: str, flops: float) -> None:
     bare = 512 / seconds(lambda: states[:512] @ weights.T, 2)
     for cutoff in (20, 5):
         ranks = model.catalogue.rank(states, targets, cutoff)
+        hits = (ranks <= cutoff).float().mean()
         differing = int((ranks[:512] != plain(slice(512)).clamp(max=cutoff + 1)).sum())
         show(
-            f"ranking to {cutoff} ({(ranks <= cutoff).float().mean():.0%} hits, {differing} differ)",
+            f"ranking to {cutoff} ({hits:.0%} hits, {differing} differ)",
             len(states)
             / seconds(lambda k=cutoff: model.catalogue.rank(states, targets, k), 2, False),
             "targets/s",

@@ -20,7 +20,7 @@ def bench_agent(run: Run, fitter: Fitter, flops: float) -> None:
     settings = replace(
         base, env=replace(base.env, min_sessions=60), epochs=1, steps=STEPS, rows=100, updates=100
     )
-    # The thesis's actor has 128k weights, and the peer's 256-256 MLP 169k: this width gives it as many.
+    # At this width the thesis's actor has as many weights as the peer's 256-256 MLP.
     settings = replace(settings, actor_width=336)
     for graphs in (False, True) if device.type == "cuda" else (False,):
         module = DDPGModule(str(run.path), replace(settings, cuda_graphs=graphs), store=False)

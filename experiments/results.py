@@ -60,7 +60,8 @@ class Outcome:
         return [gains[name] for name in HEADLINE]
 
     def fallbacks(self, agent: str) -> str:
-        return f"{sum(run.facts(f'agents/{agent}')['neutral'] for run in self.runs)} of {len(self.runs)}"
+        neutral = [run.facts(f"agents/{agent}")["neutral"] for run in self.runs]
+        return f"{sum(neutral)} of {len(neutral)}"
 
 
 def table(header: list[str], rows: list[list]) -> str:
@@ -86,8 +87,13 @@ def log_tables(title: str, outcome: Outcome) -> str:
         for m in methods
     ]
     subsets = [
-        [name, f"{chosen.sum():,}", outcome.figures("hgru4rec", name), outcome.figures(AGENT, name)]
-        + list(map(judged, outcome.lead(AGENT, "hgru4rec", name)))
+        [
+            name,
+            f"{chosen.sum():,}",
+            outcome.figures("hgru4rec", name),
+            outcome.figures(AGENT, name),
+            *list(map(judged, outcome.lead(AGENT, "hgru4rec", name))),
+        ]
         for name, chosen in outcome.targets.subsets().items()
         if name != "all"
     ]

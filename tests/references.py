@@ -42,7 +42,7 @@ def next_start(network, state, user):
 
 
 def replay(network, sessions):
-    """For each session of one user: its first state, its user state, and the state after each event."""
+    """Each of one user's sessions as (first state, user state, state after each event)."""
     state = user = torch.zeros(network.hidden_size)
     result = []
     for session in sessions:

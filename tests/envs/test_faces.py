@@ -24,7 +24,7 @@ def assert_same(ours, theirs):
     if isinstance(theirs, dict):
         assert ours.keys() == theirs.keys()
         ours, theirs = [ours[key] for key in theirs], list(theirs.values())
-    if isinstance(theirs, tuple | list) or getattr(theirs, "dtype", None) == object:
+    if isinstance(theirs, tuple | list) or getattr(theirs, "dtype", None) == np.dtype("O"):
         for pair in zip(ours, theirs, strict=True):
             assert_same(*pair)
     elif isinstance(theirs, np.ndarray):
@@ -46,7 +46,7 @@ def test_making_an_env_imports_no_training_library():
     code = (
         "import sys, gymnasium as gym\n"
         "env = gym.make('hgru_gym:HGRU4REC-v0'); env.reset(); env.step(env.action_space.sample())\n"
-        "import hgru_gym.runs as runs, hgru_gym; hgru_gym.Recommender.load(runs.DEMO_RUN).recommend()\n"
+        "from hgru_gym import Recommender, runs; Recommender.load(runs.DEMO_RUN).recommend()\n"
         "print([name for name in ('lightning', 'wandb', 'polars', 'numba') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-W", "error", "-c", code], text=True) == "[]\n"

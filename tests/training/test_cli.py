@@ -36,7 +36,10 @@ def refusal(capsys):
 
 
 def test_help_imports_no_heavy_library():
-    code = "import lightning_modules.cli as c, sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); c.main(['--help'])"
+    code = (
+        "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules))\n"
+        "from lightning_modules.cli import main; main(['--help'])"
+    )
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "recommend" in output
     assert output.endswith("False\n")
