@@ -3,6 +3,7 @@
 from typing import Any
 
 from hgru_gym.agent.stored import served_model
+from hgru_gym.evaluation.report import write_report
 from hgru_gym.evaluation.results import results_of, write_ranks
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.targets import Targets
@@ -25,4 +26,5 @@ def write_outputs(run: Run) -> dict[str, Any]:
     results["slices"] = slice_results(ranks, targets, run.log)
     write_ranks(run.path / "ranks.parquet", ranks, targets, run.log)
     write_json(run.path / "results.json", results)
+    write_report(run.path / "report.html", [run], results, ranks, targets)
     return results

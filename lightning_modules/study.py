@@ -9,6 +9,7 @@ import numpy as np
 
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
+from hgru_gym.evaluation.report import write_report
 from hgru_gym.evaluation.results import results_of
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.statistics import summarise
@@ -113,6 +114,8 @@ def write_study(out: Path, runs: Sequence[Run]) -> dict[str, Any]:
     ranks = seed_ranks(runs)
     results = combine(runs, ranks)
     log = runs[0].log
-    results["slices"] = slice_results(ranks, Targets.of(log, log.sessions("test")), log)
+    targets = Targets.of(log, log.sessions("test"))
+    results["slices"] = slice_results(ranks, targets, log)
     write_json(out / "study.json", results)
+    write_report(out / "report.html", runs, results, ranks, targets)
     return results

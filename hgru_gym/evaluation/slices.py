@@ -8,6 +8,7 @@ import numpy as np
 from hgru_gym.data.log import Log
 from hgru_gym.evaluation.statistics import METRICS, target_values
 from hgru_gym.evaluation.targets import Targets
+from hgru_gym.ranking import CUTOFF
 
 # Lengths have long tails, so bins of equal width would put nearly all targets in the first.
 _EDGE_QUANTILES = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
@@ -24,21 +25,25 @@ def slice_results(
     `ranks` are [targets] or [seeds, targets]. A bin holds `low <= value < high`, and the last
     one's `high` is null. Every target lies in one bin of each kind.
     """
-    slices: dict[str, list[dict[str, Any]]] = {}
-    members = []
-    for kind, values in _slice_values(targets, log).items():
-        for row, chosen in bins(values):
-            row["targets"] = len(chosen)
-            row["sessions"] = len(np.unique(targets.sessions[chosen]))
-            row["users"] = len(np.unique(targets.users[chosen]))
-            row["methods"] = {}
-            slices.setdefault(kind, []).append(row)
-            members.append((row, chosen))
-    for method, method_ranks in ranks.items():
-        worth = target_values(method_ranks)
-        for row, chosen in members:
-            row["methods"][method] = dict(zip(METRICS, worth[chosen].mean(0).tolist(), strict=True))
-    return slices
+    capped = {method: np.minimum(x, CUTOFF + 1).astype(np.uint8) for method, x in ranks.items()}
+    worth = target_values(np.arange(CUTOFF + 2))
+
+    def metrics(some_ranks: np.ndarray) -> dict[str, float]:
+        shares = np.bincount(some_ranks.ravel(), minlength=len(worth)) / some_ranks.size
+        return dict(zip(METRICS, (shares[:, None] * worth).sum(0).tolist(), strict=True))
+
+    def figures(chosen: np.ndarray) -> dict[str, Any]:
+        return {
+            "targets": len(chosen),
+            "sessions": len(np.unique(targets.sessions[chosen])),
+            "users": len(np.unique(targets.users[chosen])),
+            "methods": {method: metrics(x.take(chosen, -1)) for method, x in capped.items()},
+        }
+
+    return {
+        kind: [row | figures(chosen) for row, chosen in bins(values)]
+        for kind, values in _slice_values(targets, log).items()
+    }
 
 
 def bins(values: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:

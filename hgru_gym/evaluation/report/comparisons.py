@@ -1,0 +1,137 @@
+"""Which methods each of the report's tables shows, and against what."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hgru_gym.evaluation.results import base_of
+from hgru_gym.evaluation.statistics import HEADLINE
+
+_MODELS = ("environment", "hgru4rec", "gru4rec")
+
+
+@dataclass(frozen=True)
+class Row:
+    """A method's `figures`, their `spread` over seeds, and its paired `gains` over another."""
+
+    method: str
+    figures: Mapping[str, Any]
+    spread: Mapping[str, float] | None
+    gains: Mapping[str, Mapping[str, Any]] | None
+
+
+def side(gain: Mapping[str, Any]) -> str:
+    """Whether an interval lies `above` zero, `below` it, or is `level` with it."""
+    if gain["low"] is not None and gain["low"] > 0:
+        return "above"
+    return "below" if gain["high"] is not None and gain["high"] < 0 else "level"
+
+
+class Comparisons:
+    """Views of `results.json` or `study.json`. `ablations` names the agents of Table 5."""
+
+    side = staticmethod(side)
+
+    def __init__(self, results: Mapping[str, Any], ablations: Collection[str]) -> None:
+        self._results, self._served = results, results["served"]
+        self._ablations = [method for method in results["test"] if _policy(method) in ablations]
+        self._others = [method for method in results["test"] if method not in self._ablations]
+
+    def standings(self, subset: str) -> list[Row]:
+        """All but the ablations, best first, each with its gain over the served method."""
+        leads = self._results["paired"].get(self._served, {})
+        rows = [
+            self._row(method, subset, _reversed(leads[method][subset]) if method in leads else None)
+            for method in self._others
+        ]
+        return sorted(rows, key=lambda row: [-row.figures[name] for name in HEADLINE])
+
+    def ahead(self, metric: str) -> list[str]:
+        """The methods that clearly beat the served one on all targets."""
+        leads = self._results["paired"].get(self._served, {})
+        return [method for method, lead in leads.items() if side(lead["all"][metric]) == "below"]
+
+    @property
+    def level(self) -> list[str]:
+        """The methods that neither headline metric tells apart from the served one."""
+        return [
+            row.method
+            for row in self.standings("all")
+            if row.gains and all(side(row.gains[name]) == "level" for name in HEADLINE)
+        ]
+
+    @property
+    def networks(self) -> list[Row]:
+        """Table 4: the models and their agents."""
+        agents = self._results["agents"]
+        return self._over_base(m for m in self._others if m in _MODELS or _policy(m) in agents)
+
+    @property
+    def ablations(self) -> list[Row]:
+        """Table 5."""
+        return self._over_base(self._ablations)
+
+    @property
+    def controls(self) -> list[Row]:
+        known = ("", *self._results["agents"])
+        return self._over_base(method for method in self._others if _policy(method) not in known)
+
+    @property
+    def featured(self) -> list[str]:
+        """The few methods that charts show: the served one, and the last checkpoints."""
+        policies = [self._served, *(method for method in self._others if method.endswith("-last"))]
+        return list(
+            dict.fromkeys(name for method in policies for name in (base_of(method), method))
+        )
+
+    @property
+    def best_baseline(self) -> str | None:
+        methods = (row.method for row in self.standings("all"))
+        return next((method for method in methods if base_of(method) not in _MODELS), None)
+
+    def fallback(self, method: str) -> str | None:
+        """Whether the method is the neutral policy, or in how many of a study's seeds."""
+        agent = self._results["agents"].get(method.partition("+")[2], {})
+        if agent.get("neutral_seeds"):
+            return f"neutral in {agent['neutral_seeds']} of {len(self._results['seeds'])} seeds"
+        return "neutral" if agent.get("neutral") else None
+
+    @staticmethod
+    def reach(rows: Iterable[Row]) -> float:
+        """The farthest that a gain or its interval lies from zero: a table's common scale."""
+        gains = [row.gains[name] for row in rows if row.gains for name in HEADLINE]
+        ends = (abs(gain[key] or 0) for gain in gains for key in ("gain", "low", "high"))
+        return max(ends, default=0) or 1
+
+    def _over_base(self, methods: Iterable[str]) -> list[Row]:
+        paired = self._results["paired"]
+        return [
+            self._row(method, "all", paired.get(method, {}).get(base_of(method), {}).get("all"))
+            for method in methods
+        ]
+
+    def _row(self, method: str, subset: str, gains: Mapping[str, Any] | None) -> Row:
+        seeds, spread = self._results.get("by_seed", {}).get(method, ()), None
+        if subset == "all" and len(seeds) > 1:
+            spread = {name: float(np.std([x[name] for x in seeds], ddof=1)) for name in HEADLINE}
+        return Row(method, self._results["test"][method][subset], spread, gains)
+
+
+def _policy(method: str) -> str:
+    """`gate` for `environment+gate` and `environment+gate-last`; empty for a bare model."""
+    return method.partition("+")[2].removesuffix("-last")
+
+
+def _reversed(lead: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The same paired comparison, seen from the other method."""
+
+    def negated(value: float | None) -> float | None:
+        return value and -value
+
+    opposites = {"gain": "gain", "low": "high", "high": "low"}
+    return {
+        name: {"p": figures["p"]} | {new: negated(figures[old]) for new, old in opposites.items()}
+        for name, figures in lead.items()
+    }
