@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DATA ?= ../shared/data
 
 .DEFAULT_GOAL := help
-.PHONY: help setup run test format demo results bench bench-scale test-gpu
+.PHONY: help setup run test format demo results bench bench-scale test-gpu test-libraries
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -47,3 +47,15 @@ test-gpu: setup ## Run the GPU tests and the benchmark on a GPU
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "No GPU was found."'
 	$(BIN)/pytest -q tests/test_devices.py
 	$(BIN)/python experiments/bench.py --device cuda
+
+# A venv of its own, since these libraries' pins conflict with constraints.txt.
+.venv-libraries/.installed: pyproject.toml experiments/libraries/requirements.txt
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install --quiet --no-compile --editable . \
+		--requirement experiments/libraries/requirements.txt
+	touch $@
+
+test-libraries: .venv-libraries/.installed ## Run five other RL libraries on the demo run
+	set -e; for example in experiments/libraries/*.py; do \
+		echo $$example; HGRU_GYM_RUN= OMP_NUM_THREADS=1 .venv-libraries/bin/python $$example; \
+	done
