@@ -6,9 +6,10 @@ from hgru_gym.errors import InputError
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
-    """`device` if it can be used; for `auto`, the accelerator if there is one."""
+    """`device` if it can be used; for `auto`, a GPU if there is one."""
     if device == "auto":
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        # Apple's MPS is passed over: it lacks float64, which the directions need.
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym.agent.controls import CONTROLS
 from hgru_gym.agent.ddpg import Networks
 from hgru_gym.agent.learner import Learner, make_optimizers, total_rounds
 from hgru_gym.agent.networks import make_actor
@@ -15,6 +16,7 @@ from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.envs.core import Core
 from hgru_gym.envs.episodes import Pool, cores
 from hgru_gym.envs.rollout import actor_policy, rollout
+from hgru_gym.errors import require
 from hgru_gym.model.frozen import Replay
 from hgru_gym.seeding import seeded_init
 from lightning_modules.distributed import average_dense
@@ -36,7 +38,7 @@ class DDPGModule(StageModule):
         store: Save the best and the last actor in the run folder when training ends.
     """
 
-    folder = "agents"
+    folder, split = "agents", "agent"
 
     def __init__(
         self,
@@ -47,6 +49,10 @@ class DDPGModule(StageModule):
         store: bool = True,
     ) -> None:
         super().__init__(run, name, settings.epochs, seed, store)
+        require(
+            name not in (*CONTROLS, "blend") and not name.endswith("-last"),
+            f"The name {name} is kept for a control or a last checkpoint: choose another.",
+        )
         self.settings = settings
         self.steps_per_epoch = total_rounds(settings) // settings.epochs
         hidden_size = self.run.facts("models/environment")["settings"]["hidden_size"]

@@ -32,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from hgru_gym.errors import InputError
 
+    again = "repeat the command" + " without --overwrite" * ("--overwrite" in arguments)
     try:
         module = importlib.import_module(f"lightning_modules.commands.{COMMANDS[command][0]}")
         module.main(command, arguments[1:])
@@ -40,11 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 1
     except OSError as error:
-        return _fail(
-            command, f"{error}. Earlier files are whole: fix that, and repeat the command."
-        )
+        return _fail(command, f"{error}. Earlier files are whole: fix that, and {again}.")
     except KeyboardInterrupt:
-        _fail(command, "interrupted. Repeat the command to go on.")
+        _fail(command, f"interrupted. To go on, {again}.")
         return 130
     return 0
 

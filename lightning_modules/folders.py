@@ -19,7 +19,8 @@ from hgru_gym.runs import FORMAT, Run, log_digest, read_manifest
 _LOCK = ".lock"
 _RESULTS = (
     *("config.json", "results.json", "ranks.parquet", "report.html"),
-    *("ranks", "agents", "models", "checkpoints", "logs"),
+    *("ranks/*.safetensors", "agents/*.safetensors", "models/*.safetensors"),
+    *("checkpoints/*.ckpt", "logs/*/version_*"),
 )
 _WAY_OUT = "choose another --out, or pass --overwrite to replace it"
 
@@ -33,7 +34,7 @@ class Prepared:
     @classmethod
     def of(cls, source: Any, settings: DataSettings) -> "Prepared":
         """From a log, a frame, a run folder's own log, or None for the synthetic demo."""
-        if isinstance(source, str | Path) and (Path(source) / "run.json").is_file():
+        if isinstance(source, str | Path) and Path(source, "run.json").expanduser().is_file():
             run = Run(source)
             stored = DataSettings(**run.manifest["data"])
             require(
@@ -91,7 +92,9 @@ def claimed(path: Path, prepared: Prepared, overwrite: bool = False) -> Iterator
     require_free(path)
     path.mkdir(parents=True, exist_ok=True)
     with locked(path):
-        manifest = read_manifest(path) if (path / "run.json").exists() else {}
+        # A run that is to be replaced may have a damaged manifest; its log shows that it is ours.
+        replaced = overwrite and (path / "log.safetensors").exists()
+        manifest = read_manifest(path) if (path / "run.json").exists() and not replaced else {}
         for leftover in path.rglob(".*.partial"):
             leftover.unlink()
         if "log" in manifest and not overwrite:
@@ -104,8 +107,8 @@ def claimed(path: Path, prepared: Prepared, overwrite: bool = False) -> Iterator
         else:
             # Until it names a log, the manifest only marks the folder as ours.
             write_json(path / "run.json", {"format": FORMAT})
-            for old in (path / name for name in _RESULTS):
-                shutil.rmtree(old) if old.is_dir() else old.unlink(missing_ok=True)
+            for old in [found for pattern in _RESULTS for found in path.glob(pattern)]:
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
             run = Run.create(path, prepared.log, prepared.counts, prepared.settings)
         yield run
 

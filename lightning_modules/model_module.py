@@ -46,6 +46,10 @@ class HGRU4RECModule(StageModule):
     ) -> None:
         name = name or ("hgru4rec" if sessions == "train" else "environment")
         super().__init__(run, name, settings.epochs, seed, store)
+        require(
+            {"environment": "environment", "hgru4rec": "train"}.get(name, sessions) == sessions,
+            f"The name {name} is kept for the model of other sessions: choose another name.",
+        )
         self.settings, self.split = settings, sessions
         self.network = HGRU4REC(self.run.log.n_items, settings, seed)
         self.averaged = copy.deepcopy(self.network).requires_grad_(False)
@@ -108,7 +112,8 @@ class HGRU4RECModule(StageModule):
         return {"train/loss": loss}
 
     def finished(self) -> bool:
-        patience, stale = self.settings.patience, self.current_epoch + 1 - self.best_epoch
+        stale = sum(epoch > self.best_epoch for epoch in self.judged_epochs())
+        patience = self.settings.patience
         return super().finished() or (patience is not None and stale >= patience)
 
     def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
@@ -120,8 +125,7 @@ class HGRU4RECModule(StageModule):
 
     def save_to_run(self) -> None:
         rules = RuleTables.of(self.run.log, self.sessions)
-        facts = {**self.facts(), "sessions": self.split}
-        self.run.save_model(self.name, FrozenModel(self.best, rules), facts)
+        self.run.save_model(self.name, FrozenModel(self.best, rules), self.facts())
 
     def load_from_run(self) -> None:
         on_valid = self.trainer.validating

@@ -53,6 +53,10 @@ def run_pipeline(
         require_choice("method", method, OPTIONAL_METHODS)
     require_free(out)
     device = fitter.device
+    require(
+        device.type == "cuda" or not any(agent.cuda_graphs for agent in agents.values()),
+        "cuda_graphs needs a CUDA device: turn it off.",
+    )
     prepared = Prepared.of(source, settings.data)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, agents.values())
@@ -126,6 +130,11 @@ class Stages:
         if self.run.has(name):
             wanted = {"seed": self.seed, "settings": asdict(settings)}
             require_same(self.run.path, self.run.facts(name), wanted, f"{name} ")
+            require(
+                not self.run.facts(name).get("cut_short"),
+                f"{self.run.file(name)} was cut short by a --trainer flag: delete it to train it "
+                "in full, or score it as it is with `hgru evaluate`.",
+            )
         return self.run.has(name)
 
     def _fit(self, module: StageModule) -> None:

@@ -1,6 +1,7 @@
 """What the model's and the agent's LightningModules share."""
 
 import math
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -8,11 +9,12 @@ import numpy as np
 import torch
 from lightning import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from hgru_gym.errors import DivergenceError, InputError, require
 from hgru_gym.evaluation.metrics import rank_metrics
-from hgru_gym.runs import Run, catalogue_digest
+from hgru_gym.runs import Run
 
 CHOICE_METRIC = "valid/mrr@20"
 BEST_METRIC = "valid/best_mrr@20"
@@ -22,6 +24,7 @@ class StageModule(LightningModule):
     """Trains for some epochs, judges each on `valid`, and stores the best in the run folder."""
 
     folder: str
+    split: str
     settings: Any
     steps_per_epoch: int
 
@@ -29,19 +32,18 @@ class StageModule(LightningModule):
         super().__init__()
         require(seed >= 0, f"The seed must be at least 0; it is {seed}.")
         self.automatic_optimization = False
-        self.run, self.name, self.epochs, self.seed, self.store = (
-            Run(run),
-            name,
-            epochs,
-            seed,
-            store,
+        require(
+            re.fullmatch(r"\w[\w.-]*", name) is not None,
+            f"The name {name!r} must be made of letters, digits, dots and dashes.",
         )
+        self.run, self.name = Run(run), name
+        self.epochs, self.seed, self.store = epochs, seed, store
         self.metrics = rank_metrics()
         self.history: list[dict[str, float]] = []
         self.best_score, self.best_epoch = -math.inf, 0
         self._row: dict[str, float] = {}
         self._rank_states: list[dict[str, Any]] = []
-        self._restored = False
+        self._restored = self._finished = False
 
     def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
         """Ranks under the weights being `trained`, or else under the best so far."""
@@ -68,6 +70,11 @@ class StageModule(LightningModule):
         return self.trainer.state.fn == TrainerFn.FITTING
 
     def setup(self, stage: str) -> None:
+        require(
+            self.trainer.precision in ("32-true", "bf16-mixed"),
+            f"Precision {self.trainer.precision} is not supported: use 32-true or bf16-mixed.",
+        )
+        self.store = self.store and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
         path = self.run.file(f"{self.folder}/{self.name}")
         require(
             not (self.fitting and self.store and path.exists()),
@@ -81,7 +88,13 @@ class StageModule(LightningModule):
             len(self._rank_states) == self.trainer.world_size,
             f"The checkpoint was made on {len(self._rank_states)} devices: resume on as many.",
         )
-        return self._rank_states[self.global_rank]
+        state = self._rank_states[self.global_rank]
+        require(
+            state["device"] == self.device.type,
+            f"The checkpoint of {self.name} holds the random state of a {state['device']} device: "
+            "resume on one, or delete the checkpoint to train this stage from its start.",
+        )
+        return state
 
     def on_fit_start(self) -> None:
         config = {"stage": self.name, "seed": self.seed, "settings": asdict(self.settings)}
@@ -133,16 +146,26 @@ class StageModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         if self.trainer.is_last_batch:
-            if not self.trainer.enable_validation:
+            self.record(self._row)
+            if not self.judged_epochs():
                 self.best_epoch = self.current_epoch + 1
                 self.keep_best()
-            self.record(self._row)
-        if self.finished():
+            elif self.best_epoch not in (0, *self.judged_epochs()):
+                self.best_epoch = 0  # nothing that was judged has beaten the neutral policy
+        self._finished = self.trainer.is_last_batch and self.finished()
+        if self._finished:
             self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
-        if self.store and self.trainer.is_global_zero and self.history:
+        if not (self.store and self.trainer.is_global_zero):
+            return
+        if any(row["epoch"] for row in self.history):
             self.save_to_run()
+        else:
+            rank_zero_warn(f"{self.name} was not stored, as it trained for less than an epoch.")
+
+    def judged_epochs(self) -> list[float]:
+        return [row["epoch"] for row in self.history if row["epoch"] and CHOICE_METRIC in row]
 
     def finished(self) -> bool:
         return self.current_epoch + 1 >= self.epochs
@@ -161,16 +184,24 @@ class StageModule(LightningModule):
         return figures
 
     def facts(self) -> dict[str, Any]:
-        return {"seed": self.seed, "best_epoch": self.best_epoch, "history": self.history}
+        trainer = self.trainer
+        whole_epochs = trainer.num_training_batches == self.steps_per_epoch
+        return {
+            "seed": self.seed,
+            "sessions": self.split,
+            "best_epoch": self.best_epoch,
+            "history": self.history,
+            "cut_short": not (self._finished and whole_epochs),
+        }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        states = [self.rank_state()]
+        states = [{**self.rank_state(), "device": self.device.type}]
         if self.trainer.world_size > 1:
             own, states = states[0], states * self.trainer.world_size
             torch.distributed.all_gather_object(states, own)
         checkpoint["stage"] = {
-            "catalogue": catalogue_digest(self.run.log),
-            "settings": {"seed": self.seed, "settings": asdict(self.settings)},
+            "log": self.run.manifest["log"],
+            "settings": self._identity(),
             "progress": [self.history, self.best_score, self.best_epoch],
             "ranks": states,
         }
@@ -178,19 +209,20 @@ class StageModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint["stage"]
         require(
-            saved["catalogue"] == catalogue_digest(self.run.log),
-            "The checkpoint was made for another catalogue of items: use its own run.",
+            saved["log"] == self.run.manifest["log"],
+            "The checkpoint was made for another log: use its own run.",
         )
-        ours: dict[str, Any] = {"seed": self.seed, "settings": asdict(self.settings)}
-        # More epochs may be asked for; all else must be as it was.
-        ours["settings"]["epochs"] = saved["settings"]["settings"]["epochs"]
         require(
-            saved["settings"] == ours,
+            saved["settings"] == self._identity(),
             "The checkpoint was made with other settings or another seed: pass the config.yaml "
             "that was saved with it as --config.",
         )
         self.history, self.best_score, self.best_epoch = saved["progress"]
         self._rank_states, self._restored = saved["ranks"], True
+
+    def _identity(self) -> dict[str, Any]:
+        """What a checkpoint must share with this module. More epochs may be asked for."""
+        return {**asdict(self.settings), "epochs": None, "seed": self.seed, "sessions": self.split}
 
     def _diverged(self) -> InputError:
         return DivergenceError(

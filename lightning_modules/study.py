@@ -45,6 +45,7 @@ def run_study(
     methods: Collection[str] = (),
     fitter: Fitter | None = None,
     tracker: Tracker | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """What `hgru study` does. Finished stages are reused. Returns `study.json`.
 
@@ -58,6 +59,7 @@ def run_study(
         methods: Controls and tuned baselines to add.
         fitter: Where to train.
         tracker: Who is told of each stage and of the results.
+        overwrite: Replace the runs of these seeds.
     """
     settings, out = settings or RunSettings(), Path(out).expanduser()
     tracker = tracker or Tracker()
@@ -77,6 +79,7 @@ def run_study(
                 extra_agents=agents,
                 fitter=fitter,
                 tracker=tracker,
+                overwrite=overwrite,
             )
             # Later seeds take the prepared log from this one.
             source = folder

@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
+from hgru_gym.devices import resolve_device
 from hgru_gym.errors import InputError
 from lightning_modules.callbacks import ResumePoint, SafeCheckpointIO, StageBar
 from lightning_modules.datamodule import RunDataModule
@@ -72,7 +73,9 @@ class Fitter:
         quiet_lightning()
         try:
             return Trainer(
-                accelerator=self.accelerator,
+                accelerator=resolve_device("auto").type
+                if self.accelerator == "auto"
+                else self.accelerator,
                 devices=1,
                 enable_progress_bar=False,
                 enable_model_summary=False,

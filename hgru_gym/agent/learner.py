@@ -87,6 +87,8 @@ class Learner:
                 device.type == "cuda" and world_size == 1,
                 "cuda_graphs needs exactly one CUDA device: turn it off.",
             )
+            for group in (optimizer.param_groups[0] for optimizer in optimizers):
+                group["lr"] = group["lr"].to(device)  # a checkpoint brings it back on the host
             self._update_actor = Graphed(self._update_actor)
             self._update_critic = Graphed(self._update_critic)
             self._advance = Graphed(self._advance)
@@ -170,7 +172,8 @@ class Learner:
     def _explore(self, observation: Tensor, cursor: Cursor, noise: Tensor) -> tuple[Tensor, Tensor]:
         first_step = cursor.seen == self.settings.env.min_step
         noise = next_noise(self.settings, noise, first_step, self._generator)
-        return (self.networks.actor.act(observation) + noise).clamp(-1, 1), noise
+        # A diverged actor is reported at the epoch's end; a NaN score would abort a GPU first.
+        return (self.networks.actor.act(observation) + noise).nan_to_num().clamp(-1, 1), noise
 
     def _store(self, core: Core, observation: Tensor, action: Tensor, outcome: Outcome) -> None:
         following = self._encode(core, outcome.cursor) if self.settings.gamma else observation

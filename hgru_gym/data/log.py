@@ -110,5 +110,9 @@ class Log:
         total = int(self.session_lengths[sessions].sum())
         if total <= events:
             return sessions
+        # One huge session would crowd out all the others.
+        ordinary = sessions[self.session_lengths[sessions] <= events // 10]
+        if 0 < len(ordinary) < len(sessions):
+            return self.thin(ordinary, events)
         count = max(1, len(sessions) * events // total)
         return sessions[np.arange(count) * len(sessions) // count]

@@ -10,16 +10,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+_MOST_FUSED_STEPS = 1 << 15  # cuDNN refuses a sequence of 65,536 steps
+
 
 def run_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> Tensor:
     """The state [events, H] after each packed input, starting from `first` [slots, H]."""
     if not inputs.is_cpu:
-        return gru(PackedSequence(inputs, batch_sizes), first[None])[0].data
+        return _fused(gru, inputs, batch_sizes, first)
     input_weight, state_weight, input_bias, state_bias = gru.parameters()
     gates = nn.functional.linear(inputs, input_weight, input_bias)
     # Under autocast the recurrence keeps the weights' precision, as its rounding would add up.
     gates, first = gates.to(state_weight.dtype), first.to(state_weight.dtype)
     return _Recurrence.apply(gates, first, state_weight, state_bias, batch_sizes.tolist())
+
+
+def _fused(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> Tensor:
+    spans = batch_sizes.split(_MOST_FUSED_STEPS)
+    state, parts = first[None], []
+    # TF32 will do for training, but would make a frozen model's ranks depend on the batch.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=gru.weight_hh_l0.requires_grad):
+        for sizes, part in zip(spans, inputs.split([int(s.sum()) for s in spans]), strict=True):
+            packed, state = gru(PackedSequence(part, sizes), state[:, : int(sizes[0])])
+            parts.append(packed.data)
+    return torch.cat(parts)
 
 
 class _Recurrence(torch.autograd.Function):

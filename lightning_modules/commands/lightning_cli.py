@@ -9,6 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
+from hgru_gym.devices import resolve_device
 from hgru_gym.errors import InputError
 from lightning_modules.agent_module import DDPGModule  # noqa: F401  (found by name in --model)
 from lightning_modules.callbacks import SafeCheckpointIO
@@ -65,7 +66,11 @@ def main(command: str, arguments: Sequence[str]) -> None:
                 subclass_mode_model=True,
                 seed_everything_default=False,
                 auto_configure_optimizers=False,
-                trainer_defaults={**TRAINER_DEFAULTS, "callbacks": [_HoldRun(stack)]},
+                trainer_defaults={
+                    **TRAINER_DEFAULTS,
+                    "accelerator": resolve_device("auto").type,
+                    "callbacks": [_HoldRun(stack)],
+                },
                 parser_kwargs={"prog": "hgru", "exit_on_error": False},
                 args=[command, *arguments],
             )

@@ -45,7 +45,7 @@ def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
 def _read_batch(path: Path) -> list[dict[str, Any]]:
     queries = []
     try:
-        for line in path.read_text("utf-8-sig").split("\n"):
+        for line in path.expanduser().read_text("utf-8-sig").split("\n"):
             if line.strip():
                 queries.append(json.loads(line))
     except (OSError, ValueError) as error:

@@ -20,6 +20,7 @@ def _add_flags(parser: ArgumentParser) -> None:
     add_wandb_flag(parser)
     parser.add_argument("--seeds", type=int, default=5, help="How many seeds, from --seed on.")
     parser.add_argument("--no-ablations", action="store_true", help="Leave out Table 5's agents.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the runs of these seeds.")
     parser.add_argument("--thesis", type=AgentSettings, default=thesis_agent("noise"))
 
 
@@ -40,6 +41,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
         methods=chosen_methods(options),
         fitter=Fitter(options.accelerator, progress=not options.quiet),
         tracker=chosen_tracker(options),
+        overwrite=options.overwrite,
     )
     log = " on the synthetic demo log" * (options.log is None)
     print(f"\nTest results{log}, the mean of {options.seeds} seeds, in {options.out}:")

@@ -13,8 +13,9 @@ from hgru_gym.envs.observations import action_size
 from hgru_gym.envs.rollout import rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
+from hgru_gym.model.frozen import Replay
 from tests import references
-from tests.support import random_replay
+from tests.support import log_of, random_model, random_replay, random_users
 
 STRATEGIES = ["noise", "gate", "memory"]
 WORTH = {
@@ -155,3 +156,13 @@ def test_episodes_are_drawn_evenly_and_rows_do_not_follow_each_other():
 def test_a_split_with_no_decision_names_the_way_out():
     with pytest.raises(InputError, match=r"No session of the agent split.*Lower min_step"):
         Pool.of(random_replay(0), "agent", EnvSettings(min_step=50))
+
+
+def test_one_huge_session_does_not_crowd_the_others_out_of_a_sample(monkeypatch):
+    monkeypatch.setattr(episodes, "core_events", lambda *_: 200)
+    users = random_users(0, users=100, sessions=(3, 4), lengths=(4, 5))
+    users[0][1] = np.zeros(190)
+    log = log_of(users, 40)
+    pool = Pool.sample(Replay(random_model(log), log), "agent", EnvSettings())
+    assert len(pool.sessions) == 50
+    assert log.session_users[pool.sessions].max() > 95

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from hgru_gym.model import frozen
+from hgru_gym.model import frozen, packed_gru
 from hgru_gym.model.batches import Batches
 from hgru_gym.model.frozen import Replay
 from hgru_gym.model.packed_gru import run_gru
@@ -26,6 +26,17 @@ def test_packed_gru_matches_torch_forwards_and_backwards():
     torch.testing.assert_close(*results)
     leaves, weights = [inputs, first, *gru.parameters()], torch.randn(12, 5)
     torch.testing.assert_close(*(torch.autograd.grad((x * weights).sum(), leaves) for x in results))
+
+
+def test_the_fused_gru_carries_its_state_across_spans(monkeypatch):
+    monkeypatch.setattr(packed_gru, "_MOST_FUSED_STEPS", 2)
+    arguments = (
+        torch.nn.GRU(4, 5),
+        torch.randn(13, 4),
+        torch.tensor([4, 4, 3, 1, 1]),
+        torch.randn(4, 5),
+    )
+    torch.testing.assert_close(packed_gru._fused(*arguments), run_gru(*arguments))
 
 
 @pytest.mark.parametrize("shape", SHAPES)

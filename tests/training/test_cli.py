@@ -81,10 +81,11 @@ def test_nothing_is_overwritten_unasked(hgru, refusal, run_copy, tmp_path):
     tiny_log()[50:].write_csv(tmp_path / "log.csv")
     assert "another log" in refusal(*again)
     assert (run_copy.path / "results.json").read_bytes() == before
-    (run_copy.path / "notes.txt").write_text("mine")
+    (run_copy.path / "logs/notes.txt").write_text("mine")
+    (run_copy.path / "run.json").write_text("{")
     hgru("prepare", inputs[0], "--out", run_copy.path, "--overwrite")
     assert not run_copy.has("models/environment")
-    assert (run_copy.path / "notes.txt").read_text() == "mine"
+    assert (run_copy.path / "logs/notes.txt").read_text() == "mine"
 
 
 def test_a_preset_gives_defaults_that_flags_override(capsys):
@@ -173,3 +174,27 @@ def test_recommend_prints_what_the_library_returns(hgru, refusal, tiny_run, tmp_
     assert len(second["recommendations"]) == 3
     (tmp_path / "queries.jsonl").write_text("{}\nuser-2")
     assert "Query 2" in refusal("recommend", tiny_run.path, "--batch", tmp_path / "queries.jsonl")
+
+
+@pytest.mark.filterwarnings("ignore:.*less than an epoch")
+def test_trainer_flags_never_leave_weights_that_pass_for_finished(
+    hgru, refusal, tiny_run, tmp_path
+):
+    run, inputs = tmp_path / "run", write_tiny_inputs(tmp_path)
+    hgru("prepare", tiny_run.path, "--out", run)
+    flags = ["--model=HGRU4RECModule", f"--model.settings={json.dumps(asdict(TINY.model))}"]
+    flags += ["--data.run", run, "--trainer.accelerator=cpu"]
+    hgru("fit", *flags, "--trainer.fast_dev_run=true")
+    hgru("fit", *flags, "--trainer.max_steps=3")
+    assert not Run(run).has("models/environment")
+    rarely = ["--model.settings.patience=1", "--trainer.check_val_every_n_epoch=3"]
+    hgru("fit", *flags, "--model.name=rare", *rarely)
+    assert Run(run).digest("models/rare") == tiny_run.digest("models/environment")
+    hgru("fit", *flags, "--trainer.max_epochs=1")
+    assert "cut short" in refusal("run", *inputs, "--out", run)
+    hgru("fit", *flags, "--model.sessions=train")
+    (checkpoint,) = (run / "logs/hgru4rec").rglob("*.ckpt")
+    assert "other settings" in refusal("validate", *flags, "--ckpt_path", checkpoint)
+    assert "on `test`" in refusal(
+        "validate", *flags, "--model.name=hgru4rec", "--model.sessions=train"
+    )
