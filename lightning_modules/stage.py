@@ -33,7 +33,7 @@ class StageModule(LightningModule):
         require(seed >= 0, f"The seed must be at least 0; it is {seed}.")
         self.automatic_optimization = False
         require(
-            re.fullmatch(r"\w[\w.-]*", name) is not None,
+            not store or re.fullmatch(r"\w[\w.-]*", name) is not None,
             f"The name {name!r} must be made of letters, digits, dots and dashes.",
         )
         self.run, self.name = Run(run), name
