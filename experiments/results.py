@@ -60,7 +60,8 @@ class Outcome:
         return [gains[name] for name in HEADLINE]
 
     def fallbacks(self, agent: str) -> str:
-        neutral = [run.facts(f"agents/{agent}")["neutral"] for run in self.runs]
+        name = f"agents/{agent}"
+        neutral = [run.facts(name)["neutral"] for run in self.runs if run.has(name)]
         return f"{sum(neutral)} of {len(neutral)}"
 
 
