@@ -4,6 +4,7 @@ Ranks stop at `cutoff + 1`, which stands for "beyond the cut-off".
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,9 +14,10 @@ from torch import Tensor
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+    from hgru_gym.screening import Screens
+
 CUTOFF = 20
-_TILE_SCORES = 1 << 19  # a tile this size is still in cache when it is counted
-_BLOCK_ROWS = 2048
+_SCREENED_ROWS = 8192
 _WIDE_SCORES = 1 << 27
 _GAINS: dict[str, Callable[[Tensor], Tensor]] = {
     "hit": torch.ones_like,
@@ -67,9 +69,6 @@ class Catalogue:
         # With the bias as one more column, a score is a single dot product.
         self._weights = torch.cat([embeddings.detach(), bias.detach()[:, None]], dim=1)
         _require_finite(self._weights)
-        # The most that rounding can move two float32 scores apart, per unit of state norm.
-        width = self._weights.shape[1]
-        self._rounding = width * 2.0**-23 * self._weights.norm(dim=1).max()
 
     def scores(self, states: Tensor, items: slice | Tensor = slice(None)) -> Tensor:
         """The raw scores [..., rows, items] of `states` [..., rows, H], for all the items, a
@@ -80,10 +79,9 @@ class Catalogue:
 
     def rank(self, states: Tensor, targets: Tensor, cutoff: int = CUTOFF) -> Tensor:
         """Rank `targets` [rows] from `states` [rows, H]."""
-        # Stopping early needs the host to look at each tile, which would stall an accelerator.
+        # Screening needs the host to look at each tile, which would stall an accelerator.
         if states.is_cpu:
-            _require_finite(states)
-            rank, rows = self._rank_by_tiles, _BLOCK_ROWS
+            rank, rows = self._rank_by_screens, _SCREENED_ROWS
         else:
             rank, rows = self._rank_by_product, max(1, _WIDE_SCORES // len(self._weights))
         blocks = zip(states.detach().split(rows), targets.split(rows), strict=True)
@@ -92,48 +90,18 @@ class Catalogue:
     def _rank_by_product(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
         return rank_scores(self.scores(states), targets, cutoff)
 
-    def _rank_by_tiles(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
-        """Walk the catalogue, popular items first, and drop a row once `cutoff` items beat it."""
+    def _rank_by_screens(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
         states = _with_one(states)
-        own = (states * self._weights[targets]).sum(1)
-        margin = states.norm(dim=1) * self._rounding
-        _require_finite(own + margin)
-        low, high = own - margin, own + margin
-        beaten_by = torch.zeros_like(own)
-        alive = torch.arange(len(states), device=states.device)
-        live_states, start = states, 0
-        buffer = states.new_empty(min(_TILE_SCORES, len(states) * len(self._weights)))
-        while start < len(self._weights) and len(alive):
-            tile = self._weights[start : start + _TILE_SCORES // len(alive)]
-            scores = buffer[: len(alive) * len(tile)].view(len(alive), len(tile))
-            torch.mm(live_states, tile.T, out=scores)
-            # Deep in the catalogue most rows have no rival at all, and one pass shows it.
-            contested = (scores.amax(1) >= low[alive]).nonzero()[:, 0]
-            if len(contested):
-                rows = alive[contested]
-                if len(contested) < len(alive):
-                    scores = scores.index_select(0, contested)
-                above = torch.gt(scores, high[rows, None], out=torch.empty_like(scores)).sum(1)
-                beaten_by[rows] += above
-                column = targets[rows] - start
-                holds_target = (column >= 0) & (column < len(tile))
-                near = torch.ge(scores, low[rows, None], out=scores).sum(1) - above
-                for row in rows[(near > holds_target) & (beaten_by[rows] < cutoff)].tolist():
-                    beaten_by[row] += self._close_calls(states[row], targets[row], start, tile)
-                    beaten_by[row] -= above[rows == row][0]
-                undecided = beaten_by[alive] < cutoff
-                if not undecided.all():
-                    alive = alive[undecided]
-                    live_states = states.index_select(0, alive)
-            start += len(tile)
-        return beaten_by.clamp_(max=cutoff).long() + 1
+        thresholds = self._screens.thresholds(states, targets)
+        _require_finite(thresholds)
+        return self._screens.rivals(states, targets, thresholds, cutoff) + 1
 
-    def _close_calls(self, state: Tensor, target: Tensor, start: int, tile: Tensor) -> Tensor:
-        """Count a tile's rivals in float64, so that a rank does not depend on its batch."""
-        own = self._weights[target]
-        rivals = (tile @ state >= own @ state - state.norm() * self._rounding).nonzero()[:, 0]
-        rivals = rivals[rivals + start != target]
-        return ((tile[rivals].double() - own.double()) @ state.double() >= 0).sum()
+    @cached_property
+    def _screens(self) -> "Screens":
+        # numba is slow to import, and recommending does not rank.
+        from hgru_gym.screening import Screens
+
+        return Screens(self._weights)
 
 
 def _with_one(states: Tensor) -> Tensor:

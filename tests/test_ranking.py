@@ -3,16 +3,23 @@ import pytest
 import torch
 from scipy.sparse import csr_array
 
-from hgru_gym import ranking
+from hgru_gym import ranking, screening
 from hgru_gym.ranking import Catalogue, gains, rank_scores
 from tests import references
 
 
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    """So that a few hundred items go through every screen, tile and block."""
+    sizes = {"_TILE_SCORES": 1024, "_BLOCK_ROWS": 16, "_HEAD": 32, "_PROBED": 16}
+    for name, size in sizes.items():
+        monkeypatch.setattr(screening, name, size)
+    monkeypatch.setattr(ranking, "_SCREENED_ROWS", 37)
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("cutoff", [1, 5, 20, 500])
-def test_every_entry_point_follows_the_reference_through_ties(seed, cutoff, monkeypatch):
-    monkeypatch.setattr(ranking, "_TILE_SCORES", 256)
-    monkeypatch.setattr(ranking, "_BLOCK_ROWS", 16)
+def test_every_entry_point_follows_the_reference_through_ties(seed, cutoff):
     rng = np.random.default_rng(seed)
     # Small whole numbers make many exact ties, and many zeros.
     weights, states = (
@@ -29,8 +36,7 @@ def test_every_entry_point_follows_the_reference_through_ties(seed, cutoff, monk
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_twins_and_last_bit_rivals_rank_the_same_at_any_batch_size(seed, monkeypatch):
-    monkeypatch.setattr(ranking, "_TILE_SCORES", 4096)
+def test_twins_and_last_bit_rivals_rank_the_same_at_any_batch_size(seed):
     generator = torch.Generator().manual_seed(seed)
     base = torch.randn(60, 50, generator=generator)
     nudged = base * (1 + 1e-7 * torch.randn(60, 50, generator=generator))
@@ -42,6 +48,27 @@ def test_twins_and_last_bit_rivals_rank_the_same_at_any_batch_size(seed, monkeyp
     for size in (1, 7, 64):
         parts = zip(states.split(size), targets.split(size), strict=True)
         assert torch.cat([catalogue.rank(*part) for part in parts]).tolist() == expected
+
+
+@pytest.mark.parametrize("screen", range(4))
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("axes", [3, 40])
+def test_each_screen_keeps_every_rival(screen, scale, axes, monkeypatch):
+    # With few axes a bound is the score itself, so only the allowance for rounding keeps twins.
+    monkeypatch.setattr(
+        screening.Screens, "_cheapest", lambda _, sides, low: torch.full(low.shape, screen)
+    )
+    torch.manual_seed(screen)
+    basis = torch.randn(axes, 40) * 0.8 ** torch.arange(axes)[:, None]
+    weights, bias = (
+        (torch.randn(200, axes) @ basis).repeat(2, 1) * scale,
+        torch.randn(200).repeat(2),
+    )
+    states = torch.randn(74, 40)
+    exact = (states.double()[:, None] * weights.double()).sum(2) + bias
+    targets = exact.argsort(1, descending=True)[range(74), torch.arange(74) % 30]
+    expected = [references.rank(*row) for row in zip(exact.tolist(), targets, strict=True)]
+    assert Catalogue(weights, bias).rank(states, targets).tolist() == expected
 
 
 def test_a_model_that_scores_all_items_alike_earns_nothing():

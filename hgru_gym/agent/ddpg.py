@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
-from hgru_gym.agent.networks import Actor, Critic
+from hgru_gym.agent.critic import Critic
+from hgru_gym.agent.networks import Actor
 from hgru_gym.agent.replay import Transitions
 from hgru_gym.agent.settings import AgentSettings
 
-# Takes a loss, and steps one network down its gradient.
-Descend = Callable[[Tensor], None]
+# Takes a gradient for each weight of one network, and steps it.
+Descend = Callable[[list[Tensor]], None]
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
+_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "maximize", "fused", "capturable")
 
 
 class Networks(nn.Module):
@@ -21,8 +25,9 @@ class Networks(nn.Module):
         super().__init__()
         self.actor, self.critic = actor, Critic(actor.inputs, actor.outputs, settings)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
-        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        self.learnt = [*self.actor.parameters(), *self.critic.parameters()]
+        self.target_critic = copy.deepcopy(self.critic)
+        self.actor_weights = list(self.actor.parameters())
+        self.learnt = [*self.actor_weights, *self.critic.parameters()]
         self.targets = [*self.target_actor.parameters(), *self.target_critic.parameters()]
 
 
@@ -30,47 +35,56 @@ def update_critic(
     networks: Networks, settings: AgentSettings, descend: Descend, batch: Transitions, noise: Tensor
 ) -> Tensor:
     """Fit Q to the one-step return. `noise` is standard normal, in the shape of the actions."""
-    target_q_values = batch.reward
+    returns = batch.reward
     if settings.gamma:
-        with torch.no_grad():
-            action = networks.target_actor.act(batch.next_observation)
-            if settings.target_noise:
-                action = (action + (noise * settings.target_noise).clamp(-0.5, 0.5)).clamp(-1, 1)
-            next_q_values = networks.target_critic(batch.next_observation, action).amin(1, True)
-            target_q_values = batch.reward + settings.gamma * batch.continues * next_q_values
-    q_values = networks.critic(batch.observation, batch.action)
-    loss = nn.functional.mse_loss(q_values, target_q_values.expand_as(q_values))
-    descend(loss)
-    return loss.detach()
+        action = networks.target_actor.act(batch.next_observation)
+        if settings.target_noise:
+            action = (action + (noise * settings.target_noise).clamp(-0.5, 0.5)).clamp(-1, 1)
+        next_values = networks.target_critic(batch.next_observation, action).amin(1, True)
+        returns = returns.addcmul(batch.continues, next_values, value=settings.gamma)
+    loss, grads = networks.critic.fit(batch.observation, batch.action, returns)
+    descend(grads)
+    return loss
 
 
 def update_actor(
     networks: Networks, settings: AgentSettings, descend: Descend, observation: Tensor
 ) -> Tensor:
-    """Climb Q at the actor's own action, then let the targets follow."""
-    action = networks.actor.act(observation)
-    loss = -networks.critic(observation, action, first_only=True).mean()
-    if settings.action_penalty:
-        loss = loss + settings.action_penalty / len(action) * action.square().sum()
-    descend(loss)
-    if settings.gamma:
-        with torch.no_grad():
+    """Climb Q at the actor's own action, less a penalty on its size; let the targets follow."""
+    action, penalty = networks.actor.act(observation), settings.action_penalty
+    with torch.no_grad():
+        values, slope = networks.critic.slope(observation, action)
+        loss = -values.mean()
+        if penalty:
+            loss.add_(action.square().sum(), alpha=penalty / len(action))
+            slope.sub_(action, alpha=2 * penalty)
+        descend(list(torch.autograd.grad(action, networks.actor_weights, slope.div_(-len(action)))))
+        if settings.gamma:
             torch._foreach_lerp_(networks.targets, networks.learnt, settings.tau)  # type: ignore[arg-type]
-    return loss.detach()
+    return loss
 
 
 def descender(
     optimizer: torch.optim.Optimizer, average: Callable[[Sequence[Tensor]], None] | None = None
 ) -> Descend:
-    """Steps `optimizer`. Other networks on a loss's path get no weight gradients computed."""
-    parameters = optimizer.param_groups[0]["params"]
+    """Steps a fused Adam, with the gradients that `average` leaves."""
+    weights = optimizer.param_groups[0]["params"]
 
-    def descend(loss: Tensor) -> None:
-        grads = torch.autograd.grad(loss, parameters)
+    @torch.no_grad()
+    def descend(grads: list[Tensor]) -> None:
         if average is not None:
             average(grads)
-        for parameter, grad in zip(parameters, grads, strict=True):
-            parameter.grad = grad
-        optimizer.step()
+        if not optimizer.state:
+            for weight, grad in zip(weights, grads, strict=True):
+                weight.grad = grad
+            optimizer.step()
+            optimizer.zero_grad()
+            return
+        # Once `step` has made the state, its checks and hooks cost more than the sums.
+        group, states = optimizer.param_groups[0], [optimizer.state[one] for one in weights]
+        means, squares, steps = ([state[key] for state in states] for key in _ADAM_STATE)
+        options = {key: group[key] for key in _ADAM_OPTIONS}
+        beta1, beta2 = group["betas"]
+        adam(weights, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
 
     return descend

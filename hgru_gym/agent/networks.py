@@ -1,4 +1,4 @@
-"""The actors and the critic. Every actor starts at, or within 0.02 of, the neutral action."""
+"""The actors. Each starts at, or within 0.02 of, the neutral action."""
 
 import torch
 from torch import Tensor, nn
@@ -109,23 +109,6 @@ class ConstantActor(Actor):
 
     def act(self, encoded: Tensor) -> Tensor:
         return self.raw.tanh().expand(len(encoded), -1)
-
-
-class Critic(nn.Module):
-    """Q(observation, action) [rows, twins]: a ReLU MLP with a linear output, or TD3's two."""
-
-    def __init__(self, inputs: int, actions: int, settings: AgentSettings) -> None:
-        super().__init__()
-        twins = 2 if settings.twin_critics else 1
-        self.twins = nn.ModuleList(
-            mlp(inputs + actions, settings.critic_width, 1) for _ in range(twins)
-        )
-
-    def forward(self, encoded: Tensor, action: Tensor, first_only: bool = False) -> Tensor:
-        joined = torch.cat([encoded, action], 1)
-        if first_only or len(self.twins) == 1:
-            return self.twins[0](joined)
-        return torch.cat([twin(joined) for twin in self.twins], 1)
 
 
 def make_actor(settings: AgentSettings, hidden_size: int) -> Actor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from hgru_gym.model.settings import ModelSettings
 
@@ -25,13 +25,11 @@ def sampled_loss(
     The first `len(counts)` rows are the negatives: drawn `counts` times, `expected` on average.
     `targets` are indices into the rows.
     """
-    states = torch.nn.functional.pad(states, (0, 1), value=1.0)
-    positive = (states * outputs.index_select(0, targets)).sum(1)
-    negatives = outputs[: len(counts)]
     if settings.loss == "cross-entropy":
-        correction = (counts / expected).log()
-        return _SampledSoftmax.apply(states, negatives, positive, targets, correction)
-    negative = (states @ negatives.T).to(positive.dtype)
+        return _SampledSoftmax.apply(states, outputs, targets, (counts / expected).log())
+    states = pad(states, (0, 1), value=1.0)
+    positive = (states * outputs.index_select(0, targets)).sum(1)
+    negative = (states @ outputs[: len(counts)].T).to(positive.dtype)
     if settings.tanh_scores:
         positive, negative = positive.tanh(), negative.tanh()
     counts = counts * (torch.arange(len(counts), device=targets.device) != targets[:, None])
@@ -62,39 +60,45 @@ class _SampledSoftmax(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        states: Tensor,
-        negatives: Tensor,
-        positive: Tensor,
-        targets: Tensor,
-        correction: Tensor,
+        ctx: Any, states: Tensor, outputs: Tensor, targets: Tensor, correction: Tensor
     ) -> Tensor:
-        # One more column holds each row's own target. The states' last column is all ones, so
-        # the correction joins the bias.
-        count = len(negatives)
-        columns = torch.nn.functional.pad(negatives, (0, 0, 0, 1))
-        columns[:count, -1] += correction
+        # A column of ones takes in the bias, and the correction with it. Zeros fill the width to
+        # a multiple of eight, where products are a sixth faster.
+        count, size, spare = len(correction), states.shape[1], -outputs.shape[1] % 8
+        states = pad(states.to(outputs.dtype), (0, 1 + spare))
+        states[:, size] = 1
+        ours, theirs = states[:, : size + 1], outputs.index_select(0, targets)
+        positive = (ours * theirs).sum(1)
+        # One more item stands for each row's own target.
+        columns = pad(outputs[:count], (0, spare, 0, 1))
+        columns[:count, size] += correction
         if torch.is_autocast_enabled(states.device.type):
             half = torch.get_autocast_dtype(states.device.type)
             states, columns = states.to(half), columns.to(half)
         collisions = targets.clamp(max=count)[:, None]
         state_grad, column_grad = torch.empty_like(states), torch.zeros_like(columns)
-        own_share, log_total = torch.empty_like(positive), torch.empty_like(positive)
-        rows = max(1, _TILE_SCORES // (count + 1) if states.is_cpu else len(states))
+        own_share = torch.empty_like(positive)
+        rows = max(1, _TILE_SCORES // (count + 1) // 8 * 8 if states.is_cpu else len(states))
+        buffer = states.new_empty(min(rows, len(states)), count + 1)
         for start in range(0, len(states), rows):
             tile = slice(start, start + rows)
-            scores = (states[tile] @ columns.T).to(positive.dtype)
+            scores = buffer[: len(states) - start]
+            scores = torch.mm(states[tile], columns.T, out=scores).to(positive.dtype)
             scores.scatter_(1, collisions[tile], _MASKED)
             scores[:, count] = positive[tile]
-            top = scores.amax(1)
             shares = torch.softmax(scores, 1, out=scores)
             own_share[tile] = shares[:, count]
-            log_total[tile] = top - shares.amax(1).log()
             shares = shares.to(columns.dtype)
             torch.mm(shares, columns, out=state_grad[tile])
             column_grad.addmm_(shares.T, states[tile])
-        ctx.save_for_backward(state_grad, column_grad[:count], own_share - 1)
-        return (log_total - positive).sum()
+        pull = own_share[:, None] - 1
+        output_grad = pad(column_grad[:count, : size + 1], (0, 0, 0, len(outputs) - count))
+        ctx.save_for_backward(
+            torch.addcmul(state_grad[:, :size], theirs[:, :size], pull),
+            output_grad.to(outputs.dtype).index_add_(0, targets, ours * pull),
+        )
+        # The floor caps a target's reported loss at 87, and leaves its gradient whole.
+        return -own_share.clamp_(min=torch.finfo(own_share.dtype).tiny).log_().sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

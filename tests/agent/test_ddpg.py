@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import pytest
@@ -26,6 +27,41 @@ def solve(settings, transitions):
         if update > 250:
             update_actor(networks, settings, actor_step, batch.observation)
     return networks.actor
+
+
+@pytest.mark.parametrize("twins", [False, True])
+def test_updates_equal_autograd_and_plain_adam(twins):
+    settings = replace(TOY, gamma=0.9, action_penalty=0.3, twin_critics=twins)
+    torch.manual_seed(0)
+    ours = Networks(MemoryActor(3, 16, 2), settings).double()
+    plain = copy.deepcopy(ours).requires_grad_()
+    actor_step, critic_step = map(descender, make_optimizers(ours, settings))
+    actor_adam = torch.optim.Adam(plain.actor.parameters(), settings.actor_rate)
+    critic_adam = torch.optim.Adam(plain.critic.parameters(), settings.critic_rate)
+
+    def values(critic, *inputs):
+        return torch.cat([twin(torch.cat(inputs, 1)) for twin in critic.twins], 1)
+
+    def minimise(loss, optimizer):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    for _ in range(4):
+        batch = Transitions(*torch.rand(20, 10).double().split([3, 2, 1, 1, 3], 1))
+        seen, taken, reward, continues, following = batch
+        ahead = values(plain.target_critic, following, plain.target_actor(following)).detach()
+        returns = reward + 0.9 * continues * ahead.amin(1, True)
+        loss = minimise((values(plain.critic, seen, taken) - returns).square().mean(), critic_adam)
+        torch.testing.assert_close(update_critic(ours, settings, critic_step, batch, None), loss)
+        action = plain.actor(seen)
+        loss = (0.3 * action.square().sum(1) - values(plain.critic, seen, action)[:, 0]).mean()
+        minimise(loss, actor_adam)
+        torch.testing.assert_close(update_actor(ours, settings, actor_step, seen), loss)
+        for target, weight in zip(plain.targets, plain.learnt, strict=True):
+            target.data += settings.tau * (weight.data - target.data)
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
 
 
 def test_it_solves_a_quadratic_bandit():

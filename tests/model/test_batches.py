@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from hgru_gym.model import optimizer
 from hgru_gym.model.batches import Batches
 from hgru_gym.model.negatives import NegativeSampler
 from hgru_gym.model.network import HGRU4REC
@@ -44,19 +45,25 @@ def test_negatives_come_up_as_often_as_the_correction_assumes():
     np.testing.assert_allclose(counts, expected, rtol=0.03)
 
 
-def test_row_adagrad_matches_torch_on_dense_gradients():
+@pytest.mark.parametrize("on_accelerator", [False, True])
+@pytest.mark.parametrize(("rows", "decay"), [(3, 0), (6, 0.2)])
+def test_row_adagrad_matches_torch_on_dense_gradients(on_accelerator, rows, decay, monkeypatch):
+    if on_accelerator:
+        monkeypatch.setattr(optimizer, "_in_place", optimizer._gathered)
     torch.manual_seed(0)
-    ours = torch.randn(6, 3, requires_grad=True)
-    theirs = ours.detach().clone().requires_grad_()
+    ours = [torch.randn(6, 3, requires_grad=True) for _ in range(2)]
+    theirs = [weight.detach().clone().requires_grad_() for weight in ours]
     optimizers = [
-        RowAdagrad([ours], 0.1),
-        torch.optim.Adagrad([theirs], 0.1, initial_accumulator_value=1e-10, eps=0),
+        RowAdagrad(ours, 0.1, decay),
+        torch.optim.Adagrad(theirs, 0.1, 0, decay, initial_accumulator_value=1e-10, eps=0),
     ]
     for _ in range(5):
-        ours.grad = sparse_rows(torch.randperm(6)[:3], torch.randn(3, 3), ours.shape, distinct=True)
-        theirs.grad = ours.grad.to_dense()
-        for optimizer in optimizers:
-            optimizer.step()
+        ours[0].grad = sparse_rows(torch.randperm(6)[:rows], torch.randn(rows, 3), (6, 3), True)
+        ours[1].grad = torch.randn(6, 3)
+        for weight, twin in zip(ours, theirs, strict=True):
+            twin.grad = weight.grad.to_dense()
+        for one in optimizers:
+            one.step()
     torch.testing.assert_close(ours, theirs)
 
 
@@ -67,13 +74,13 @@ def test_a_step_trains_every_layer_and_only_the_rows_it_touches(bf16):
     network, lanes = HGRU4REC(500, settings), torch.zeros(2, 2, 8)
     before = {name: value.clone() for name, value in network.state_dict().items()}
     batches, touched = Batches(log, log.sessions("train"), settings, 0), set()
-    optimizer = RowAdagrad(network.parameters(), 0.1, weight_decay=0)
+    adagrad = RowAdagrad(network.parameters(), 0.1, weight_decay=0)
     for step in range(4):
         batch = batches.get(0, step, "cpu")
         with torch.autocast("cpu", enabled=bf16):
             backward_step(network, batch, lanes, torch.Generator().manual_seed(step))
-        optimizer.step()
-        optimizer.zero_grad()
+        adagrad.step()
+        adagrad.zero_grad()
         touched |= set(batch.rows.tolist())
     assert all((value != before[name]).any() for name, value in network.state_dict().items())
     assert set((network.items != before["items"]).any(1).nonzero()[:, 0].tolist()) == touched
