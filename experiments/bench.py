@@ -6,7 +6,6 @@ The runs that it trains are kept in --runs, so only the first call pays for them
 import argparse
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,13 +13,15 @@ import gymnasium as gym
 import numpy as np
 import torch
 from bench_agent import bench_agent
-from lightning import Callback
 from synthetic import large_log
-from timing import product_flops, seconds, show
+from timing import StepTimer, product_flops, seconds, show
 
 from hgru_gym import Recommender
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
+from hgru_gym.envs.episodes import cores
+from hgru_gym.envs.rollout import rollout
+from hgru_gym.envs.settings import default_settings
 from hgru_gym.model.frozen import Replay
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.recommender import Query
@@ -49,28 +50,15 @@ def trained_run(folder: Path, items: int, fitter: Fitter) -> Run:
     return Run(folder)
 
 
-class StepTimer(Callback):
-    """Stops training after some steps, and counts their events a second."""
-
-    def on_train_batch_start(self, trainer, module, batch, step):
-        if step == 10:
-            self.start = time.perf_counter()
-        if step == 160:
-            float(module._loss)  # waits for the device
-            events = module.run.log.session_lengths[module.sessions].sum() / module.steps_per_epoch
-            self.rate = 150 * events / (time.perf_counter() - self.start)
-            trainer.limit_val_batches, trainer.should_stop = 0, True
-
-
 def bench_training(run: Run, fitter: Fitter, flops: float) -> list[float]:
     rates = []
     for negatives in (512, 2048):
-        timer = StepTimer()
-        settings = replace(MODEL, negatives=negatives)
-        fitter.fit(HGRU4RECModule(str(run.path), settings, store=False), callbacks=[timer])
+        module = HGRU4RECModule(str(run.path), replace(MODEL, negatives=negatives), store=False)
+        timer = StepTimer(10, 150)
+        fitter.fit(module, callbacks=[timer])
+        rates.append(timer.rate * module.targets / module.steps_per_epoch)
         floor = flops / (6 * H * (6 * H + negatives))
-        show(f"training, {negatives} negatives", timer.rate, "events/s", products_alone=floor)
-        rates.append(timer.rate)
+        show(f"training, {negatives} negatives", rates[-1], "targets/s", products_alone=floor)
     return rates
 
 
@@ -101,8 +89,20 @@ def bench_ranking(run: Run, device: str, flops: float) -> None:
             "targets/s",
             wide_product_and_comparison=wide,
             bare_wide_product=bare,
-            product_at_peak=flops / (2 * H * log.n_items),
+            product_at_peak=flops / (2 * weights.numel()),
         )
+
+
+def bench_rollout(run: Run, device: str) -> None:
+    """The thesis's env under random actions, from the sessions' items to their ranks."""
+    log, replay = run.log, Replay(run.load_model("environment", device), run.log)
+    sessions, settings = log.thin(log.sessions("test"), 9000), default_settings("noise")
+    replay.starts(sessions)
+
+    def roll() -> None:
+        rollout(cores(replay, sessions, settings), lambda _, at: torch.randn_like(at.state) * 0.1)
+
+    show("env rollout", len(log.targets(sessions)) / seconds(roll, 1), "targets/s")
 
 
 def step_rate(envs: gym.vector.VectorEnv, steps: int) -> float:
@@ -152,10 +152,10 @@ for label in ("first", "second"):
 
 
 def bench_start_up(run: Run) -> None:
-    hgru = Path(sys.executable).with_name("hgru")
+    hgru = [sys.executable, "-m", "lightning_modules.cli"]
     for label, command in (
-        ("hgru --help", [hgru, "--help"]),
-        ("hgru recommend", [hgru, "recommend", run.path, "--user", "1", "--items", "1", "2"]),
+        ("hgru --help", [*hgru, "--help"]),
+        ("hgru recommend", [*hgru, "recommend", run.path, "--user", "1", "--items", "1", "2"]),
         ("import torch, for comparison", [sys.executable, "-c", "import torch"]),
     ):
         taken = seconds(lambda c=command: subprocess.run(c, check=True, capture_output=True), 2)
@@ -172,6 +172,7 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs/bench"))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
+    parser.add_argument("--real", type=Path, nargs="+", default=[], help="More runs to rank in.")
     options = parser.parse_args()
     device, fitter = options.device, Fitter(options.device, progress=False)
     runs = [trained_run(options.runs / str(size), size, fitter) for size in options.sizes]
@@ -182,12 +183,16 @@ def main() -> None:
         print(f"\n{run.log.n_items:,} items")
         training.append(bench_training(run, fitter, flops))
         bench_ranking(run, device, flops)
+        bench_rollout(run, device)
         bench_envs(run, device)
         bench_recommend(run, device)
     kept = " and ".join(
         f"{last / first:.0%}" for first, last in zip(training[0], training[-1], strict=True)
     )
     print(f"\nTraining on the largest catalogue keeps {kept} of its speed on the smallest.\n")
+    for run in map(Run, options.real):
+        print(f"{run.path}, {run.log.n_items:,} items")
+        bench_ranking(run, device, flops)
     bench_agent(runs[0], fitter, flops)
     bench_start_up(runs[len(runs) // 2])
 

@@ -1,51 +1,70 @@
-"""Our DDPG beside Stable-Baselines3's: the same critic, batch and updates per step."""
+"""Our DDPG beside Stable-Baselines3's: networks of one size, one batch size, one update a step."""
 
 from dataclasses import replace
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3 import DDPG
-from timing import seconds, show
+from timing import StepTimer, seconds, show
 
+from hgru_gym.agent.learner import Learner, make_optimizers
+from hgru_gym.envs.settings import default_settings
 from hgru_gym.runs import Run
 from lightning_modules.agent_module import DDPGModule
 from lightning_modules.presets import thesis_agent
 from lightning_modules.training import Fitter
 
-STEPS, BATCH, WIDTH = 1000, 100, 256
+ROWS, ROUNDS, BATCH, WIDTH = 100, 8, 100, 256
+# Env: its strategy, what the actors see, and our actor's width. The memory actor is the peer's own
+# MLP, and at 336 the thesis's gated actor has as many weights as that.
+CASES = {"HGRU4REC-v0": ("noise", "all", 336), "HGRU4REC-Memory-v0": ("memory", "features", WIDTH)}
 
 
 def bench_agent(run: Run, fitter: Fitter, flops: float) -> None:
-    device = fitter.device
-    base = thesis_agent("noise")
-    settings = replace(
-        base, env=replace(base.env, min_sessions=60), epochs=1, steps=STEPS, rows=100, updates=100
-    )
-    # At this width the thesis's actor has as many weights as the peer's 256-256 MLP.
-    settings = replace(settings, actor_width=336)
-    for graphs in (False, True) if device.type == "cuda" else (False,):
-        module = DDPGModule(str(run.path), replace(settings, cuda_graphs=graphs), store=False)
-        ours = STEPS / seconds(lambda m=module: fitter.fit(m), 1, False)
-        env = gym.make("hgru_gym:HGRU4REC-v0", run=str(run.path), min_sessions=60)
+    for env_id, (strategy, observation, width) in CASES.items():
+        settings = replace(
+            thesis_agent("noise"),
+            env=replace(default_settings(strategy), min_sessions=60),
+            epochs=1,
+            rows=ROWS,
+            updates=ROWS,
+            actor_width=width,
+        )
+        module, timer = DDPGModule(str(run.path), settings, store=False), StepTimer(5, ROUNDS)
+        fitter.fit(module, callbacks=[timer])
+        options = {"run": str(run.path), "min_sessions": 60, "observation": observation}
         peer = DDPG(
             "MlpPolicy",
-            env,
+            gym.make(f"hgru_gym:{env_id}", **options),
             batch_size=BATCH,
-            buffer_size=STEPS,
+            buffer_size=settings.buffer_size,
             learning_starts=1,
             policy_kwargs={"net_arch": [WIDTH, WIDTH]},
-            device=device,
+            device=fitter.device,
         )
-        theirs = STEPS / seconds(lambda p=peer: p.learn(STEPS), 1, False)
-        label = ", CUDA graphs" * graphs
-        show(f"DDPG end to end{label}", ours, "steps/s", stable_baselines3=theirs)
-        module.to(device)
-        actor, critic = (
-            sum(w.numel() for w in net.parameters()) for net in (peer.actor, peer.critic)
-        )
-        show(
-            f"DDPG updates{label}",
-            100 / seconds(lambda m=module: m.learner.learn(100)),
-            "updates/s",
-            stable_baselines3=100 / seconds(lambda p=peer: p.train(100, BATCH)),
-            products_alone=flops / (2 * BATCH * (4 * actor + 6 * critic)),
-        )
+        theirs = ROWS / seconds(lambda p=peer: p.learn(ROWS, reset_num_timesteps=False), ROUNDS)
+        show(f"DDPG on {env_id}", timer.rate * ROWS, "steps/s", stable_baselines3=theirs)
+        bench_updates(module, peer, fitter, flops)
+
+
+def bench_updates(module: DDPGModule, peer: DDPG, fitter: Fitter, flops: float) -> None:
+    # Lightning has moved the weights to the host, so the learner is made again.
+    module.to(fitter.device)
+    learner = Learner(
+        module.networks,
+        make_optimizers(module.networks, module.settings),
+        module.learner.pool,
+        module.settings,
+        seed=0,
+    )
+    for _ in range(5):
+        learner.collect_step()
+    # In turns, so that the machine's drift touches both alike.
+    turns = [
+        (seconds(lambda: learner.learn(25), 1), seconds(lambda: peer.train(25, BATCH), 1))
+        for _ in range(7)
+    ]
+    ours, theirs = 25 / np.median(turns, axis=0)
+    actor, critic = (sum(w.numel() for w in net.parameters()) for net in (peer.actor, peer.critic))
+    floor = flops / (2 * BATCH * (4 * actor + 6 * critic))
+    show("  its updates alone", ours, "updates/s", stable_baselines3=theirs, products_alone=floor)

@@ -19,7 +19,9 @@ def measure(share: float) -> float:
         large_log(int(USERS * share), ITEMS, int(EVENTS * share), skew=0.6).write_parquet(log)
         flags = ["--out", f"{folder}/run", "--model.epochs=1", "--data.min_item_events=1"]
         start = time.perf_counter()
-        process = subprocess.Popen([Path(sys.executable).with_name("hgru"), "run", log, *flags])
+        process = subprocess.Popen(
+            [sys.executable, "-m", "lightning_modules.cli", "run", log, *flags]
+        )
         _, status, usage = os.wait4(process.pid, 0)
         minutes = (time.perf_counter() - start) / 60
     if status:

@@ -5,18 +5,38 @@ import time
 from collections.abc import Callable
 
 import torch
+from lightning import Callback
+
+
+def now() -> float:
+    """The time once any accelerator's queue has drained."""
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()
 
 
 def seconds(call: Callable[[], object], repeats: int = 3, warm_up: bool = True) -> float:
-    """The median time of a call, with any accelerator's queue drained."""
+    """The median time of a call."""
     times = []
     for _ in range(repeats + warm_up):
-        start = time.perf_counter()
+        start = now()
         call()
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(now() - start)
     return statistics.median(times[warm_up:])
+
+
+class StepTimer(Callback):
+    """Times some training steps after a warm-up, and then stops the Trainer."""
+
+    def __init__(self, warm_up: int, steps: int) -> None:
+        self.warm_up, self.steps = warm_up, steps
+
+    def on_train_batch_start(self, trainer, module, batch, step):
+        if step == self.warm_up:
+            self.start = now()
+        if step == self.warm_up + self.steps:
+            self.rate = self.steps / (now() - self.start)
+            trainer.limit_val_batches, trainer.should_stop = 0, True
 
 
 def product_flops(device: str) -> float:

@@ -4,7 +4,7 @@ A cheap product bounds each score from above. Only an item whose bound reaches t
 is compared with it, in float64, so a rank depends on neither the bound nor the batch.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -43,7 +43,8 @@ class Screens:
     def rivals(self, states: Tensor, targets: Tensor, thresholds: Tensor, most: int) -> Tensor:
         """How many other items score at least as high as each target, up to `most`."""
         counts, items = np.zeros(len(states), np.int64), len(self._weights)
-        facts = tuple(x.contiguous().numpy() for x in (self._weights, states, targets, thresholds))
+        arrays = [x.contiguous().numpy() for x in (states, targets, thresholds)]
+        count = partial(_count, self._weights.numpy(), arrays[0], arrays[1], arrays[2])
 
         def walk(rows: np.ndarray, ours: Tensor, screen: Tensor, start: int, stop: int) -> None:
             for first in range(0, len(rows), _BLOCK_ROWS):
@@ -51,7 +52,7 @@ class Screens:
                 live = ours[first : first + _BLOCK_ROWS]
                 while at < stop and len(alive):
                     tile = screen[at : min(stop, at + _TILE_SCORES // len(alive) // _RUN * _RUN)]
-                    undecided = _count((live @ tile.T).numpy(), at, alive, *facts, counts, most)
+                    undecided = count((live @ tile.T).numpy(), at, alive, counts, most)
                     if not undecided.all():
                         alive, live = alive[undecided], live[torch.from_numpy(undecided)]
                     at += len(tile)
@@ -104,13 +105,13 @@ class Screens:
 
 @njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 def _count(
-    bounds: np.ndarray,
-    first_item: int,
-    rows: np.ndarray,
     weights: np.ndarray,
     states: np.ndarray,
     targets: np.ndarray,
     thresholds: np.ndarray,
+    bounds: np.ndarray,
+    first_item: int,
+    rows: np.ndarray,
     counts: np.ndarray,
     most: int,
 ) -> np.ndarray:

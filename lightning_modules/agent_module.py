@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.agent.controls import CONTROLS
+from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.ddpg import Networks
 from hgru_gym.agent.learner import Learner, make_optimizers, total_rounds
 from hgru_gym.agent.networks import make_actor
@@ -50,7 +50,7 @@ class DDPGModule(StageModule):
     ) -> None:
         super().__init__(run, name, settings.epochs, seed, store)
         require(
-            name not in (*CONTROLS, "blend") and not name.endswith("-last"),
+            name not in CONTROL_NAMES and not name.endswith("-last"),
             f"The name {name} is kept for a control or a last checkpoint: choose another.",
         )
         self.settings = settings

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from hgru_gym.agent.settings import SPEED_ONLY
 from hgru_gym.data.log import Log
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError, require
@@ -120,7 +121,7 @@ def require_same(
     for key, value in json.loads(json.dumps(wanted)).items():
         if isinstance(value, dict):
             require_same(path, stored.get(key, {}), value, f"{prefix}{key}.")
-        else:
+        elif key not in SPEED_ONLY:
             require(
                 stored.get(key) == value,
                 f"The run in {path} has {prefix}{key}={stored.get(key)!r}, not {value!r}: "

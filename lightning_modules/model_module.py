@@ -14,7 +14,7 @@ from hgru_gym.model.network import HGRU4REC
 from hgru_gym.model.optimizer import RowAdagrad
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.training import backward_step, zero_gradients
+from hgru_gym.model.training import Backward, zero_gradients
 from hgru_gym.seeding import derive_seed
 from lightning_modules.distributed import sum_dense, sum_rows
 from lightning_modules.stage import StageModule, copy_weights
@@ -87,12 +87,14 @@ class HGRU4RECModule(StageModule):
             self._lanes.copy_(saved["lanes"])
             self._loss.copy_(saved["loss"])
             self._generator.set_state(saved["generator"].cpu())
+        self._backward = Backward(self.network, self._lanes, self._generator)
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         network, optimizer = self.network, self.optimizers()
         assert not isinstance(optimizer, list)
-        if step := self.batches.get(self.current_epoch, batch_idx, self.device):
-            self._loss += backward_step(network, step, self._lanes, self._generator)
+        pad = self.device.type == "cuda" and self.trainer.world_size == 1
+        if step := self.batches.get(self.current_epoch, batch_idx, self.device, pad):
+            self._loss += self._backward(step)
         else:
             zero_gradients(network)
         if self.trainer.world_size > 1:

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.files import write_json
@@ -17,7 +18,7 @@ from lightning_modules.folders import Prepared, claimed, require_free, require_s
 from lightning_modules.model_module import HGRU4RECModule
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import RunSettings
-from lightning_modules.scoring import CONTROL_NAMES, OPTIONAL_METHODS, Scorer
+from lightning_modules.scoring import OPTIONAL_METHODS, Scorer
 from lightning_modules.stage import StageModule
 from lightning_modules.tracking import Tracker
 from lightning_modules.training import Fitter

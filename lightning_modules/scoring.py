@@ -8,59 +8,68 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.agent.controls import CONTROLS
+from hgru_gym.agent.controls import CONTROL_NAMES, CONTROLS
 from hgru_gym.agent.stored import StoredAgent, served_model
 from hgru_gym.baselines.blend import TERMS, blend_ranks, fit_blend
+from hgru_gym.envs.core import Core
 from hgru_gym.envs.episodes import Pool, cores
 from hgru_gym.envs.rollout import actor_policy, rollout
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.evaluation.results import base_of
 from hgru_gym.model.frozen import Replay
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.runs import Run
 from lightning_modules.baseline_search import CHEAP, TUNED, run_baseline
 
-CONTROL_NAMES = (*CONTROLS, "blend")
 OPTIONAL_METHODS = (*CONTROL_NAMES, "gru4rec", *TUNED)
 
 
 class Scorer:
-    """Scores methods one model at a time. `say` is told of each before it starts.
+    """Scores methods one model at a time. `say` is told of each before it starts."""
 
-    With `afresh`, ranks that were stored earlier are not reused.
-    """
-
-    def __init__(
-        self, run: Run, device: torch.device, say: Callable[[str], None], afresh: bool = False
-    ) -> None:
+    def __init__(self, run: Run, device: torch.device, say: Callable[[str], None]) -> None:
         self.run, self.device, self.say = run, device, say
         self.sessions = run.log.sessions("test")
-        self._stale = set(run.names("ranks") if afresh else ())
+        self._stale: set[str] = set()
         self._replays: dict[str, Replay] = {}
 
-    def networks(self) -> None:
-        """Every stored model, alone and under each agent that can act on it."""
+    def networks(self, afresh: bool = False) -> None:
+        """Every stored model, alone and under each agent that can act on it.
+
+        With `afresh`, ranks that were stored earlier are not reused.
+        """
         run = self.run
+        self._stale = set(run.names("ranks") if afresh else ())
+        agents = {name: StoredAgent.load(run, name, self.device) for name in run.names("agents")}
         for model in run.names("models"):
             if model == "gru4rec-environment":
                 continue
-            for name in run.names("agents"):
-                agent = StoredAgent.load(run, name, self.device)
-                transfers = agent.settings.env.strategy == "memory"
+            for name, agent in agents.items():
+                env = agent.settings.env
+                actors: dict[str, Callable[[Tensor], Tensor]] = {}
+                transfers = env.strategy == "memory"
                 if model == "environment" or (model == "hgru4rec" and transfers):
-                    self._policy(f"{model}+{name}", name, lambda agent=agent: agent)
+                    actors[f"{model}+{name}"] = agent
                 if model == "environment" and not transfers:
-                    self._policy(f"{model}+{name}-last", name, lambda agent=agent: agent.last)
+                    actors[f"{model}+{name}-last"] = agent.last
+                for method in filter(self._needs, actors):
+                    self._policy(method, name, env, actors[method])
             if self._needs(model):
                 self._store(model, self._replay(model).ranks(self.sessions), [f"models/{model}"])
             self._replays.clear()
+        self._stale.clear()
 
     def control(self, name: str, seed: int) -> None:
         """Fitted as the agent is, on `agent` against `environment`, and scored where it serves."""
         model = served_model(self.run)
         method = f"{model}+{name}"
-        if name != "blend":
-            fit = CONTROLS[name]
-            self._policy(method, "agent", lambda: fit(self._agent_core, self._agent.settings, seed))
-        elif self._needs(method):
+        if not self._needs(method):
+            return
+        if name in CONTROLS:
+            settings = self._agent.settings
+            actor = CONTROLS[name](self._agent_core, settings, seed)
+            self._policy(method, "agent", settings.env, actor)
+        else:
             weights = fit_blend(self._replay("environment"), self.run.log.sessions("agent"), seed)
             ranks = blend_ranks(self._replay(model), self.sessions, weights)
             chosen = dict(zip(TERMS, weights.tolist(), strict=True))
@@ -76,15 +85,15 @@ class Scorer:
         return StoredAgent.load(self.run, "agent", self.device)
 
     @cached_property
-    def _agent_core(self) -> Any:
-        return Pool.sample(self._replay("environment"), "agent", self._agent.settings.env).core
+    def _agent_core(self) -> Core:
+        core = Pool.sample(self._replay("environment"), "agent", self._agent.settings.env).core
+        assert core is not None
+        return core
 
-    def _policy(self, method: str, agent: str, make_actor: Callable[..., Any]) -> None:
-        if not self._needs(method):
-            return
-        model = method.partition("+")[0]
-        env = StoredAgent.load(self.run, agent, self.device).settings.env
-        policy = actor_policy(make_actor())
+    def _policy(
+        self, method: str, agent: str, env: EnvSettings, actor: Callable[[Tensor], Tensor]
+    ) -> None:
+        model, policy = base_of(method), actor_policy(actor)
         ranks, neutral = rollout(cores(self._replay(model), self.sessions, env), policy)
         if not self._has(model):
             self._store(model, neutral, [f"models/{model}"])

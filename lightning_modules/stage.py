@@ -12,12 +12,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from hgru_gym.agent.settings import SPEED_ONLY
 from hgru_gym.errors import DivergenceError, InputError, require
 from hgru_gym.evaluation.metrics import rank_metrics
 from hgru_gym.runs import Run
 
 CHOICE_METRIC = "valid/mrr@20"
 BEST_METRIC = "valid/best_mrr@20"
+_FREE_TO_CHANGE = dict.fromkeys(["epochs", *SPEED_ONLY])  # when a checkpoint is resumed
 
 
 class StageModule(LightningModule):
@@ -213,7 +215,7 @@ class StageModule(LightningModule):
             "The checkpoint was made for another log: use its own run.",
         )
         require(
-            saved["settings"] == self._identity(),
+            saved["settings"] | _FREE_TO_CHANGE == self._identity(),
             "The checkpoint was made with other settings or another seed: pass the config.yaml "
             "that was saved with it as --config.",
         )
@@ -221,8 +223,9 @@ class StageModule(LightningModule):
         self._rank_states, self._restored = saved["ranks"], True
 
     def _identity(self) -> dict[str, Any]:
-        """What a checkpoint must share with this module. More epochs may be asked for."""
-        return {**asdict(self.settings), "epochs": None, "seed": self.seed, "sessions": self.split}
+        """What a checkpoint must share with this module."""
+        own = {"seed": self.seed, "sessions": self.split}
+        return asdict(self.settings) | own | _FREE_TO_CHANGE
 
     def _diverged(self) -> InputError:
         return DivergenceError(

@@ -15,6 +15,7 @@ from optuna.storages import RDBStorage
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
+from hgru_gym.agent.settings import SPEED_ONLY
 from hgru_gym.errors import InputError, require
 
 # A trial whose worker has been silent for the grace period is marked as failed.
@@ -76,7 +77,7 @@ def join_study(
         stored["log"] == wanted["log"],
         f"The study {name!r} is of another log: give its log and data settings, {way_out}.",
     )
-    for key in (*wanted, *stored):
+    for key in (key for key in (*wanted, *stored) if not key.endswith(SPEED_ONLY)):
         require(
             stored.get(key) == wanted.get(key),
             f"The study {name!r} has {key}={stored.get(key)!r}, not {wanted.get(key)!r}: repeat "

@@ -16,6 +16,7 @@ from hgru_gym.model.settings import ModelSettings
 from lightning_modules.presets import RunSettings
 from lightning_modules.training import Fitter
 
+NO_DROPOUT = {f"{part}_dropout": 0 for part in ("session", "user", "init", "embedding")}
 QUIET = Fitter("cpu", progress=False)
 TINY = RunSettings(
     data=DataSettings(min_item_events=3),

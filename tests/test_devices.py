@@ -1,10 +1,13 @@
 """The accelerator's code paths. Most run without a card, on torch's `meta` device."""
 
+import copy
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from lightning import Trainer
 
 from hgru_gym.agent.ddpg import Networks
 from hgru_gym.agent.learner import Learner, make_optimizers
@@ -16,11 +19,15 @@ from hgru_gym.envs.settings import default_settings
 from hgru_gym.model.batches import Batches
 from hgru_gym.model.frozen import FrozenModel, Replay
 from hgru_gym.model.optimizer import RowAdagrad
-from hgru_gym.model.training import backward_step
+from hgru_gym.model.training import Backward
 from hgru_gym.recommender import Recommender
+from lightning_modules.agent_module import DDPGModule
+from lightning_modules.datamodule import RunDataModule
+from lightning_modules.model_module import HGRU4RECModule
 from lightning_modules.pipeline import run_pipeline
-from lightning_modules.training import Fitter
-from tests.support import TINY, random_replay, tiny_log
+from lightning_modules.stage import CHOICE_METRIC
+from lightning_modules.training import TRAINER_DEFAULTS, Fitter
+from tests.support import NO_DROPOUT, TINY, random_replay, tiny_log
 
 STRATEGIES = ["noise", "gate", "memory"]
 SHAPE = {"users": 12, "sessions": (4, 6), "lengths": (4, 14)}
@@ -39,10 +46,9 @@ def networks_on(device, strategy, **options):
     return Networks(make_actor(settings, 8), settings).to(device), settings
 
 
-def learn(replay, networks, settings, rounds):
+def learner_of(replay, networks, settings):
     pool = Pool.sample(replay, "agent", settings.env)
-    learner = Learner(networks, make_optimizers(networks, settings), pool, settings, seed=0)
-    return torch.stack([learner.run_round() for _ in range(rounds)])
+    return Learner(networks, make_optimizers(networks, settings), pool, settings, seed=0)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -64,7 +70,7 @@ def test_the_agent_makes_no_tensor_on_the_default_device(strategy):
         networks_on("cpu", strategy, target_noise=0.2),
     )
     with torch.device("meta"):
-        figures = learn(replay, networks, settings, 2)
+        figures = learner_of(replay, networks, settings).run_round()
     assert figures.isfinite().all()
 
 
@@ -75,7 +81,7 @@ def test_training_makes_no_tensor_on_the_default_device(loss):
     before = network.items.clone()
     with torch.device("meta"):
         batches = Batches(replay.log, replay.log.sessions("train"), network.settings, 0)
-        backward_step(network, batches.get(0, 0, lanes.device), lanes, torch.Generator())
+        Backward(network, lanes, torch.Generator())(batches.get(0, 0, lanes.device))
         RowAdagrad(network.parameters(), 0.1).step()
     assert not network.items.equal(before)
 
@@ -95,13 +101,87 @@ def test_the_gpu_gives_the_cpus_ranks():
     assert (moved(replay, "cuda").ranks(sessions).cpu() == expected).float().mean() > 0.99
 
 
+@contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 @needs_gpu
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_cuda_graphs_learn_what_plain_calls_do(strategy):
+def test_the_gpu_gives_the_cpus_observations(strategy):
+    replay, seen = random_replay(0, **SHAPE), []
+    for device in ("cpu", "cuda"):
+        core = Pool.of(moved(replay, device), "agent", default_settings(strategy)).core
+        cursor = core.decisions()
+        action = torch.full((len(cursor.slot), action_size(core.settings, 8)), 0.3, device=device)
+        seen.append([core.observe(cursor).cpu(), core.perturb(cursor, action).cpu()])
+    torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_cuda_graphs_learn_what_plain_calls_do_with_no_host_sync(strategy):
     replay, results = moved(random_replay(0, **SHAPE), "cuda"), []
     for graphs in (False, True):
-        results.append(learn(replay, *networks_on("cuda", strategy, cuda_graphs=graphs), 8))
+        networks, settings = networks_on("cuda", strategy, cuda_graphs=graphs, target_noise=0.2)
+        learner = learner_of(replay, networks, settings)
+        figures = [learner.run_round() for _ in range(5)]
+        with no_host_sync():
+            figures += [learner.run_round() for _ in range(5)]
+        results.append([figures, networks.state_dict(), learner.episodes.state_dict()])
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"hierarchical": False, "tied_embeddings": False},
+        {"loss": "top1-max", "in_batch_negatives": True, "propagation": "all"},
+    ],
+)
+def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(pad, shape):
+    options = {"lanes": 3, "piece_length": 4, "negatives": 16, **shape, **NO_DROPOUT}
+    replay, results = random_replay(0, model=options, **SHAPE), []
+    batches = Batches(replay.log, replay.log.sessions("train"), replay.model.network.settings, 0)
+
+    def train(device):
+        network = copy.deepcopy(replay.model.network).to(device).requires_grad_()
+        backward = Backward(network, torch.zeros(3, 2, 8, device=device), torch.Generator(device))
+        optimizer = RowAdagrad(network.parameters(), 1e-3, 0.01)
+        for step in range(12):
+            loss = backward(batches.get(0, step, device, pad and device == "cuda"))
+            optimizer.step()
+            yield [loss.clone(), *(weight.grad.clone() for weight in network.parameters())]
+
+    for steps in map(train, ("cpu", "cuda")):
+        taken = [next(steps) for _ in range(6)]
+        with no_host_sync():
+            taken += steps
+        results.append([[part.cpu().to_dense() for part in step] for step in taken])
+    torch.testing.assert_close(*results, atol=0.03, rtol=0.01)
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_gpu_resumes_both_stages(run_copy, precision):
+    for make, settings in ((HGRU4RECModule, TINY.model), (DDPGModule, TINY.agent)):
+        checkpoint, scores = run_copy.path / "part.ckpt", []
+        for most_epochs, start in ((-1, None), (1, None), (-1, checkpoint)):
+            module = make(str(run_copy.path), settings, store=False)
+            options = TRAINER_DEFAULTS | {"max_epochs": most_epochs, "precision": precision}
+            trainer = Trainer(accelerator="cuda", devices=1, barebones=True, **options)
+            trainer.fit(module, RunDataModule(str(run_copy.path)), ckpt_path=start)
+            trainer.save_checkpoint(checkpoint)
+            scores.append([row[CHOICE_METRIC] for row in module.history])
+        assert scores[0][-1] > scores[0][0]
+        assert scores[2] == pytest.approx(scores[0], abs=0.01)
 
 
 @needs_gpu

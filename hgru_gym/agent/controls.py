@@ -52,4 +52,9 @@ def _backpropagate(actor: Actor, core: Core, rate: float, seed: int) -> Actor:
     return actor
 
 
-CONTROLS = {"random": random_actor, "constant": constant_actor, "backprop": backprop_actor}
+CONTROLS: dict[str, Callable[[Core, AgentSettings, int], Callable[[Tensor], Tensor]]] = {
+    "random": random_actor,
+    "constant": constant_actor,
+    "backprop": backprop_actor,
+}
+CONTROL_NAMES = (*CONTROLS, "blend")  # the blend acts on scores, so it has no actor

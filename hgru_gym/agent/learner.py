@@ -9,27 +9,20 @@ from torch import Tensor
 
 from hgru_gym.agent.ddpg import Networks, descender, update_actor, update_critic
 from hgru_gym.agent.exploration import next_noise
-from hgru_gym.agent.graphs import Graphed
 from hgru_gym.agent.replay import ReplayBuffer, Transitions
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.core import Core, Cursor, Outcome
 from hgru_gym.envs.episodes import Episodes, Pool, cores
 from hgru_gym.envs.rollout import play
 from hgru_gym.errors import require
+from hgru_gym.graphs import Graphed
 from hgru_gym.seeding import derive_seed
 
 
 def make_optimizers(networks: Networks, settings: AgentSettings) -> list[torch.optim.Optimizer]:
     """The actor's and the critic's."""
-    device = networks.learnt[0].device
     return [
-        # A graph would freeze a rate that is not a tensor.
-        torch.optim.Adam(
-            network.parameters(),
-            torch.tensor(rate, device=device) if settings.cuda_graphs else rate,
-            fused=True,
-            capturable=settings.cuda_graphs,
-        )
+        torch.optim.Adam(network.parameters(), rate, fused=True)
         for network, rate in (
             (networks.actor, settings.actor_rate),
             (networks.critic, settings.critic_rate),
@@ -78,20 +71,26 @@ class Learner:
         seeds = torch.randint(2**62, (settings.rows,), generator=self._generator, device=device)
         self.episodes.seed(seeds, everyone)
         self.episodes.reset(everyone)
-        actor_step, critic_step = (descender(optimizer, average) for optimizer in optimizers)
-        self._update_actor: Callable = partial(update_actor, networks, settings, actor_step)
-        self._update_critic: Callable = partial(update_critic, networks, settings, critic_step)
-        self._advance: Callable = self.episodes.core.advance
-        if settings.cuda_graphs:
-            require(
-                device.type == "cuda" and world_size == 1,
-                "cuda_graphs needs exactly one CUDA device: turn it off.",
+        self._actor_step, self._critic_step = (descender(one, average) for one in optimizers)
+        self._update: dict[bool, Callable] = {
+            with_actor: partial(self._update_on, with_actor) for with_actor in (False, True)
+        }
+        self._step_rows: Callable = self._step_from
+        graphs = device.type == "cuda" and world_size == 1
+        require(
+            graphs or not settings.cuda_graphs,
+            "cuda_graphs needs exactly one CUDA device: turn it off.",
+        )
+        graphs = graphs and settings.cuda_graphs is not False
+        for group in (optimizer.param_groups[0] for optimizer in optimizers):
+            # A graph would freeze a rate that is not a tensor. A checkpoint may hold either.
+            rate = float(group["lr"])
+            group.update(
+                lr=torch.tensor(rate, device=device) if graphs else rate, capturable=graphs
             )
-            for group in (optimizer.param_groups[0] for optimizer in optimizers):
-                group["lr"] = group["lr"].to(device)  # a checkpoint brings it back on the host
-            self._update_actor = Graphed(self._update_actor)
-            self._update_critic = Graphed(self._update_critic)
-            self._advance = Graphed(self._advance)
+        if graphs:
+            self._update = {key: Graphed(one, self._generator) for key, one in self._update.items()}
+            self._step_rows = Graphed(self._step_rows, self._generator)
 
     def run_round(self) -> Tensor:
         """The round's mean reward, critic loss and actor loss."""
@@ -107,32 +106,24 @@ class Learner:
         self.buffer.clear()
         return torch.stack([reward, *losses])
 
-    @torch.no_grad()
     def collect_step(self) -> Tensor:
-        episodes, core, cursor = self.episodes, self.episodes.core, self.episodes.cursor
-        observation = self._encode(core, cursor)
-        action, self._noise = self._explore(observation, cursor, self._noise)
-        outcome = self._advance(cursor, action)
-        self._store(core, observation, action, outcome)
-        episodes.cursor = outcome.cursor
-        episodes.reset(outcome.terminated)
-        return outcome.reward.mean()
+        episodes = self.episodes
+        episodes.cursor, episodes.numbers, self._noise, transitions, reward = self._step_rows(
+            episodes.cursor, episodes.numbers, self._noise
+        )
+        self._store(transitions)
+        return reward.mean()
 
     def learn(self, updates: int) -> tuple[Tensor, Tensor]:
         """The mean loss of the critic and of the actor over some updates."""
-        settings = self.settings
-        critic_loss, actor_loss = torch.zeros(2, device=self._device)
-        noise, actor_updates = critic_loss, 0
+        settings, actor_updates = self.settings, 0
+        losses = torch.zeros(2, device=self._device)
         for _ in range(updates):
-            batch = self.buffer.sample(settings.batch_size, self._generator)
-            if settings.target_noise:
-                noise = torch.empty_like(batch.action).normal_(generator=self._generator)
-            critic_loss = critic_loss + self._update_critic(batch, noise)
             self.updates += 1
-            if self.updates > settings.critic_warmup and self.updates % settings.policy_delay == 0:
-                actor_loss = actor_loss + self._update_actor(batch.observation)
-                actor_updates += 1
-        return critic_loss / updates, actor_loss / max(actor_updates, 1)
+            due = self.updates > settings.critic_warmup and not self.updates % settings.policy_delay
+            losses += self._update[due](self.buffer.draw(settings.batch_size, self._generator))
+            actor_updates += due
+        return losses[0] / updates, losses[1] / max(actor_updates, 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -151,6 +142,32 @@ class Learner:
         self.episodes.load_state_dict(saved["episodes"])
 
     @torch.no_grad()
+    def _step_from(
+        self, cursor: Cursor, numbers: Tensor, noise: Tensor
+    ) -> tuple[Cursor, Tensor, Tensor, Transitions, Tensor]:
+        """The rows' position goes in and comes out, as a graph cannot see attributes change."""
+        episodes, core = self.episodes, self.episodes.core
+        episodes.cursor, episodes.numbers = cursor, numbers
+        observation = self._encode(core, cursor)
+        action, noise = self._explore(observation, cursor, noise)
+        outcome = episodes.step(action)
+        episodes.reset(outcome.terminated)
+        made = self._transitions(core, observation, action, outcome)
+        return episodes.cursor, episodes.numbers, noise, made, outcome.reward
+
+    def _update_on(self, with_actor: bool, indices: Tensor) -> Tensor:
+        networks, settings, batch = self.networks, self.settings, self.buffer.take(indices)
+        noise = batch.action
+        if settings.target_noise:
+            noise = torch.empty_like(noise).normal_(generator=self._generator)
+        loss = update_critic(networks, settings, self._critic_step, batch, noise)
+        if not with_actor:
+            return torch.stack([loss, torch.zeros_like(loss)])
+        return torch.stack(
+            [loss, update_actor(networks, settings, self._actor_step, batch.observation)]
+        )
+
+    @torch.no_grad()
     def _collect_pass(self) -> Tensor:
         rewards = []
         for core in cores(self.pool.replay, self._pass_sessions, self.settings.env):
@@ -162,7 +179,7 @@ class Learner:
                 return action
 
             for cursor, action, outcome in play(core, policy):
-                self._store(core, self._encode(core, cursor), action, outcome)
+                self._store(self._transitions(core, self._encode(core, cursor), action, outcome))
                 rewards.append(outcome.reward)
         return torch.cat(rewards).mean()
 
@@ -175,12 +192,17 @@ class Learner:
         # A diverged actor is reported at the epoch's end; a NaN score would abort a GPU first.
         return (self.networks.actor.act(observation) + noise).nan_to_num().clamp(-1, 1), noise
 
-    def _store(self, core: Core, observation: Tensor, action: Tensor, outcome: Outcome) -> None:
+    def _transitions(
+        self, core: Core, observation: Tensor, action: Tensor, outcome: Outcome
+    ) -> Transitions:
         following = self._encode(core, outcome.cursor) if self.settings.gamma else observation
         reward = outcome.reward[:, None] * self.settings.reward_scale
         continues = (~outcome.terminated[:, None]).float()
-        self.buffer.add(Transitions(observation, action, reward, continues, following))
-        self.steps += len(action)
+        return Transitions(observation, action, reward, continues, following)
+
+    def _store(self, transitions: Transitions) -> None:
+        self.buffer.add(transitions)
+        self.steps += len(transitions.action)
 
     def _scale_rates(self, share: float) -> None:
         rates = (self.settings.actor_rate, self.settings.critic_rate)

@@ -40,9 +40,9 @@ class ReplayBuffer:
     def take(self, indices: Tensor) -> Transitions:
         return Transitions(*self._rows.index_select(0, indices).split(self._widths, dim=1))
 
-    def sample(self, size: int, generator: torch.Generator) -> Transitions:
-        device = self._rows.device
-        return self.take(torch.randint(len(self), (size,), generator=generator, device=device))
+    def draw(self, size: int, generator: torch.Generator) -> Tensor:
+        """Random indices to `take`."""
+        return torch.randint(len(self), (size,), generator=generator, device=self._rows.device)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self._rows[: len(self)].clone(), "added": self._added}

@@ -9,6 +9,7 @@ from hgru_gym.errors import require_choice, require_range
 ExplorationName = Literal["gaussian", "ornstein-uhlenbeck"]
 Schedule = Literal["steady", "thesis"]
 Ablation = Literal["gate_sess", "gate_init", "log_step"]
+SPEED_ONLY = ("cuda_graphs",)  # stored work goes on under any value of these
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class AgentSettings:
         twin_critics: Learn two critics and bootstrap from the lower (TD3).
         target_noise: Noise on the target action (TD3 uses 0.2).
         ablate: A part of the thesis's actor to switch off (its Table 5).
-        cuda_graphs: On CUDA, replay the update and the env step as graphs.
+        cuda_graphs: Replay the update and the env step as CUDA graphs. Null does so on one GPU.
     """
 
     env: EnvSettings = field(default_factory=EnvSettings)
@@ -70,7 +71,7 @@ class AgentSettings:
     twin_critics: bool = False
     target_noise: float = 0.0
     ablate: Ablation | None = None
-    cuda_graphs: bool = False
+    cuda_graphs: bool | None = None
 
     def __post_init__(self) -> None:
         require_choice("schedule", self.schedule, get_args(Schedule))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hgru_gym.data.blocks import take
 from hgru_gym.data.report import Report
 from hgru_gym.data.sessions import Sessions
 from hgru_gym.data.settings import DataSettings
@@ -22,7 +23,7 @@ def apply_filters(sessions: Sessions, settings: DataSettings, report: Report) ->
         return counts >= minimum
 
     items = passing(sessions.support, "min_item_events")
-    sessions = sessions.keep_events(items[sessions.items])
+    sessions = sessions.keep_events(take(items, sessions.items))
     sessions.count(f"items with {settings.min_item_events}+ events", report)
 
     sessions = sessions.keep_sessions(passing(sessions.lengths, "min_session_events"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.blocks import take
 from hgru_gym.data.report import Report
 from hgru_gym.errors import InputError
 
@@ -66,7 +67,7 @@ def unpack(packed: pl.Series, missing_values: Sequence[str], report: Report) -> 
     sorted_names = names.gather(order)
     is_new = sorted_names.ne_missing(sorted_names.shift())
     codes[used_keys[order.to_numpy()]] = is_new.cum_sum().to_numpy() - 1
-    return Ids(codes[keys], sorted_names.filter(is_new))
+    return Ids(take(codes, keys), sorted_names.filter(is_new))
 
 
 def _clean(spellings: pl.Series, missing_values: Sequence[str], report: Report) -> pl.Series:

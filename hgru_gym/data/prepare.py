@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.blocks import take
 from hgru_gym.data.events import read_events
 from hgru_gym.data.filters import apply_filters
 from hgru_gym.data.limits import check_items
@@ -54,7 +55,7 @@ def _build_log(sessions: Sessions, splits: np.ndarray) -> tuple[Log, int]:
     user_sessions = np.bincount(sessions.users)
     users = np.flatnonzero(user_sessions)
     log = Log(
-        items=numbers[sessions.items],
+        items=take(numbers, sessions.items),
         session_offsets=offsets(sessions.lengths),
         user_offsets=offsets(user_sessions[users]),
         session_splits=splits,

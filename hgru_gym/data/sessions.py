@@ -1,10 +1,12 @@
 """Events put in order and cut into sessions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.blocks import by_blocks, take, tally
 from hgru_gym.data.events import Events
 from hgru_gym.data.log import offsets, ranges
 from hgru_gym.data.report import Report, count_distinct
@@ -45,7 +47,7 @@ class Sessions:
         )
 
     def support_of(self, events: np.ndarray) -> np.ndarray:
-        return np.bincount(self.items[events], minlength=len(self.item_ids))
+        return tally(self.items[events], len(self.item_ids))
 
     def count(self, label: str, report: Report) -> None:
         users = count_distinct(self.users, len(self.user_ids))
@@ -60,27 +62,27 @@ def cut_sessions(events: Events, settings: DataSettings, report: Report) -> Sess
         report.notice(
             "The log has dates but no times of day, so a day's events keep their file order."
         )
-    order = stable_order(events.users, events.times // tick)
-    users = events.users[order]
+    order = stable_order(events.users, events.times, tick)
+    users = take(events.users, order)
     if events.sessions is None:
-        times = events.times[order]
-        is_idle = np.diff(times) > settings.idle_minutes * 60 * SECOND
+        times, idle = take(events.times, order), settings.idle_minutes * 60 * SECOND
+        is_idle = by_blocks(lambda block: times[1:][block] - times[block] > idle, len(times) - 1)
         lengths = _run_lengths(is_idle | (users[1:] != users[:-1]))
         label = f"sessions by {settings.idle_minutes:g}-minute gaps"
     else:
-        regrouped, lengths = _group_by_session(users, events.sessions[order])
-        order = order[regrouped]
-        times = events.times[order]
+        regrouped, lengths = _group_by_session(users, take(events.sessions, order))
+        order = take(order, regrouped)
+        times = take(events.times, order)
         label = "sessions by id"
     firsts = offsets(lengths)[:-1]
-    items = events.items[order]
+    items = take(events.items, order)
     sessions = Sessions(
         items=items,
         times=times if settings.split == "time" else None,
         lengths=lengths,
         users=users[firsts],
         starts=times[firsts],
-        support=np.bincount(items, minlength=len(events.item_ids)),
+        support=tally(items, len(events.item_ids)),
         user_ids=events.user_ids,
         item_ids=events.item_ids,
     )
@@ -88,35 +90,45 @@ def cut_sessions(events: Events, settings: DataSettings, report: Report) -> Sess
     return sessions
 
 
-def stable_order(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
-    """`np.lexsort((minor, major))` for integers with `major >= 0`, many times faster."""
-    lowest = int(minor.min())
-    span = int(minor.max()) - lowest + 1
-    if (int(major.max()) + 1) * span >= 2**63:
-        order = _argsort(minor.astype(np.int64) - lowest)
-        return order[_argsort(major[order].astype(np.int64))]
-    keys = major * np.int64(span)
-    keys += minor
-    keys -= lowest
-    return _argsort(keys)
+def stable_order(major: np.ndarray, minor: np.ndarray, unit: int = 1) -> np.ndarray:
+    """`np.lexsort((minor, major))` for integers with `major >= 0`, many times faster.
+
+    `unit` divides every `minor`.
+    """
+    lowest = np.int64(minor.min())
+    span, majors = (int(minor.max()) - int(lowest)) // unit + 1, int(major.max()) + 1
+    if majors * span >= 2**63:
+        order = _argsort(lambda block: minor[block] - lowest, len(minor), span * unit)
+        return take(order, _argsort(lambda block: major[order[block]], len(major), majors))
+    return _argsort(
+        lambda block: major[block] * np.int64(span) + (minor[block] - lowest) // unit,
+        len(major),
+        majors * span,
+    )
 
 
-def _argsort(keys: np.ndarray) -> np.ndarray:
-    """A stable argsort of non-negative int64 keys, which it overwrites.
+def _argsort(keys: Callable[[slice], np.ndarray], rows: int, limit: int) -> np.ndarray:
+    """A stable argsort of keys in [0, `limit`), which are given a block at a time.
 
     NumPy's plain sort of values is far faster than its stable argsort. So sort words that hold
     the key above the position, which also breaks the ties. Wide keys take a pass for each part.
     """
-    position_bits = len(keys).bit_length()
+    position_bits = rows.bit_length()
     key_bits = 63 - position_bits
-    if keys.max() >> key_bits:
-        order = _argsort(keys & ((1 << key_bits) - 1))
-        return order[_argsort(keys[order] >> key_bits)]
-    keys <<= position_bits
-    keys |= np.arange(len(keys), dtype=np.int32)
-    keys.sort()
-    keys &= (1 << position_bits) - 1
-    return keys
+    if limit > 1 << key_bits:
+        order = _argsort(lambda block: keys(block) & (1 << key_bits) - 1, rows, 1 << key_bits)
+        high = by_blocks(lambda block: keys(block) >> key_bits, rows)
+        limit = (limit >> key_bits) + 1
+        return take(order, _argsort(lambda block: high[order[block]], rows, limit))
+    words = by_blocks(
+        lambda block: (
+            keys(block).astype(np.int64) << position_bits | np.arange(block.start, block.stop)
+        ),
+        rows,
+    )
+    words.sort()
+    words &= (1 << position_bits) - 1
+    return words
 
 
 def _run_lengths(breaks: np.ndarray) -> np.ndarray:
@@ -127,7 +139,7 @@ def _run_lengths(breaks: np.ndarray) -> np.ndarray:
 def _group_by_session(users: np.ndarray, sessions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For events in (user, time) order: the order that parts overlapping sessions; the lengths."""
     by_id = stable_order(users, sessions)
-    sorted_ids = sessions[by_id]
+    sorted_ids = take(sessions, by_id)
     lengths = _run_lengths((sorted_ids[1:] != sorted_ids[:-1]) | (users[1:] != users[:-1]))
     firsts = offsets(lengths)[:-1]
     by_start = np.argsort(by_id[firsts])

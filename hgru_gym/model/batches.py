@@ -1,6 +1,6 @@
 """User-parallel batches (thesis Fig. 6), with a piece of a session from each lane in a step."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +12,10 @@ from hgru_gym.model.packing import Packing
 from hgru_gym.model.settings import ModelSettings
 
 _STEP_EVENTS = 600
+_MOST_PADDED_EVENTS = 16 * _STEP_EVENTS
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """One step. Items are given as indices into `rows`, whose first entries are the negatives."""
 
     rows: Tensor  # [rows] the distinct items that the step touches
@@ -30,6 +30,8 @@ class Batch:
     targets: Tensor  # [targets]
     negative_counts: Tensor  # [negatives] how often each was drawn
     negative_expected: Tensor  # [negatives] how often it is drawn on average
+    real_rows: int  # any after these are padding
+    real_targets: Tensor | None  # [targets] 0 for padding, if there is any
 
 
 class Batches:
@@ -71,9 +73,17 @@ class Batches:
         own = np.argsort(-np.diff(bounds), kind="stable")[rank::world_size]
         self._lane_starts, self._lane_lengths = bounds[own], np.diff(bounds)[own]
         self._epoch, self._line = -1, owner
+        self._longest = int(self._lengths.max())
+        events = self._longest * self.lanes
+        self._most_negatives = settings.negatives + settings.in_batch_negatives * events
+        self._can_pad = events <= max(_MOST_PADDED_EVENTS, 4 * self._lengths.mean() * self.lanes)
 
-    def get(self, epoch: int, step: int, device: torch.device) -> Batch | None:
-        """The batch of one step, or None if this rank's lanes have just run out."""
+    def get(self, epoch: int, step: int, device: torch.device, pad: bool = False) -> Batch | None:
+        """The batch of one step, or None if this rank's lanes have just run out.
+
+        With `pad`, all steps in which every lane is busy have one shape, unless that would be
+        mostly padding.
+        """
         if epoch != self._epoch:
             users = np.random.default_rng([self._seed, epoch]).permutation(len(self._user_pieces))
             self._line = ranges(offsets(self._user_pieces)[users], self._user_pieces[users])
@@ -92,24 +102,53 @@ class Batches:
         rng = np.random.default_rng([self._seed, epoch, step, self._rank])
         negatives, counts, expected = self._sampler.draw(targets, rng)
         rows, indices = _distinct_rows(negatives, np.concatenate([inputs, targets]))
+        arrays = {
+            "rows": rows,
+            "lanes": lanes,
+            "resumes": resumes[:, None],
+            "opens": (resumes & self._opens[pieces])[:, None],
+            "batch_sizes": packing.batch_sizes,
+            "slots": packing.slots,
+            "lasts": packing.lasts,
+            "inputs": indices[: len(inputs)],
+            "scored": scored,
+            "targets": indices[len(inputs) :],
+            "negative_counts": counts,
+            "negative_expected": expected,
+        }
+        if pad and self._can_pad and len(lanes) == self.lanes:
+            arrays |= self._padding(arrays, packing)
+        tensors = {
+            name: torch.from_numpy(values).to(
+                "cpu" if name == "batch_sizes" else device, non_blocking=True
+            )
+            for name, values in arrays.items()
+        }
+        return Batch(real_rows=len(rows), real_targets=tensors.pop("real_targets", None), **tensors)
 
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).to(device, non_blocking=True)
+    def _padding(self, arrays: dict[str, np.ndarray], packing: Packing) -> dict[str, np.ndarray]:
+        """Every piece runs on to the longest's length, and nothing scores what it then does."""
+        events, negatives = self._longest * self.lanes, self._most_negatives
+        places = packing.steps * self.lanes + packing.slots
+        inputs = np.zeros(events, np.int64)
+        inputs[places] = arrays["inputs"]
+        return {
+            "rows": _filled(arrays["rows"], negatives + events + self.lanes),
+            "batch_sizes": np.full(self._longest, self.lanes),
+            "slots": np.arange(events) % self.lanes,
+            "lasts": places[packing.lasts],
+            "inputs": inputs,
+            "scored": _filled(places[arrays["scored"]], events),
+            "targets": _filled(arrays["targets"], events),
+            "real_targets": _filled(np.ones(len(arrays["targets"]), np.float32), events),
+            # The rows after the negatives join them, as drawn no times.
+            "negative_counts": _filled(arrays["negative_counts"], negatives),
+            "negative_expected": _filled(arrays["negative_expected"], negatives, 1),
+        }
 
-        return Batch(
-            rows=tensor(rows),
-            lanes=tensor(lanes),
-            resumes=tensor(resumes[:, None]),
-            opens=tensor((resumes & self._opens[pieces])[:, None]),
-            batch_sizes=torch.from_numpy(packing.batch_sizes),
-            slots=tensor(packing.slots),
-            lasts=tensor(packing.lasts),
-            inputs=tensor(indices[: len(inputs)]),
-            scored=tensor(scored),
-            targets=tensor(indices[len(inputs) :]),
-            negative_counts=tensor(counts),
-            negative_expected=tensor(expected),
-        )
+
+def _filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+    return np.concatenate([values, np.full(size - len(values), filler, values.dtype)])
 
 
 def _distinct_rows(negatives: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

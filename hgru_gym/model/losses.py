@@ -19,21 +19,24 @@ def sampled_loss(
     targets: Tensor,
     counts: Tensor,
     expected: Tensor,
+    real: Tensor | None = None,
 ) -> Tensor:
     """The loss of `states` [targets, H] against `outputs` [rows, H + 1]: embedding and bias.
 
     The first `len(counts)` rows are the negatives: drawn `counts` times, `expected` on average.
-    `targets` are indices into the rows.
+    `targets` are indices into the rows, and those that are 0 in `real` count for nothing.
     """
     if settings.loss == "cross-entropy":
-        return _SampledSoftmax.apply(states, outputs, targets, (counts / expected).log())
+        correction = (counts / expected).log().clamp(min=_MASKED)
+        return _SampledSoftmax.apply(states, outputs, targets, correction, real)
     states = pad(states, (0, 1), value=1.0)
     positive = (states * outputs.index_select(0, targets)).sum(1)
     negative = (states @ outputs[: len(counts)].T).to(positive.dtype)
     if settings.tanh_scores:
         positive, negative = positive.tanh(), negative.tanh()
     counts = counts * (torch.arange(len(counts), device=targets.device) != targets[:, None])
-    return (_ranking_loss(settings, positive[:, None], negative, counts) * counts.any(1)).sum()
+    counted = counts.any(1) if real is None else counts.any(1) * real
+    return (_ranking_loss(settings, positive[:, None], negative, counts) * counted).sum()
 
 
 def _ranking_loss(
@@ -60,7 +63,12 @@ class _SampledSoftmax(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, outputs: Tensor, targets: Tensor, correction: Tensor
+        ctx: Any,
+        states: Tensor,
+        outputs: Tensor,
+        targets: Tensor,
+        correction: Tensor,
+        real: Tensor | None,
     ) -> Tensor:
         # A column of ones takes in the bias, and the correction with it. Zeros fill the width to
         # a multiple of eight, where products are a sixth faster.
@@ -69,6 +77,9 @@ class _SampledSoftmax(torch.autograd.Function):
         states[:, size] = 1
         ours, theirs = states[:, : size + 1], outputs.index_select(0, targets)
         positive = (ours * theirs).sum(1)
+        if real is not None:
+            # A target that is certain costs nothing, and has no gradient.
+            positive.masked_fill_(real == 0, -_MASKED)
         # One more item stands for each row's own target.
         columns = pad(outputs[:count], (0, spare, 0, 1))
         columns[:count, size] += correction
@@ -102,4 +113,4 @@ class _SampledSoftmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(saved * grad for saved in ctx.saved_tensors), None, None
+        return *(saved * grad for saved in ctx.saved_tensors), None, None, None

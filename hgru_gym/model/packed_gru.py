@@ -30,8 +30,14 @@ def _fused(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> T
     # TF32 will do for training, but would make a frozen model's ranks depend on the batch.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=gru.weight_hh_l0.requires_grad):
         for sizes, part in zip(spans, inputs.split([int(s.sum()) for s in spans]), strict=True):
-            packed, state = gru(PackedSequence(part, sizes), state[:, : int(sizes[0])])
-            parts.append(packed.data)
+            state = state[:, : int(sizes[0])].contiguous()
+            if sizes[0] == sizes[-1]:
+                # A CUDA graph can hold this call, but not the packed one.
+                steps, state = gru(part.reshape(len(sizes), -1, part.shape[1]), state)
+                parts.append(steps.flatten(0, 1))
+            else:
+                packed, state = gru(PackedSequence(part, sizes), state)
+                parts.append(packed.data)
     return torch.cat(parts)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hgru_gym.graphs import Graphed
 from hgru_gym.model.batches import Batch
 from hgru_gym.model.losses import sampled_loss
 from hgru_gym.model.network import HGRU4REC
@@ -40,26 +41,41 @@ def forward_lanes(
     return dropout(states.index_select(0, batch.scored), settings.session_dropout)
 
 
-def backward_step(
-    model: HGRU4REC, batch: Batch, lanes: Tensor, generator: torch.Generator
-) -> Tensor:
-    """Set the gradients of one step, sparse for the items, and return its summed loss."""
-    rows = model.items.detach().index_select(0, batch.rows).requires_grad_()
-    states = forward_lanes(model, rows, batch, lanes, generator)
-    outputs = rows if model.settings.tied_embeddings else rows[:, : model.hidden_size + 1]
-    loss = sampled_loss(
-        model.settings,
-        states,
-        outputs,
-        batch.targets,
-        batch.negative_counts,
-        batch.negative_expected,
-    )
-    with torch.autocast(loss.device.type, enabled=False):
-        loss.backward()
-    assert rows.grad is not None
-    model.items.grad = sparse_rows(batch.rows, rows.grad, model.items.shape, distinct=True)
-    return loss.detach()
+class Backward:
+    """Sets the gradients of one step, sparse for the items, and returns its summed loss.
+
+    Padded batches replay a CUDA graph: launching a step's kernels takes longer than they run.
+    """
+
+    def __init__(self, model: HGRU4REC, lanes: Tensor, generator: torch.Generator) -> None:
+        self._model, self._lanes, self._generator = model, lanes, generator
+        self._dense = [weight for weight in model.parameters() if weight is not model.items]
+        self._padded = Graphed(self._gradients, generator) if lanes.is_cuda else self._gradients
+
+    def __call__(self, batch: Batch) -> Tensor:
+        gradients = self._gradients if batch.real_targets is None else self._padded
+        loss, row_grad, *grads = gradients(batch)
+        for weight, grad in zip(self._dense, grads, strict=True):
+            weight.grad = grad
+        items, real = self._model.items, slice(batch.real_rows)
+        items.grad = sparse_rows(batch.rows[real], row_grad[real], items.shape, distinct=True)
+        return loss
+
+    def _gradients(self, batch: Batch) -> tuple[Tensor, ...]:
+        model = self._model
+        rows = model.items.detach().index_select(0, batch.rows).requires_grad_()
+        states = forward_lanes(model, rows, batch, self._lanes, self._generator)
+        loss = sampled_loss(
+            model.settings,
+            states,
+            rows if model.settings.tied_embeddings else rows[:, : model.hidden_size + 1],
+            batch.targets,
+            batch.negative_counts,
+            batch.negative_expected,
+            batch.real_targets,
+        )
+        with torch.autocast(loss.device.type, enabled=False):
+            return loss.detach(), *torch.autograd.grad(loss, [rows, *self._dense])
 
 
 def zero_gradients(model: HGRU4REC) -> None:

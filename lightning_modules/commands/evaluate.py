@@ -24,9 +24,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
     from lightning_modules.scoring import Scorer
 
     with locked(run.path):
-        say = partial(print, file=sys.stderr)
-        Scorer(run, resolve_device(options.device), say, afresh=True).networks()
-        scorer = Scorer(run, resolve_device(options.device), say)
+        scorer = Scorer(run, resolve_device(options.device), partial(print, file=sys.stderr))
+        scorer.networks(afresh=True)
         for name in CHEAP:
             scorer.baseline(name, seed=0)
         print(results_table(write_outputs(run)))

@@ -131,7 +131,7 @@ def test_the_buffer_keeps_the_newest_transitions_whole():
     for start in (0, 3, 6):
         values = torch.arange(start, start + 3.0)[:, None]
         buffer.add(Transitions(*(values + 100 * part for part in range(5))))
-    batch = torch.cat(buffer.sample(200, torch.Generator().manual_seed(0)), 1)
+    batch = torch.cat(buffer.take(buffer.draw(200, torch.Generator().manual_seed(0))), 1)
     assert batch[:, 0].unique().tolist() == [4, 5, 6, 7, 8]
     assert (batch.diff(dim=1) == 100).all()
 

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from hgru_gym.data import limits
+from hgru_gym.data import blocks, limits
 from hgru_gym.data.log import Split
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.sessions import stable_order
@@ -17,6 +17,11 @@ from hgru_gym.errors import InputError
 from tests.data.reading import notices, refusal, sessions_of, unfiltered
 
 START = 1_700_000_000
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", 37)
 
 
 def reference_sessions(rows, settings):

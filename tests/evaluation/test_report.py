@@ -25,7 +25,7 @@ SCRIPT, FORMULA = "<script>alert(1)</script>", "$x^$"
 
 
 def score(run):
-    Scorer(run, torch.device("cpu"), lambda text: None, afresh=True).networks()
+    Scorer(run, torch.device("cpu"), lambda text: None).networks(afresh=True)
     return write_outputs(run)
 
 

@@ -8,8 +8,8 @@ from hgru_gym.model.negatives import NegativeSampler
 from hgru_gym.model.network import HGRU4REC
 from hgru_gym.model.optimizer import RowAdagrad
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.training import backward_step, sparse_rows
-from tests.support import log_of, random_users
+from hgru_gym.model.training import Backward, sparse_rows
+from tests.support import NO_DROPOUT, log_of, random_users
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -78,9 +78,36 @@ def test_a_step_trains_every_layer_and_only_the_rows_it_touches(bf16):
     for step in range(4):
         batch = batches.get(0, step, "cpu")
         with torch.autocast("cpu", enabled=bf16):
-            backward_step(network, batch, lanes, torch.Generator().manual_seed(step))
+            Backward(network, lanes, torch.Generator().manual_seed(step))(batch)
         adagrad.step()
         adagrad.zero_grad()
         touched |= set(batch.rows.tolist())
     assert all((value != before[name]).any() for name, value in network.state_dict().items())
     assert set((network.items != before["items"]).any(1).nonzero()[:, 0].tolist()) == touched
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy", "top1-max", "bpr"])
+@pytest.mark.parametrize("shape", [{}, {"propagation": "all", "in_batch_negatives": True}])
+def test_padded_steps_have_one_shape_and_the_same_gradients(loss, shape):
+    log = log_of(random_users(0, users=9), 40)
+    options = {"hidden_size": 8, "negatives": 9, "lanes": 4, "piece_length": 5, "loss": loss}
+    settings = ModelSettings(**options, **shape, **NO_DROPOUT)
+    network, batches = HGRU4REC(40, settings), Batches(log, log.sessions("train"), settings, 0)
+    lanes, shapes = torch.zeros(2, 4, 2, 8), set()
+    for step in range(batches.steps):
+        results = []
+        for pad in (0, 1):
+            batch = batches.get(0, step, "cpu", pad)
+            total = Backward(network, lanes[pad], None)(batch)
+            grads = [weight.grad.to_dense() for weight in network.parameters()]
+            results.append([total, lanes[pad], network.items.grad.indices(), *grads])
+        torch.testing.assert_close(*results)
+        if step < batches.steps - 1:
+            shapes.add(tuple(part.shape for part in batch if isinstance(part, torch.Tensor)))
+    assert len(shapes) == 1
+
+
+def test_one_huge_piece_is_no_reason_to_pad_every_lane_to_it():
+    log = log_of([[np.zeros(5000)], *random_users(0, users=500)], 40)
+    batches = Batches(log, np.arange(1000), ModelSettings(piece_length=5000), seed=0)
+    assert batches.get(0, 0, "cpu", pad=True).real_targets is None

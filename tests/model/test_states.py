@@ -9,10 +9,9 @@ from hgru_gym.model.frozen import Replay
 from hgru_gym.model.packed_gru import run_gru
 from hgru_gym.model.training import forward_lanes
 from tests import references
-from tests.support import log_of, random_model, random_users
+from tests.support import NO_DROPOUT, log_of, random_model, random_users
 
 SHAPES = [{}, {"propagation": "all"}, {"hierarchical": False}, {"tied_embeddings": False}]
-NO_DROPOUT = {f"{part}_dropout": 0 for part in ("session", "user", "init", "embedding")}
 
 
 def test_packed_gru_matches_torch_forwards_and_backwards():

@@ -1,0 +1,47 @@
+"""CUDA graphs for functions of fixed-shape tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_WARM_UP_CALLS = 3
+
+
+class Graphed:
+    """Calls `function` plainly a few times, so that optimisers allocate, then replays a graph.
+
+    Only tensors may differ between calls, and each call overwrites the last one's results.
+    `generator` is the one that `function` draws from.
+    """
+
+    def __init__(self, function: Callable[..., Any], generator: torch.Generator | None = None):
+        self._function, self._calls = function, 0
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        if generator is not None:
+            self._graph.register_generator_state(generator)
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._calls += 1
+        if self._calls <= _WARM_UP_CALLS:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                result = self._function(*arguments)
+            torch.cuda.current_stream().wait_stream(self._stream)
+            return result
+        if self._calls == _WARM_UP_CALLS + 1:
+            self._inputs = tree_map_only(Tensor, torch.clone, arguments)
+            # A logger's thread may use the device meanwhile, which the default mode forbids.
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._outputs = self._function(*self._inputs)
+            self._slots = _tensors(self._inputs)
+        if self._slots:
+            torch._foreach_copy_(self._slots, _tensors(arguments))
+        self._graph.replay()
+        return self._outputs
+
+
+def _tensors(arguments: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
