@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.evaluation.results import base_of, gain_text
 from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.runs import Run
+from lightning_modules.baseline_search import TUNED
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings
 from lightning_modules.scoring import OPTIONAL_METHODS, stored_ranks
@@ -33,9 +35,9 @@ def train(data: Path, runs: Path) -> None:
     for name, (_, file, split) in LOGS.items():
         for seed in range(SEEDS):
             settings = replace(RunSettings(seed), data=DataSettings(split=split))
-            run_pipeline(
-                data / file, runs / name / f"seed-{seed}", settings, methods=OPTIONAL_METHODS
-            )
+            # Tuning is slow, so the tuned baselines get one seed.
+            methods = [*CONTROL_NAMES, *(() if seed else TUNED)]
+            run_pipeline(data / file, runs / name / f"seed-{seed}", settings, methods=methods)
     run_study(data / LOGS["retail"][1], runs / "retail", seeds=5)
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 _TILE_SCORES = 1 << 18  # a tile this size is still in cache when it is scanned
 _BLOCK_ROWS = 512
 _HEAD = 512  # the most popular items, which settle most misses, are scored in full
-_KEPT_SHARES = (1 / 8, 1 / 4, 2 / 5)  # of the principal axes, in each narrow screen
+_BAND_GROWTH = 6
+_KEPT_SHARES = (1 / 8, 1 / 4, 2 / 5, 3 / 5)  # of the principal axes, in each narrow screen
 _PROBED = 256  # items on which the screens are tried for each row
 _COMPARISON_COST = 8  # in full scores
 _AXES_SAMPLE = 8192
@@ -58,16 +59,17 @@ class Screens:
                     at += len(tile)
 
         # Choosing screens for a small job would cost more than it saves.
-        head = items if items < 3 * _HEAD or len(states) * items < _TILE_SCORES else _HEAD
-        walk(np.arange(len(states)), states, self._weights, 0, head)
-        rows = np.flatnonzero(counts < most)
-        if head < items and len(rows):
-            left = torch.from_numpy(rows)
+        stop = items if len(states) * items < _TILE_SCORES else _band_end(0, items)
+        rows = np.arange(len(states))
+        walk(rows, states, self._weights, 0, stop)
+        while stop < items and len(rows := rows[counts[rows] < most]):
+            start, stop, left = stop, _band_end(stop, items), torch.from_numpy(rows)
             sides = self._sides(states.index_select(0, left))
-            chosen = self._cheapest(sides, thresholds[left])
+            probed = slice(start, stop, (stop - start) // _PROBED)
+            chosen = self._cheapest(sides, probed, thresholds[left])
             for number, (ours, screen) in enumerate(zip(sides, self._screens, strict=True)):
                 group = chosen == number
-                walk(rows[group.numpy()], ours[group], screen, head, items)
+                walk(rows[group.numpy()], ours[group], screen, start, stop)
         return torch.from_numpy(counts)
 
     @cached_property
@@ -79,11 +81,6 @@ class Screens:
     def _screens(self) -> list[Tensor]:
         return self._sides(self._weights)
 
-    @cached_property
-    def _probes(self) -> list[Tensor]:
-        stride = (len(self._weights) - _HEAD) // _PROBED
-        return [screen[_HEAD::stride].contiguous() for screen in self._screens]
-
     def _sides(self, vectors: Tensor) -> list[Tensor]:
         """States or items in each screen's terms. The last screen is the score itself."""
         rotated, last = vectors[:, :-1] @ self._axes, vectors[:, -1:]
@@ -93,14 +90,20 @@ class Screens:
         ]
         return [*narrow, vectors]
 
-    def _cheapest(self, sides: list[Tensor], thresholds: Tensor) -> Tensor:
+    def _cheapest(self, sides: list[Tensor], probed: slice, thresholds: Tensor) -> Tensor:
         """For each row, the screen whose product and comparisons cost least together."""
         costs = [
-            (ours @ probe.T).ge_(thresholds[:, None]).mean(1) * _COMPARISON_COST
+            (ours @ screen[probed].T).ge_(thresholds[:, None]).mean(1) * _COMPARISON_COST
             + ours.shape[1] / self._size
-            for ours, probe in zip(sides[:-1], self._probes, strict=False)
+            for ours, screen in zip(sides[:-1], self._screens, strict=False)
         ]
         return torch.stack([*costs, torch.ones_like(thresholds)]).min(0).indices
+
+
+def _band_end(start: int, items: int) -> int:
+    """Rarer items have shorter embeddings, so each band of them gets its own choice of screens."""
+    end = max(_HEAD, _BAND_GROWTH * start)
+    return end if 3 * end <= items else items
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
