@@ -1,5 +1,6 @@
 """CUDA graphs for functions of fixed-shape tensors."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hgru_gym.errors import require
+
 _WARM_UP_CALLS = 3
+
+
+def uses_graphs(cuda_graphs: bool | None, device: torch.device, world_size: int = 1) -> bool:
+    """What the `cuda_graphs` setting comes to on these devices."""
+    possible = device.type == "cuda" and world_size == 1
+    require(possible or not cuda_graphs, "cuda_graphs needs exactly one CUDA device: turn it off.")
+    return possible and cuda_graphs is not False
 
 
 class Graphed:
@@ -33,12 +43,12 @@ class Graphed:
             return result
         if self._calls == _WARM_UP_CALLS + 1:
             self._inputs = tree_map_only(Tensor, torch.clone, arguments)
+            gc.collect()  # an earlier stage's graph would spoil the capture if freed during it
             # A logger's thread may use the device meanwhile, which the default mode forbids.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(self._graph, None, self._stream, "thread_local"):
                 self._outputs = self._function(*self._inputs)
             self._slots = _tensors(self._inputs)
-        if self._slots:
-            torch._foreach_copy_(self._slots, _tensors(arguments))
+        torch._foreach_copy_(self._slots, _tensors(arguments))
         self._graph.replay()
         return self._outputs
 

@@ -91,10 +91,11 @@ class Catalogue:
         return rank_scores(self.scores(states), targets, cutoff)
 
     def _rank_by_screens(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
-        states = _with_one(states)
-        thresholds = self._screens.thresholds(states, targets)
-        _require_finite(thresholds)
-        return self._screens.rivals(states, targets, thresholds, cutoff) + 1
+        states = _with_one(states.to(self._weights.dtype))
+        with torch.autocast("cpu", enabled=False):
+            thresholds = self._screens.thresholds(states, targets)
+            _require_finite(thresholds)
+            return self._screens.rivals(states, targets, thresholds, cutoff) + 1
 
     @cached_property
     def _screens(self) -> "Screens":

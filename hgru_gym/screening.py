@@ -1,4 +1,4 @@
-"""Exact ranks on the CPU, without scoring most of the catalogue.
+"""Exact ranks on the CPU, without most of the full product.
 
 A cheap product bounds each score from above. Only an item whose bound reaches the target's score
 is compared with it, in float64, so a rank depends on neither the bound nor the batch.
@@ -8,8 +8,9 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
+
+from hgru_gym.compiled import compiled
 
 _TILE_SCORES = 1 << 18  # a tile this size is still in cache when it is scanned
 _BLOCK_ROWS = 512
@@ -75,7 +76,7 @@ class Screens:
     @cached_property
     def _axes(self) -> Tensor:
         sample = self._weights[:: len(self._weights) // _AXES_SAMPLE + 1, :-1].double()
-        return torch.linalg.eigh(sample.T @ sample).eigenvectors.flip(1).float()
+        return torch.linalg.eigh(sample.T @ sample).eigenvectors.flip(1).to(self._weights.dtype)
 
     @cached_property
     def _screens(self) -> list[Tensor]:
@@ -106,7 +107,7 @@ def _band_end(start: int, items: int) -> int:
     return end if 3 * end <= items else items
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@compiled(nogil=True, fastmath={"reassoc", "contract"})
 def _count(
     weights: np.ndarray,
     states: np.ndarray,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym.errors import require
+from hgru_gym.graphs import uses_graphs
 from hgru_gym.model.batches import Batches
 from hgru_gym.model.frozen import FrozenModel, Replay
 from hgru_gym.model.network import HGRU4REC
@@ -31,6 +32,7 @@ class HGRU4RECModule(StageModule):
         name: The stored model's name. Null is `environment`, or `hgru4rec` for `train`.
         seed: Seeds the weights, the order of users, the negatives and dropout.
         store: Save the best weights in the run folder when training ends.
+        cuda_graphs: Replay the step as a CUDA graph. Null does so on one GPU.
     """
 
     folder = "models"
@@ -43,6 +45,7 @@ class HGRU4RECModule(StageModule):
         name: str | None = None,
         seed: int = 0,
         store: bool = True,
+        cuda_graphs: bool | None = None,
     ) -> None:
         name = name or ("hgru4rec" if sessions == "train" else "environment")
         super().__init__(run, name, settings.epochs, seed, store)
@@ -50,7 +53,7 @@ class HGRU4RECModule(StageModule):
             {"environment": "environment", "hgru4rec": "train"}.get(name, sessions) == sessions,
             f"The name {name} is kept for the model of other sessions: choose another name.",
         )
-        self.settings, self.split = settings, sessions
+        self.settings, self.split, self.cuda_graphs = settings, sessions, cuda_graphs
         self.network = HGRU4REC(self.run.log.n_items, settings, seed)
         self.averaged = copy.deepcopy(self.network).requires_grad_(False)
         self.best = copy.deepcopy(self.averaged)
@@ -87,13 +90,13 @@ class HGRU4RECModule(StageModule):
             self._lanes.copy_(saved["lanes"])
             self._loss.copy_(saved["loss"])
             self._generator.set_state(saved["generator"].cpu())
+        self._pad = uses_graphs(self.cuda_graphs, self.device, self.trainer.world_size)
         self._backward = Backward(self.network, self._lanes, self._generator)
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         network, optimizer = self.network, self.optimizers()
         assert not isinstance(optimizer, list)
-        pad = self.device.type == "cuda" and self.trainer.world_size == 1
-        if step := self.batches.get(self.current_epoch, batch_idx, self.device, pad):
+        if step := self.batches.get(self.current_epoch, batch_idx, self.device, self._pad):
             self._loss += self._backward(step)
         else:
             zero_gradients(network)

@@ -10,6 +10,7 @@ from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.files import write_json
+from hgru_gym.graphs import uses_graphs
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.runs import Run
 from lightning_modules.agent_module import DDPGModule
@@ -54,10 +55,8 @@ def run_pipeline(
         require_choice("method", method, OPTIONAL_METHODS)
     require_free(out)
     device = fitter.device
-    require(
-        device.type == "cuda" or not any(agent.cuda_graphs for agent in agents.values()),
-        "cuda_graphs needs a CUDA device: turn it off.",
-    )
+    for agent in agents.values():
+        uses_graphs(agent.cuda_graphs, device)  # refuses now what a later stage would
     prepared = Prepared.of(source, settings.data)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, agents.values())
@@ -69,7 +68,7 @@ def run_pipeline(
     with claimed(out, prepared, overwrite) as run:
         if (run.path / "config.json").exists():
             require_same(out, run.read_json("config.json"), asdict(settings))
-        stages = Stages(run, settings.seed, fitter, tracker)
+        stages = Stages(run, settings, fitter, tracker)
         stages.require_same("models/environment", settings.model)
         write_json(run.path / "config.json", asdict(settings))
         say(prepared.describe())
@@ -107,14 +106,16 @@ def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> 
 class Stages:
     """Trains what the run folder does not hold yet."""
 
-    def __init__(self, run: Run, seed: int, fitter: Fitter, tracker: Tracker) -> None:
-        self.run, self.seed, self.fitter, self.tracker = run, seed, fitter, tracker
+    def __init__(self, run: Run, settings: RunSettings, fitter: Fitter, tracker: Tracker) -> None:
+        self.run, self.fitter, self.tracker = run, fitter, tracker
+        self.seed, self.graphs = settings.seed, settings.agent.cuda_graphs
 
     def model(
         self, name: str, settings: ModelSettings, sessions: Literal["environment", "train"]
     ) -> None:
         if not self.require_same(f"models/{name}", settings):
-            self._fit(HGRU4RECModule(str(self.run.path), settings, sessions, name, self.seed))
+            path, graphs = str(self.run.path), self.graphs
+            self._fit(HGRU4RECModule(path, settings, sessions, name, self.seed, cuda_graphs=graphs))
 
     def models(self, chooser: str, final: str, settings: ModelSettings) -> None:
         """A model that stops early on `valid`, and then one on all sessions for as many epochs."""

@@ -197,7 +197,7 @@ class StageModule(LightningModule):
         }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        states = [{**self.rank_state(), "device": self.device.type}]
+        states = [{**self.rank_state(), "device": self.trainer.strategy.root_device.type}]
         if self.trainer.world_size > 1:
             own, states = states[0], states * self.trainer.world_size
             torch.distributed.all_gather_object(states, own)

@@ -127,7 +127,7 @@ def _shared_run(
         if target == "agent":
             if not run.has(_ENVIRONMENT):
                 _copy_environment(source, run, model)
-            stages = Stages(run, settings.seed, fitter, Tracker())
+            stages = Stages(run, settings, fitter, Tracker())
             stages.model("environment", settings.model, "environment")
     return run
 
@@ -167,12 +167,13 @@ class _Worker:
         # Under the lock, the next worker to draw sees what this one drew.
         with self.lock:
             settings = self._settings_with(suggest(trial, self.ranges))
-        path, seed = str(self.run.path), settings.seed
+        path, name = str(self.run.path), f"trial {trial.number}"
+        seed, graphs = settings.seed, settings.agent.cuda_graphs
         module = (
-            DDPGModule(path, settings.agent, f"trial {trial.number}", seed, store=False)
+            DDPGModule(path, settings.agent, name, seed, store=False)
             if self.target == "agent"
             else HGRU4RECModule(
-                path, settings.model, name=f"trial {trial.number}", seed=seed, store=False
+                path, settings.model, name=name, seed=seed, store=False, cuda_graphs=graphs
             )
         )
         try:

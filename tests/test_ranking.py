@@ -71,6 +71,17 @@ def test_each_screen_keeps_every_rival(screen, scale, axes, monkeypatch):
     assert Catalogue(weights, bias).rank(states, targets).tolist() == expected
 
 
+def test_autocast_and_float64_change_no_rank():
+    torch.manual_seed(0)
+    weights, states = torch.randn(300, 9), torch.randn(50, 8)
+    targets = (states @ weights[:, :8].T).argmax(1)
+    expected = Catalogue(weights[:, :8], weights[:, 8]).rank(states, targets)
+    with torch.autocast("cpu"):
+        assert Catalogue(weights[:, :8], weights[:, 8]).rank(states, targets).equal(expected)
+    wide = Catalogue(weights[:, :8].double(), weights[:, 8].double())
+    assert wide.rank(states.double(), targets).equal(expected)
+
+
 def test_a_model_that_scores_all_items_alike_earns_nothing():
     catalogue = Catalogue(torch.zeros(50, 4), torch.zeros(50))
     assert catalogue.rank(torch.ones(3, 4), torch.tensor([0, 7, 49])).tolist() == [21] * 3

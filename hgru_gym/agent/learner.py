@@ -15,7 +15,7 @@ from hgru_gym.envs.core import Core, Cursor, Outcome
 from hgru_gym.envs.episodes import Episodes, Pool, cores
 from hgru_gym.envs.rollout import play
 from hgru_gym.errors import require
-from hgru_gym.graphs import Graphed
+from hgru_gym.graphs import Graphed, uses_graphs
 from hgru_gym.seeding import derive_seed
 
 
@@ -76,18 +76,11 @@ class Learner:
             with_actor: partial(self._update_on, with_actor) for with_actor in (False, True)
         }
         self._step_rows: Callable = self._step_from
-        graphs = device.type == "cuda" and world_size == 1
-        require(
-            graphs or not settings.cuda_graphs,
-            "cuda_graphs needs exactly one CUDA device: turn it off.",
-        )
-        graphs = graphs and settings.cuda_graphs is not False
+        graphs = uses_graphs(settings.cuda_graphs, device, world_size)
         for group in (optimizer.param_groups[0] for optimizer in optimizers):
             # A graph would freeze a rate that is not a tensor. A checkpoint may hold either.
             rate = float(group["lr"])
-            group.update(
-                lr=torch.tensor(rate, device=device) if graphs else rate, capturable=graphs
-            )
+            group["lr"] = torch.tensor(rate, device=device) if graphs else rate
         if graphs:
             self._update = {key: Graphed(one, self._generator) for key, one in self._update.items()}
             self._step_rows = Graphed(self._step_rows, self._generator)
@@ -109,7 +102,7 @@ class Learner:
     def collect_step(self) -> Tensor:
         episodes = self.episodes
         episodes.cursor, episodes.numbers, self._noise, transitions, reward = self._step_rows(
-            episodes.cursor, episodes.numbers, self._noise
+            episodes.cursor, episodes.seeds, episodes.numbers, self._noise
         )
         self._store(transitions)
         return reward.mean()
@@ -143,11 +136,11 @@ class Learner:
 
     @torch.no_grad()
     def _step_from(
-        self, cursor: Cursor, numbers: Tensor, noise: Tensor
+        self, cursor: Cursor, seeds: Tensor, numbers: Tensor, noise: Tensor
     ) -> tuple[Cursor, Tensor, Tensor, Transitions, Tensor]:
         """The rows' position goes in and comes out, as a graph cannot see attributes change."""
         episodes, core = self.episodes, self.episodes.core
-        episodes.cursor, episodes.numbers = cursor, numbers
+        episodes.cursor, episodes.seeds, episodes.numbers = cursor, seeds, numbers
         observation = self._encode(core, cursor)
         action, noise = self._explore(observation, cursor, noise)
         outcome = episodes.step(action)

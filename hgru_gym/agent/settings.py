@@ -44,6 +44,7 @@ class AgentSettings:
         target_noise: Noise on the target action (TD3 uses 0.2).
         ablate: A part of the thesis's actor to switch off (its Table 5).
         cuda_graphs: Replay the update and the env step as CUDA graphs. Null does so on one GPU.
+            In a whole run it holds for the models' training too.
     """
 
     env: EnvSettings = field(default_factory=EnvSettings)

@@ -5,7 +5,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from hgru_gym.compiled import compiled
 
 
 class Index(NamedTuple):
@@ -29,7 +30,7 @@ class Weights(NamedTuple):
     boost: float
 
 
-@njit(cache=True)
+@compiled()
 def score(
     index: Index,
     weights: Weights,
@@ -127,6 +128,6 @@ def score(
     return values[:filled], columns[:filled], lengths
 
 
-@njit(cache=True)
+@compiled()
 def _count_below(keys: np.ndarray, key: int) -> int:
     return int(np.searchsorted(keys, key))

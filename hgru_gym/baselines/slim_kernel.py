@@ -1,10 +1,11 @@
 """The compiled loop behind `slim_weights`."""
 
 import numpy as np
-from numba import njit
+
+from hgru_gym.compiled import compiled
 
 
-@njit(cache=True)
+@compiled()
 def coordinate_descent(
     basket_offsets: np.ndarray,
     item_baskets: np.ndarray,

@@ -95,13 +95,13 @@ def stable_order(major: np.ndarray, minor: np.ndarray, unit: int = 1) -> np.ndar
 
     `unit` divides every `minor`.
     """
-    lowest = np.int64(minor.min())
-    span, majors = (int(minor.max()) - int(lowest)) // unit + 1, int(major.max()) + 1
+    lowest = np.int64(minor.min()) // unit
+    span, majors = int(minor.max()) // unit - int(lowest) + 1, int(major.max()) + 1
     if majors * span >= 2**63:
-        order = _argsort(lambda block: minor[block] - lowest, len(minor), span * unit)
+        order = _argsort(lambda block: minor[block] // unit - lowest, len(minor), span)
         return take(order, _argsort(lambda block: major[order[block]], len(major), majors))
     return _argsort(
-        lambda block: major[block] * np.int64(span) + (minor[block] - lowest) // unit,
+        lambda block: major[block] * np.int64(span) + (minor[block] // unit - lowest),
         len(major),
         majors * span,
     )

@@ -12,7 +12,7 @@ from hgru_gym.model.packing import Packing
 from hgru_gym.model.settings import ModelSettings
 
 _STEP_EVENTS = 600
-_MOST_PADDED_EVENTS = 16 * _STEP_EVENTS
+_MOST_PADDED_EVENTS = 16 * _STEP_EVENTS  # the default pieces fit, however short the sessions
 
 
 class Batch(NamedTuple):
@@ -81,8 +81,8 @@ class Batches:
     def get(self, epoch: int, step: int, device: torch.device, pad: bool = False) -> Batch | None:
         """The batch of one step, or None if this rank's lanes have just run out.
 
-        With `pad`, all steps in which every lane is busy have one shape, unless that would be
-        mostly padding.
+        With `pad`, all steps in which every lane is busy have one shape, unless a few long pieces
+        would make that shape huge.
         """
         if epoch != self._epoch:
             users = np.random.default_rng([self._seed, epoch]).permutation(len(self._user_pieces))

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
+
+from hgru_gym.compiled import compiled
 
 
 class RowAdagrad(torch.optim.Optimizer):
@@ -31,7 +32,8 @@ class RowAdagrad(torch.optim.Optimizer):
             if not self.state[parameter]:
                 self.state[parameter]["squares"] = torch.full_like(parameter, 1e-10)
         updates = [(weight, self.state[weight]["squares"], weight.grad) for weight in parameters]
-        (_in_place if parameters[0].is_cpu else _gathered)(updates, rate, decay)
+        update = _in_place if all(weight.is_cpu for weight in parameters) else _gathered
+        update(updates, rate, decay)
 
 
 Update = tuple[Tensor, Tensor, Any]  # weights, their summed squares and their gradient
@@ -67,7 +69,7 @@ def _in_place(updates: list[Update], rate: float, decay: float) -> None:
         _update_rows(rows, arrays[0], arrays[1], arrays[2], np.float32(rate), np.float32(decay))
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _update_rows(
     rows: np.ndarray,
     weights: np.ndarray,

@@ -133,6 +133,11 @@ def test_stable_order_equals_lexsort(major_bits, minor_bits):
     assert np.array_equal(stable_order(major, minor), np.lexsort((minor, major)))
 
 
+def test_stable_order_takes_times_that_span_all_of_int64():
+    times = np.array([5, -5, 0]) * 10**18
+    assert stable_order(np.zeros(3, np.int32), times, 10**6).tolist() == [1, 2, 0]
+
+
 def frame(items, times, **columns):
     return pl.DataFrame({"item": list(items), "time": [START + time for time in times]}).select(
         pl.all(), user=pl.lit("u"), **{name: pl.Series(cells) for name, cells in columns.items()}

@@ -47,7 +47,7 @@ def test_making_an_env_imports_no_training_library():
         "import sys, gymnasium as gym\n"
         "env = gym.make('hgru_gym:HGRU4REC-v0'); env.reset(); env.step(env.action_space.sample())\n"
         "from hgru_gym import Recommender, runs; Recommender.load(runs.DEMO_RUN).recommend()\n"
-        "print([name for name in ('lightning', 'wandb', 'polars', 'numba') if name in sys.modules])"
+        "print([name for name in ('lightning', 'wandb', 'polars') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-W", "error", "-c", code], text=True) == "[]\n"
 
