@@ -19,7 +19,7 @@ from timing import StepTimer, product_flops, seconds, show
 from hgru_gym import Recommender
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.envs.episodes import cores
+from hgru_gym.envs.core import Core
 from hgru_gym.envs.rollout import rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.model.frozen import Replay
@@ -94,15 +94,18 @@ def bench_ranking(run: Run, device: str, flops: float) -> None:
 
 
 def bench_rollout(run: Run, device: str) -> None:
-    """The thesis's env under random actions, from the sessions' items to their ranks."""
+    """The thesis's env under random actions. Its tables hold the neutral policy's ranks."""
     log, replay = run.log, Replay(run.load_model("environment", device), run.log)
     sessions, settings = log.thin(log.sessions("test"), 9000), default_settings("noise")
-    replay.starts(sessions)
+    core = Core(replay, sessions, settings)
 
-    def roll() -> None:
-        rollout(cores(replay, sessions, settings), lambda _, at: torch.randn_like(at.state) * 0.1)
+    def roll(core: Core) -> None:
+        rollout([core], lambda _, cursor: torch.randn_like(cursor.state) * 0.1)
 
-    show("env rollout", len(log.targets(sessions)) / seconds(roll, 1), "targets/s")
+    acted_on = (log.session_lengths[sessions] - settings.min_step).clip(0).sum()
+    show("env rollout", acted_on / seconds(lambda: roll(core), 1), "targets/s")
+    whole = seconds(lambda: roll(Core(replay, sessions, settings)), 1, False)
+    show("  with its tables built first", len(log.targets(sessions)) / whole, "targets/s")
 
 
 def step_rate(envs: gym.vector.VectorEnv, steps: int) -> float:
