@@ -1,5 +1,6 @@
 """From a log's rows to its usable events."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,11 +31,7 @@ class Events:
 def read_events(source: Source, settings: DataSettings, report: Report) -> Events:
     """The rows that have a user, an item and a time, and are of a wanted kind."""
     table = load_table(source, settings, report)
-    ids = {
-        role: unpack(table.drop_in_place(role), settings.missing_values, report)
-        for role in ID_ROLES
-        if role in table
-    }
+    ids = _take_ids(table, settings, report)
     user_ids, item_ids = ids["user"].names, ids["item"].names
     if "session" in ids and ids["session"].names.is_empty():
         del ids["session"]
@@ -71,6 +68,19 @@ def read_events(source: Source, settings: DataSettings, report: Report) -> Event
     users, items, times = (table[role].to_numpy() for role in ("user", "item", "time"))
     sessions = table["session"].to_numpy() if "session" in ids else None
     return Events(users, items, times, sessions, user_ids, item_ids)
+
+
+def _take_ids(table: pl.DataFrame, settings: DataSettings, report: Report) -> dict[str, Ids]:
+    """Remove the packed id columns, and unpack them side by side."""
+    # A report for each keeps the notices in one order.
+    reports = {role: Report() for role in ID_ROLES if role in table}
+    with ThreadPoolExecutor(pl.thread_pool_size()) as threads:
+        jobs = {
+            role: threads.submit(unpack, table.drop_in_place(role), settings.missing_values, own)
+            for role, own in reports.items()
+        }
+    report.notices += [notice for own in reports.values() for notice in own.notices]
+    return {role: job.result() for role, job in jobs.items()}
 
 
 def _event_codes(types: Ids | None, settings: DataSettings) -> list[int]:
