@@ -50,10 +50,11 @@ def trained_run(folder: Path, items: int, fitter: Fitter) -> Run:
     return Run(folder)
 
 
-def bench_training(run: Run, fitter: Fitter, flops: float) -> list[float]:
+def bench_training(run: Run, fitter: Fitter, flops: float, graphs: bool) -> list[float]:
     rates = []
     for negatives in (512, 2048):
-        module = HGRU4RECModule(str(run.path), replace(MODEL, negatives=negatives), store=False)
+        settings = replace(MODEL, negatives=negatives)
+        module = HGRU4RECModule(str(run.path), settings, store=False, cuda_graphs=graphs)
         timer = StepTimer(10, 150)
         fitter.fit(module, callbacks=[timer])
         rates.append(timer.rate * module.targets / module.steps_per_epoch)
@@ -184,7 +185,7 @@ def main() -> None:
     print(f"matrix product at peak: {flops / 1e9:.0f} GFLOP/s")
     for run in runs:
         print(f"\n{run.log.n_items:,} items")
-        training.append(bench_training(run, fitter, flops))
+        training.append(bench_training(run, fitter, flops, False))
         bench_ranking(run, device, flops)
         bench_rollout(run, device)
         bench_envs(run, device)
@@ -196,7 +197,11 @@ def main() -> None:
     for run in map(Run, options.real):
         print(f"{run.path}, {run.log.n_items:,} items")
         bench_ranking(run, device, flops)
-    bench_agent(runs[0], fitter, flops)
+    bench_agent(runs[0], fitter, flops, False)
+    if fitter.device.type == "cuda":
+        print("\nWith CUDA graphs")
+        bench_training(runs[-1], fitter, flops, True)
+        bench_agent(runs[0], fitter, flops, True)
     bench_start_up(runs[len(runs) // 2])
 
 

@@ -13,11 +13,11 @@ from hgru_gym.errors import require
 _WARM_UP_CALLS = 3
 
 
-def uses_graphs(cuda_graphs: bool | None, device: torch.device, world_size: int = 1) -> bool:
-    """What the `cuda_graphs` setting comes to on these devices."""
-    possible = device.type == "cuda" and world_size == 1
-    require(possible or not cuda_graphs, "cuda_graphs needs exactly one CUDA device: turn it off.")
-    return possible and cuda_graphs is not False
+def require_one_gpu(device: torch.device, world_size: int = 1) -> None:
+    require(
+        device.type == "cuda" and world_size == 1,
+        "cuda_graphs needs exactly one CUDA device: turn it off.",
+    )
 
 
 class Graphed:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym.errors import require
-from hgru_gym.graphs import uses_graphs
+from hgru_gym.graphs import require_one_gpu
 from hgru_gym.model.batches import Batches
 from hgru_gym.model.frozen import FrozenModel, Replay
 from hgru_gym.model.network import HGRU4REC
@@ -32,7 +32,7 @@ class HGRU4RECModule(StageModule):
         name: The stored model's name. Null is `environment`, or `hgru4rec` for `train`.
         seed: Seeds the weights, the order of users, the negatives and dropout.
         store: Save the best weights in the run folder when training ends.
-        cuda_graphs: Replay the step as a CUDA graph. Null does so on one GPU.
+        cuda_graphs: On one GPU, replay the step as a CUDA graph.
     """
 
     folder = "models"
@@ -45,7 +45,7 @@ class HGRU4RECModule(StageModule):
         name: str | None = None,
         seed: int = 0,
         store: bool = True,
-        cuda_graphs: bool | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         name = name or ("hgru4rec" if sessions == "train" else "environment")
         super().__init__(run, name, settings.epochs, seed, store)
@@ -90,13 +90,14 @@ class HGRU4RECModule(StageModule):
             self._lanes.copy_(saved["lanes"])
             self._loss.copy_(saved["loss"])
             self._generator.set_state(saved["generator"].cpu())
-        self._pad = uses_graphs(self.cuda_graphs, self.device, self.trainer.world_size)
-        self._backward = Backward(self.network, self._lanes, self._generator)
+        if self.cuda_graphs:
+            require_one_gpu(self.device, self.trainer.world_size)
+        self._backward = Backward(self.network, self._lanes, self._generator, self.cuda_graphs)
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         network, optimizer = self.network, self.optimizers()
         assert not isinstance(optimizer, list)
-        if step := self.batches.get(self.current_epoch, batch_idx, self.device, self._pad):
+        if step := self.batches.get(self.current_epoch, batch_idx, self.device, self.cuda_graphs):
             self._loss += self._backward(step)
         else:
             zero_gradients(network)

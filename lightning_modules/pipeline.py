@@ -1,7 +1,8 @@
 """The main job: prepare, train the models and the agent, score every method, and report."""
 
+import gc
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.files import write_json
-from hgru_gym.graphs import uses_graphs
+from hgru_gym.graphs import require_one_gpu
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.runs import Run
 from lightning_modules.agent_module import DDPGModule
@@ -55,8 +56,8 @@ def run_pipeline(
         require_choice("method", method, OPTIONAL_METHODS)
     require_free(out)
     device = fitter.device
-    for agent in agents.values():
-        uses_graphs(agent.cuda_graphs, device)  # refuses now what a later stage would
+    if any(agent.cuda_graphs for agent in agents.values()):
+        require_one_gpu(device)
     prepared = Prepared.of(source, settings.data)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, agents.values())
@@ -114,8 +115,8 @@ class Stages:
         self, name: str, settings: ModelSettings, sessions: Literal["environment", "train"]
     ) -> None:
         if not self.require_same(f"models/{name}", settings):
-            path, graphs = str(self.run.path), self.graphs
-            self._fit(HGRU4RECModule(path, settings, sessions, name, self.seed, cuda_graphs=graphs))
+            options = {"sessions": sessions, "cuda_graphs": self.graphs}
+            self._fit(HGRU4RECModule, settings=settings, name=name, **options)
 
     def models(self, chooser: str, final: str, settings: ModelSettings) -> None:
         """A model that stops early on `valid`, and then one on all sessions for as many epochs."""
@@ -125,7 +126,7 @@ class Stages:
 
     def agent(self, name: str, settings: AgentSettings) -> None:
         if not self.require_same(f"agents/{name}", settings):
-            self._fit(DDPGModule(str(self.run.path), settings, name, self.seed))
+            self._fit(DDPGModule, settings=settings, name=name)
 
     def require_same(self, name: str, settings: ModelSettings | AgentSettings) -> bool:
         """Whether the run holds `name`. One made with other settings is refused."""
@@ -139,6 +140,10 @@ class Stages:
             )
         return self.run.has(name)
 
-    def _fit(self, module: StageModule) -> None:
+    def _fit(self, make: Callable[..., StageModule], **options: Any) -> None:
+        module = make(str(self.run.path), seed=self.seed, **options)
         with self.tracker.stage(module) as loggers:
             self.fitter.fit(module, loggers)
+        # The module and its Trainer hold each other, and with them gigabytes of tables.
+        del module, loggers
+        gc.collect()

@@ -2,7 +2,8 @@
 
 import copy
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.episodes import Episodes, Pool
 from hgru_gym.envs.observations import action_size
 from hgru_gym.envs.settings import default_settings
+from hgru_gym.errors import InputError
+from hgru_gym.files import write_json
 from hgru_gym.model.batches import Batches
 from hgru_gym.model.frozen import FrozenModel, Replay
 from hgru_gym.model.optimizer import RowAdagrad
@@ -27,7 +30,7 @@ from lightning_modules.model_module import HGRU4RECModule
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.stage import CHOICE_METRIC
 from lightning_modules.training import TRAINER_DEFAULTS, Fitter
-from tests.support import NO_DROPOUT, TINY, random_replay, tiny_log
+from tests.support import NO_DROPOUT, QUIET, TINY, random_replay, tiny_log
 
 STRATEGIES = ["noise", "gate", "memory"]
 SHAPE = {"users": 12, "sessions": (4, 6), "lengths": (4, 14)}
@@ -93,6 +96,15 @@ def test_recommending_makes_no_tensor_on_the_default_device(tiny_run):
     assert answer == theirs.recommend("user-1", ["item-1", "item-2"], exclude_seen=True)
 
 
+def test_graphs_are_refused_on_the_cpu_but_what_they_began_goes_on(run_copy, tmp_path):
+    graphed = replace(TINY, agent=replace(TINY.agent, cuda_graphs=True))
+    with pytest.raises(InputError, match="cuda_graphs needs"):
+        run_pipeline(tiny_log(), tmp_path / "new", graphed, fitter=QUIET)
+    write_json(run_copy.path / "config.json", asdict(graphed))
+    stored = run_copy.read_json("results.json")
+    assert run_pipeline(tiny_log(), run_copy.path, TINY, fitter=QUIET)["test"] == stored["test"]
+
+
 @needs_gpu
 def test_the_gpu_gives_the_cpus_ranks():
     replay = random_replay(0, **SHAPE)
@@ -137,7 +149,7 @@ def test_cuda_graphs_learn_what_plain_calls_do_with_no_host_sync(strategy):
 
 
 @needs_gpu
-@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize(
     "shape",
     [
@@ -146,17 +158,18 @@ def test_cuda_graphs_learn_what_plain_calls_do_with_no_host_sync(strategy):
         {"loss": "top1-max", "in_batch_negatives": True, "propagation": "all"},
     ],
 )
-def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(pad, shape):
+def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(graphs, shape):
     options = {"lanes": 3, "piece_length": 4, "negatives": 16, **shape, **NO_DROPOUT}
     replay, results = random_replay(0, model=options, **SHAPE), []
     batches = Batches(replay.log, replay.log.sessions("train"), replay.model.network.settings, 0)
 
     def train(device):
         network = copy.deepcopy(replay.model.network).to(device).requires_grad_()
-        backward = Backward(network, torch.zeros(3, 2, 8, device=device), torch.Generator(device))
+        lanes, graphed = torch.zeros(3, 2, 8, device=device), graphs and device == "cuda"
+        backward = Backward(network, lanes, torch.Generator(device), graphed)
         optimizer = RowAdagrad(network.parameters(), 1e-3, 0.01)
         for step in range(12):
-            loss = backward(batches.get(0, step, device, pad and device == "cuda"))
+            loss = backward(batches.get(0, step, device, graphed))
             optimizer.step()
             yield [loss.clone(), *(weight.grad.clone() for weight in network.parameters())]
 
@@ -170,11 +183,15 @@ def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(pad, shape):
 
 @needs_gpu
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_the_gpu_resumes_both_stages(run_copy, precision):
-    for make, settings in ((HGRU4RECModule, TINY.model), (DDPGModule, TINY.agent)):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_the_gpu_resumes_both_stages(run_copy, precision, graphs):
+    for make in (
+        partial(HGRU4RECModule, settings=TINY.model, cuda_graphs=graphs),
+        partial(DDPGModule, settings=replace(TINY.agent, cuda_graphs=graphs)),
+    ):
         checkpoint, scores = run_copy.path / "part.ckpt", []
         for most_epochs, start in ((-1, None), (1, None), (-1, checkpoint)):
-            module = make(str(run_copy.path), settings, store=False)
+            module = make(str(run_copy.path), store=False)
             options = TRAINER_DEFAULTS | {"max_epochs": most_epochs, "precision": precision}
             trainer = Trainer(accelerator="cuda", devices=1, barebones=True, **options)
             trainer.fit(module, RunDataModule(str(run_copy.path)), ckpt_path=start)

@@ -15,7 +15,7 @@ from hgru_gym.envs.core import Core, Cursor, Outcome
 from hgru_gym.envs.episodes import Episodes, Pool, cores
 from hgru_gym.envs.rollout import play
 from hgru_gym.errors import require
-from hgru_gym.graphs import Graphed, uses_graphs
+from hgru_gym.graphs import Graphed, require_one_gpu
 from hgru_gym.seeding import derive_seed
 
 
@@ -76,12 +76,13 @@ class Learner:
             with_actor: partial(self._update_on, with_actor) for with_actor in (False, True)
         }
         self._step_rows: Callable = self._step_from
-        graphs = uses_graphs(settings.cuda_graphs, device, world_size)
+        graphs = settings.cuda_graphs
         for group in (optimizer.param_groups[0] for optimizer in optimizers):
             # A graph would freeze a rate that is not a tensor. A checkpoint may hold either.
             rate = float(group["lr"])
             group["lr"] = torch.tensor(rate, device=device) if graphs else rate
         if graphs:
+            require_one_gpu(device, world_size)
             self._update = {key: Graphed(one, self._generator) for key, one in self._update.items()}
             self._step_rows = Graphed(self._step_rows, self._generator)
 

@@ -43,8 +43,8 @@ class AgentSettings:
         twin_critics: Learn two critics and bootstrap from the lower (TD3).
         target_noise: Noise on the target action (TD3 uses 0.2).
         ablate: A part of the thesis's actor to switch off (its Table 5).
-        cuda_graphs: Replay the update and the env step as CUDA graphs. Null does so on one GPU.
-            In a whole run it holds for the models' training too.
+        cuda_graphs: On one GPU, replay the update and the env step as CUDA graphs. In a whole run
+            it holds for the models' training too.
     """
 
     env: EnvSettings = field(default_factory=EnvSettings)
@@ -72,7 +72,7 @@ class AgentSettings:
     twin_critics: bool = False
     target_noise: float = 0.0
     ablate: Ablation | None = None
-    cuda_graphs: bool | None = None
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         require_choice("schedule", self.schedule, get_args(Schedule))

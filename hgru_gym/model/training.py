@@ -44,13 +44,15 @@ def forward_lanes(
 class Backward:
     """Sets the gradients of one step, sparse for the items, and returns its summed loss.
 
-    Padded batches replay a CUDA graph: launching a step's kernels takes longer than they run.
+    With `graphs`, padded batches replay a CUDA graph, which saves launching each small kernel.
     """
 
-    def __init__(self, model: HGRU4REC, lanes: Tensor, generator: torch.Generator) -> None:
+    def __init__(
+        self, model: HGRU4REC, lanes: Tensor, generator: torch.Generator, graphs: bool = False
+    ) -> None:
         self._model, self._lanes, self._generator = model, lanes, generator
         self._dense = [weight for weight in model.parameters() if weight is not model.items]
-        self._padded = Graphed(self._gradients, generator) if lanes.is_cuda else self._gradients
+        self._padded = Graphed(self._gradients, generator) if graphs else self._gradients
 
     def __call__(self, batch: Batch) -> Tensor:
         gradients = self._gradients if batch.real_targets is None else self._padded

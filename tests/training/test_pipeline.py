@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +16,7 @@ from lightning_modules.model_module import HGRU4RECModule
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import PRESETS, thesis_agent
 from lightning_modules.study import run_study
+from lightning_modules.tracking import Tracker
 from tests.support import QUIET, TINY, tiny_log
 
 
@@ -147,6 +150,27 @@ AGENT_CHANGES = {
     "target_noise": 0.2,
     "ablate": "log_step",
 }
+
+
+def test_a_finished_stage_is_freed_before_the_next(tmp_path):
+    class Watcher(Tracker):
+        def __init__(self):
+            self.modules, self.alive = [], []
+
+        def stage(self, module):
+            self.alive += [earlier() for earlier in self.modules]
+            self.modules.append(weakref.ref(module))
+            return super().stage(module)
+
+    watcher = Watcher()
+    gc.disable()
+    try:
+        run_pipeline(tiny_log(), tmp_path, TINY, fitter=QUIET, tracker=watcher)
+        assert watcher.alive + [module() for module in watcher.modules] == [None] * 6
+    finally:
+        gc.enable()
+
+
 SMALL_THESIS = replace(
     thesis_agent("noise"),
     epochs=2,
