@@ -7,6 +7,7 @@ text, as they must for "007" and "7" to differ, and both must give the same resu
 import argparse
 import hashlib
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -50,6 +51,7 @@ def write_log(path: Path, rows: int, seed: int) -> None:
                 "action_type": generator.integers(4, size=len(users)),
             }
             pl.DataFrame(columns).write_csv(file, include_header=start == 0)
+        os.fsync(file.fileno())  # or the first side would be timed while the disk catches up
 
 
 def with_prepare(path: Path) -> list[np.ndarray]:

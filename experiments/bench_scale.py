@@ -34,4 +34,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shares", type=float, nargs="+", default=[0.1, 1.0])
     times = [measure(share) for share in parser.parse_args().shares]
-    print(f"The last took {times[-1] / times[0]:.1f} times as long as the first.")
+    print(f"The longest took {max(times) / min(times):.1f} times as long as the shortest.")
