@@ -46,7 +46,7 @@ class Screens:
         """How many other items score at least as high as each target, up to `most`."""
         counts, items = np.zeros(len(states), np.int64), len(self._weights)
         arrays = [x.contiguous().numpy() for x in (states, targets, thresholds)]
-        count = partial(_count, self._weights.numpy(), arrays[0], arrays[1], arrays[2])
+        count = partial(_count, self._weights.numpy(), *arrays)
 
         def walk(rows: np.ndarray, ours: Tensor, screen: Tensor, start: int, stop: int) -> None:
             for first in range(0, len(rows), _BLOCK_ROWS):

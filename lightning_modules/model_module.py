@@ -15,7 +15,7 @@ from hgru_gym.model.network import HGRU4REC
 from hgru_gym.model.optimizer import RowAdagrad
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.training import Backward, zero_gradients
+from hgru_gym.model.training import Backward
 from hgru_gym.seeding import derive_seed
 from lightning_modules.distributed import sum_dense, sum_rows
 from lightning_modules.stage import StageModule, copy_weights
@@ -100,7 +100,7 @@ class HGRU4RECModule(StageModule):
         if step := self.batches.get(self.current_epoch, batch_idx, self.device, self.cuda_graphs):
             self._loss += self._backward(step)
         else:
-            zero_gradients(network)
+            self._backward.zero()
         if self.trainer.world_size > 1:
             grads = [weight.grad for weight in network.parameters() if weight.grad is not None]
             sum_dense([grad for grad in grads if not grad.is_sparse])

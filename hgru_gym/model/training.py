@@ -57,11 +57,19 @@ class Backward:
     def __call__(self, batch: Batch) -> Tensor:
         gradients = self._gradients if batch.real_targets is None else self._padded
         loss, row_grad, *grads = gradients(batch)
+        self._set(batch.rows[: batch.real_rows], row_grad[: batch.real_rows], grads)
+        return loss
+
+    def zero(self) -> None:
+        """Set the gradients of a step with no batch."""
+        nothing = self._model.items.detach()[:0]
+        self._set(nothing[:, 0].long(), nothing, list(map(torch.zeros_like, self._dense)))
+
+    def _set(self, rows: Tensor, row_grad: Tensor, grads: list[Tensor]) -> None:
+        items = self._model.items
+        items.grad = sparse_rows(rows, row_grad, items.shape, distinct=True)
         for weight, grad in zip(self._dense, grads, strict=True):
             weight.grad = grad
-        items, real = self._model.items, slice(batch.real_rows)
-        items.grad = sparse_rows(batch.rows[real], row_grad[real], items.shape, distinct=True)
-        return loss
 
     def _gradients(self, batch: Batch) -> tuple[Tensor, ...]:
         model = self._model
@@ -78,15 +86,6 @@ class Backward:
         )
         with torch.autocast(loss.device.type, enabled=False):
             return loss.detach(), *torch.autograd.grad(loss, [rows, *self._dense])
-
-
-def zero_gradients(model: HGRU4REC) -> None:
-    """The gradients of a step with no batch."""
-    for weight in model.parameters():
-        if weight is not model.items:
-            weight.grad = torch.zeros_like(weight)
-    nothing = model.items.detach()[:0]
-    model.items.grad = sparse_rows(nothing[:, 0].long(), nothing, model.items.shape, distinct=True)
 
 
 def sparse_rows(rows: Tensor, values: Tensor, shape: torch.Size, distinct: bool) -> Tensor:

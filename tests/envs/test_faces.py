@@ -52,6 +52,16 @@ def test_making_an_env_imports_no_training_library():
     assert subprocess.check_output([sys.executable, "-W", "error", "-c", code], text=True) == "[]\n"
 
 
+def test_recommending_imports_no_compiler():
+    code = (
+        "import sys; from hgru_gym import Recommender, runs\n"
+        "recommender = Recommender.load(runs.DEMO_RUN)\n"
+        "recommender.recommend(recommender.log.user_ids[0], recommender.log.item_ids[:2])\n"
+        "print('numba' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 def test_the_demo_is_small_and_marked_synthetic():
     assert sum(file.stat().st_size for file in DEMO_RUN.rglob("*")) < 3_000_000
     assert Run(DEMO_RUN).read_json("data.json")["synthetic"]

@@ -107,6 +107,15 @@ def test_padded_steps_have_one_shape_and_the_same_gradients(loss, shape):
     assert len(shapes) == 1
 
 
+def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
+    network = HGRU4REC(5, ModelSettings(hidden_size=4))
+    Backward(network, torch.zeros(1, 2, 4), None).zero()
+    assert not any(weight.grad.to_dense().any() for weight in network.parameters())
+    items = network.items.clone()
+    RowAdagrad(network.parameters(), 0.1, weight_decay=1).step()
+    assert network.items.equal(items)
+
+
 def test_one_huge_piece_is_no_reason_to_pad_every_lane_to_it():
     log = log_of([[np.zeros(5000)], *random_users(0, users=500)], 40)
     batches = Batches(log, np.arange(1000), ModelSettings(piece_length=5000), seed=0)

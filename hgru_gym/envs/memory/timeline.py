@@ -12,8 +12,7 @@ from hgru_gym.data.log import Log, offsets, ranges
 MEMORY_SIZE = 1024  # (state, next item) pairs from a user's earlier sessions
 SESSION_WINDOW = 256  # events of the current session
 _PIECE = 32  # events of one session that share a padded row
-_BATCH_CELLS = 1 << 18  # in cache on the CPU
-_ACCELERATOR_CELLS = 1 << 22
+_BATCH_CELLS = 1 << 18
 _NEVER = 1 << 40
 
 
@@ -123,12 +122,11 @@ class Timeline:
         memory_sizes = (self._memory_ends - self._memory_starts)[owners]
         widths = memory_sizes + np.minimum(begins, SESSION_WINDOW) + 2 * _PIECE
         shapes = np.ceil(np.log(sizes) / np.log(1.4)) * 100 + np.ceil(np.log(widths) / np.log(1.4))
-        budget = _BATCH_CELLS if self.states.is_cpu else _ACCELERATOR_CELLS
         for shape in np.unique(shapes):
             alike = np.flatnonzero(shapes == shape)
             # Gathering a row's memory costs about as much as reading it for a few more events.
             cells = (sizes[alike].max() + 8) * widths[alike].max()
-            for part in np.array_split(alike, -(-len(alike) // max(1, budget // cells))):
+            for part in np.array_split(alike, -(-len(alike) // max(1, _BATCH_CELLS // cells))):
                 yield self._batch(owners[part], begins[part], sizes[part], rows[part])
 
     def _batch(
