@@ -34,28 +34,28 @@ demo: setup ## Rebuild the synthetic run that ships in the package
 	$(BIN)/python experiments/make_demo.py
 
 results: setup ## Train what is missing under runs/results, and rebuild the tables of docs/results.md
-	$(BIN)/python experiments/results.py --data $(DATA) --runs runs/results
+	$(BIN)/python experiments/studies/results.py --data $(DATA) --runs runs/results
 
 bench: setup ## Time every interface at 5k, 50k and 232k items
-	$(BIN)/python experiments/bench.py
+	$(BIN)/python experiments/benchmarks/bench.py
 
 bench-scale: setup ## Time `prepare` at Tianchi's size and `hgru run` at 30Music's
-	$(BIN)/python experiments/bench_prepare.py
-	$(BIN)/python experiments/bench_scale.py
+	$(BIN)/python experiments/benchmarks/bench_prepare.py
+	$(BIN)/python experiments/benchmarks/bench_scale.py
 
 test-gpu: setup ## Run the GPU tests and the benchmark on a GPU
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "No GPU was found."'
 	$(BIN)/pytest -q tests/test_devices.py
-	$(BIN)/python experiments/bench.py --device cuda
+	$(BIN)/python experiments/benchmarks/bench.py --device cuda
 
 # A venv of its own, since these libraries' pins conflict with constraints.txt.
-.venv-libraries/.installed: pyproject.toml experiments/libraries/requirements.txt
+.venv-libraries/.installed: pyproject.toml experiments/examples/requirements.txt
 	$(PYTHON) -m venv .venv-libraries
 	.venv-libraries/bin/pip install --quiet --no-compile --editable . \
-		--requirement experiments/libraries/requirements.txt
+		--requirement experiments/examples/requirements.txt
 	touch $@
 
 test-libraries: .venv-libraries/.installed ## Run five other RL libraries on the demo run
-	set -e; for example in experiments/libraries/*.py; do \
+	set -e; for example in experiments/examples/*.py; do \
 		echo $$example; HGRU_GYM_RUN= OMP_NUM_THREADS=1 .venv-libraries/bin/python $$example; \
 	done

@@ -10,11 +10,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from hgru_gym._support.files import write_json
 from hgru_gym.agent.settings import SPEED_ONLY
 from hgru_gym.data.log import Log
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError, require
-from hgru_gym.files import write_json
 from hgru_gym.runs import FORMAT, Run, log_digest, read_manifest
 
 _LOCK = ".lock"

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from hgru_gym._support.files import write_json
 from hgru_gym.agent.stored import served_model
-from hgru_gym.evaluation.report import write_report
 from hgru_gym.evaluation.results import results_of, write_ranks
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.files import write_json
+from hgru_gym.report import write_report
 from hgru_gym.runs import Run
 from lightning_modules.scoring import stored_ranks
 

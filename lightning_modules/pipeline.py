@@ -7,23 +7,23 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from hgru_gym._support.files import write_json
+from hgru_gym._support.graphs import require_one_gpu
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
-from hgru_gym.files import write_json
-from hgru_gym.graphs import require_one_gpu
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.runs import Run
-from lightning_modules.agent_module import DDPGModule
 from lightning_modules.baseline_search import CHEAP, TUNED
 from lightning_modules.folders import Prepared, claimed, require_free, require_same
-from lightning_modules.model_module import HGRU4RECModule
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import RunSettings
 from lightning_modules.scoring import OPTIONAL_METHODS, Scorer
-from lightning_modules.stage import StageModule
-from lightning_modules.tracking import Tracker
-from lightning_modules.training import Fitter
+from lightning_modules.stages.agent_module import DDPGModule
+from lightning_modules.stages.fitter import Fitter
+from lightning_modules.stages.model_module import HGRU4RECModule
+from lightning_modules.stages.stage import StageModule
+from lightning_modules.tracking.tracker import Tracker
 
 
 def run_pipeline(

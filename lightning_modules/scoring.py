@@ -11,9 +11,9 @@ from torch import Tensor
 from hgru_gym.agent.controls import CONTROL_NAMES, CONTROLS
 from hgru_gym.agent.stored import StoredAgent, served_model
 from hgru_gym.baselines.blend import TERMS, blend_ranks, fit_blend
-from hgru_gym.envs.core import Core
-from hgru_gym.envs.episodes import Pool, cores
-from hgru_gym.envs.rollout import actor_policy, rollout
+from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.episodes import Pool, cores
+from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.results import base_of
 from hgru_gym.model.frozen import Replay

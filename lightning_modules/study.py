@@ -7,21 +7,21 @@ from typing import Any, get_args
 
 import numpy as np
 
+from hgru_gym._support.files import write_json
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
-from hgru_gym.evaluation.report import write_report
 from hgru_gym.evaluation.results import results_of
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.statistics import summarise
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.files import write_json
+from hgru_gym.report import write_report
 from hgru_gym.runs import Run
 from lightning_modules.folders import locked, require_free
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings, thesis_agent
 from lightning_modules.scoring import stored_ranks
-from lightning_modules.tracking import Tracker
-from lightning_modules.training import Fitter
+from lightning_modules.stages.fitter import Fitter
+from lightning_modules.tracking.tracker import Tracker
 
 
 def thesis_agents(base: AgentSettings, ablations: bool) -> dict[str, AgentSettings]:

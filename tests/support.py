@@ -10,11 +10,11 @@ from hgru_gym.data.demo import demo_log
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.model.frozen import FrozenModel, Replay
-from hgru_gym.model.network import HGRU4REC
+from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
 from lightning_modules.presets import RunSettings
-from lightning_modules.training import Fitter
+from lightning_modules.stages.fitter import Fitter
 
 NO_DROPOUT = {f"{part}_dropout": 0 for part in ("session", "user", "init", "embedding")}
 QUIET = Fitter("cpu", progress=False)

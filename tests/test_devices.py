@@ -10,26 +10,26 @@ import pytest
 import torch
 from lightning import Trainer
 
+from hgru_gym._support.files import write_json
 from hgru_gym.agent.ddpg import Networks
 from hgru_gym.agent.learner import Learner, make_optimizers
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.episodes import Episodes, Pool
 from hgru_gym.envs.observations import action_size
+from hgru_gym.envs.replay.episodes import Episodes, Pool
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import InputError
-from hgru_gym.files import write_json
-from hgru_gym.model.batches import Batches
 from hgru_gym.model.frozen import FrozenModel, Replay
-from hgru_gym.model.optimizer import RowAdagrad
-from hgru_gym.model.training import Backward
+from hgru_gym.model.hgru4rec.batches import Batches
+from hgru_gym.model.hgru4rec.optimizer import RowAdagrad
+from hgru_gym.model.hgru4rec.training import Backward
 from hgru_gym.recommender import Recommender
-from lightning_modules.agent_module import DDPGModule
-from lightning_modules.datamodule import RunDataModule
-from lightning_modules.model_module import HGRU4RECModule
 from lightning_modules.pipeline import run_pipeline
-from lightning_modules.stage import CHOICE_METRIC
-from lightning_modules.training import TRAINER_DEFAULTS, Fitter
+from lightning_modules.stages.agent_module import DDPGModule
+from lightning_modules.stages.datamodule import RunDataModule
+from lightning_modules.stages.fitter import TRAINER_DEFAULTS, Fitter
+from lightning_modules.stages.model_module import HGRU4RECModule
+from lightning_modules.stages.stage import CHOICE_METRIC
 from tests.support import NO_DROPOUT, QUIET, TINY, random_replay, tiny_log
 
 STRATEGIES = ["noise", "gate", "memory"]

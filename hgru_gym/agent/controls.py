@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hgru_gym._support.seeding import seeded_init
 from hgru_gym.agent.networks import Actor, ConstantActor, make_actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.core import Core
 from hgru_gym.envs.observations import action_size
+from hgru_gym.envs.replay.core import Core
 from hgru_gym.model.fitting import minimise
-from hgru_gym.seeding import seeded_init
 
 _STEPS, _BATCH = 700, 256
 

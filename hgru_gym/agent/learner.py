@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hgru_gym._support.graphs import Graphed, require_one_gpu
+from hgru_gym._support.seeding import derive_seed
 from hgru_gym.agent.ddpg import Networks, descender, update_actor, update_critic
 from hgru_gym.agent.exploration import next_noise
 from hgru_gym.agent.replay import ReplayBuffer, Transitions
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.core import Core, Cursor, Outcome
-from hgru_gym.envs.episodes import Episodes, Pool, cores
-from hgru_gym.envs.rollout import play
+from hgru_gym.envs.replay.core import Core, Cursor, Outcome
+from hgru_gym.envs.replay.episodes import Episodes, Pool, cores
+from hgru_gym.envs.replay.rollout import play
 from hgru_gym.errors import require
-from hgru_gym.graphs import Graphed, require_one_gpu
-from hgru_gym.seeding import derive_seed
 
 
 def make_optimizers(networks: Networks, settings: AgentSettings) -> list[torch.optim.Optimizer]:

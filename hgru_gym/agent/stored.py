@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hgru_gym._support.seeding import seeded_init
 from hgru_gym.agent.networks import Actor, make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require
 from hgru_gym.runs import Run
-from hgru_gym.seeding import seeded_init
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hgru_gym.compiled import compiled
+from hgru_gym._support.compiled import compiled
 
 
 class Index(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hgru_gym.compiled import compiled
+from hgru_gym._support.compiled import compiled
 
 
 @compiled()

@@ -6,16 +6,16 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import take
-from hgru_gym.data.events import read_events
 from hgru_gym.data.filters import apply_filters
 from hgru_gym.data.limits import check_items
 from hgru_gym.data.log import Log, Split, offsets
+from hgru_gym.data.reading.events import read_events
+from hgru_gym.data.reading.source import Source
+from hgru_gym.data.reading.times import SECOND
 from hgru_gym.data.report import Report
 from hgru_gym.data.sessions import Sessions, cut_sessions
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.data.source import Source
 from hgru_gym.data.splits import split_sessions
-from hgru_gym.data.times import SECOND
 
 ORDER_SAMPLE = 1000  # how many sessions are checked for being sorted by item id
 

@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import by_blocks, take, tally
-from hgru_gym.data.events import Events
 from hgru_gym.data.log import offsets, ranges
+from hgru_gym.data.reading.events import Events
+from hgru_gym.data.reading.times import DAY, SECOND, resolution
 from hgru_gym.data.report import Report, count_distinct
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.data.times import DAY, SECOND, resolution
 
 
 @dataclass(frozen=True, eq=False)

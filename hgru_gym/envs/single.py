@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from hgru_gym.envs.options import EnvOptions
-from hgru_gym.envs.rows import Info, Rows, checked_actions
+from hgru_gym.envs.faces.options import EnvOptions
+from hgru_gym.envs.faces.rows import Info, Rows, checked_actions
 from hgru_gym.errors import require
 
 METADATA = {"render_modes": ["ansi"], "render_fps": 4}

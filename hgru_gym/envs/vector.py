@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from hgru_gym.envs.options import EnvOptions
-from hgru_gym.envs.rows import Info, Rows, checked_actions
+from hgru_gym.envs.faces.options import EnvOptions
+from hgru_gym.envs.faces.rows import Info, Rows, checked_actions
 from hgru_gym.envs.single import METADATA
 from hgru_gym.errors import require, require_choice
 

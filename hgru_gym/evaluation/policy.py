@@ -7,12 +7,12 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from hgru_gym.envs.core import Core, Cursor
-from hgru_gym.envs.episodes import cores
+from hgru_gym.envs.faces.options import EnvOptions
+from hgru_gym.envs.faces.rows import checked_actions, observe
 from hgru_gym.envs.observations import action_size
-from hgru_gym.envs.options import EnvOptions
-from hgru_gym.envs.rollout import rollout
-from hgru_gym.envs.rows import checked_actions, observe
+from hgru_gym.envs.replay.core import Core, Cursor
+from hgru_gym.envs.replay.episodes import cores
+from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.evaluation.statistics import compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hgru_gym._support.files import write_bytes
 from hgru_gym.data.log import Log
 from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.files import write_bytes
 from hgru_gym.ranking import CUTOFF
 
 

@@ -1,1 +1,1 @@
-"""HGRU4REC, its losses, its batches and its row-sparse optimiser."""
+"""Sequence models, and their states over a log."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log, chunks, offsets
-from hgru_gym.model.network import HGRU4REC
-from hgru_gym.model.packing import Packing
+from hgru_gym.model.hgru4rec.network import HGRU4REC
+from hgru_gym.model.hgru4rec.packing import Packing
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.ranking import Catalogue

@@ -12,6 +12,6 @@ def main(command: str, arguments: Sequence[str]) -> None:
     options = parser.parse_args(list(arguments))
     require_extra("wandb_workspaces", "dashboard")
 
-    from lightning_modules.dashboard import publish
+    from lightning_modules.tracking.dashboard import publish
 
     print(publish(options.entity, options.project))

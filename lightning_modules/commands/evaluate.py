@@ -17,7 +17,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     run = Run(options.run)
     run.require("models/environment")
 
-    from hgru_gym.devices import resolve_device
+    from hgru_gym._support.devices import resolve_device
     from hgru_gym.evaluation.results import results_table
     from lightning_modules.baseline_search import CHEAP
     from lightning_modules.outputs import write_outputs

@@ -9,15 +9,15 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
-from hgru_gym.devices import resolve_device
+from hgru_gym._support.devices import resolve_device
 from hgru_gym.errors import InputError
-from lightning_modules.agent_module import DDPGModule  # noqa: F401  (found by name in --model)
-from lightning_modules.callbacks import SafeCheckpointIO
-from lightning_modules.datamodule import RunDataModule
 from lightning_modules.folders import locked
-from lightning_modules.model_module import HGRU4RECModule  # noqa: F401
-from lightning_modules.stage import StageModule
-from lightning_modules.training import TRAINER_DEFAULTS, quiet_lightning
+from lightning_modules.stages.agent_module import DDPGModule  # noqa: F401  (found by name in --model)
+from lightning_modules.stages.callbacks import SafeCheckpointIO
+from lightning_modules.stages.datamodule import RunDataModule
+from lightning_modules.stages.fitter import TRAINER_DEFAULTS, quiet_lightning
+from lightning_modules.stages.model_module import HGRU4RECModule  # noqa: F401
+from lightning_modules.stages.stage import StageModule
 
 
 class _HoldRun(Callback):

@@ -71,7 +71,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     )
     queries = _read_batch(options.batch) if options.batch else [single]
 
-    from hgru_gym.envs.render import printable
+    from hgru_gym.envs.faces.render import printable
     from hgru_gym.recommender import Query, Recommender
 
     recommender = Recommender.load(options.run, options.device)

@@ -28,11 +28,11 @@ def add_pipeline_flags(parser: ArgumentParser) -> None:
 def pipeline_arguments(options: Namespace) -> dict[str, Any]:
     """What those flags say, for `run_pipeline` and `run_study`."""
     from lightning_modules.scoring import OPTIONAL_METHODS
-    from lightning_modules.training import Fitter
+    from lightning_modules.stages.fitter import Fitter
 
     tracker = None
     if options.wandb:
-        from lightning_modules.tracking_wandb import WandbTracker
+        from lightning_modules.tracking.wandb_tracker import WandbTracker
 
         tracker = WandbTracker(options.out, options.quiet)
     return {

@@ -10,7 +10,7 @@ from hgru_gym.agent.learner import Learner, make_optimizers
 from hgru_gym.agent.networks import MemoryActor, make_actor
 from hgru_gym.agent.replay import ReplayBuffer, Transitions
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.episodes import Pool
+from hgru_gym.envs.replay.episodes import Pool
 from hgru_gym.envs.settings import default_settings
 from tests.support import random_replay
 

@@ -14,7 +14,7 @@ from hgru_gym.data.prepare import prepare
 from hgru_gym.data.sessions import stable_order
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
-from tests.data.reading import notices, refusal, sessions_of, unfiltered
+from tests.data.shorthands import notices, refusal, sessions_of, unfiltered
 
 START = 1_700_000_000
 

@@ -7,7 +7,7 @@ import pytest
 
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.settings import DataSettings
-from tests.data.reading import unfiltered
+from tests.data.shorthands import unfiltered
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym.envs import episodes
-from hgru_gym.envs.core import Core
-from hgru_gym.envs.episodes import Episodes, Pool, cores
 from hgru_gym.envs.memory import READS
 from hgru_gym.envs.observations import action_size
-from hgru_gym.envs.rollout import rollout
+from hgru_gym.envs.replay import episodes
+from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.episodes import Episodes, Pool, cores
+from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.model.frozen import Replay

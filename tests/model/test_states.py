@@ -3,11 +3,12 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from hgru_gym.model import frozen, packed_gru
-from hgru_gym.model.batches import Batches
+from hgru_gym.model import frozen
 from hgru_gym.model.frozen import Replay
-from hgru_gym.model.packed_gru import run_gru
-from hgru_gym.model.training import forward_lanes
+from hgru_gym.model.hgru4rec import packed_gru
+from hgru_gym.model.hgru4rec.batches import Batches
+from hgru_gym.model.hgru4rec.packed_gru import run_gru
+from hgru_gym.model.hgru4rec.training import forward_lanes
 from tests import references
 from tests.support import NO_DROPOUT, log_of, random_model, random_users
 

@@ -1,0 +1,95 @@
+"""From a log's rows to its usable events."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hgru_gym.data.reading.formats import FORMATS
+from hgru_gym.data.reading.ids import MISSING, Ids, unpack
+from hgru_gym.data.reading.source import ID_ROLES, Source, load_table
+from hgru_gym.data.reading.tables import EMPTY_LOG
+from hgru_gym.data.reading.times import parse_times
+from hgru_gym.data.report import Report, count_distinct
+from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    """Events in file order. Codes index the ids, which are sorted as strings."""
+
+    users: np.ndarray  # [events] int32
+    items: np.ndarray  # [events] int32
+    times: np.ndarray  # [events] int64, epoch microseconds
+    sessions: np.ndarray | None  # [events] int32, if the log names its sessions
+    user_ids: pl.Series
+    item_ids: pl.Series
+
+
+def read_events(source: Source, settings: DataSettings, report: Report) -> Events:
+    """The rows that have a user, an item and a time, and are of a wanted kind."""
+    table = load_table(source, settings, report)
+    ids = _take_ids(table, settings, report)
+    user_ids, item_ids = ids["user"].names, ids["item"].names
+    if "session" in ids and ids["session"].names.is_empty():
+        del ids["session"]
+    table = table.with_columns(**{role: pl.Series(column.codes) for role, column in ids.items()})
+
+    def drop(rows: pl.Series, what: str, way_out: str) -> None:
+        nonlocal table
+        if dropped := rows.sum():
+            if dropped == len(table):
+                raise InputError(f"The log holds only {what}: {way_out}.")
+            report.notice(f"Dropped {what}: {dropped:,} of {report.steps[0]['events']:,} rows.")
+            table = table.filter(~rows.fill_null(False))
+            users = count_distinct(table["user"].to_numpy(), len(user_ids))
+            items = count_distinct(table["item"].to_numpy(), len(item_ids))
+            report.step(f"drop {what}", users, items, None, len(table))
+
+    is_blank = (table["user"] == MISSING) & (table["item"] == MISSING) & table["time"].is_null()
+    table = table.filter(~is_blank)
+    if table.is_empty():
+        raise InputError(EMPTY_LOG)
+    report.step("rows read", len(user_ids), len(item_ids), None, len(table))
+    for role in ("user", "item", "session"):
+        if role in ids:
+            drop(table[role] == MISSING, f"rows with no {role}", f"check --data.{role}_column")
+    if "unwanted" in table:
+        drop(table["unwanted"], FORMATS[settings.format].dropped, "check --format")
+    if settings.event_types:
+        wanted = _event_codes(ids.get("event"), settings)
+        drop(~table["event"].is_in(wanted), "other event types", "change --data.event_types")
+    dates = table.get_column("date", default=None)
+    table = table.with_columns(time=parse_times(table["time"], dates, settings, report))
+    drop(table["time"].is_null(), "rows with no time", "check --data.time_column")
+
+    users, items, times = (table[role].to_numpy() for role in ("user", "item", "time"))
+    sessions = table["session"].to_numpy() if "session" in ids else None
+    return Events(users, items, times, sessions, user_ids, item_ids)
+
+
+def _take_ids(table: pl.DataFrame, settings: DataSettings, report: Report) -> dict[str, Ids]:
+    """Remove the packed id columns, and unpack them side by side."""
+    # A report for each keeps the notices in one order.
+    reports = {role: Report() for role in ID_ROLES if role in table}
+    with ThreadPoolExecutor(pl.thread_pool_size()) as threads:
+        jobs = {
+            role: threads.submit(unpack, table.drop_in_place(role), settings.missing_values, own)
+            for role, own in reports.items()
+        }
+    report.notices += [notice for own in reports.values() for notice in own.notices]
+    return {role: job.result() for role, job in jobs.items()}
+
+
+def _event_codes(types: Ids | None, settings: DataSettings) -> list[int]:
+    if types is None:
+        raise InputError(f"--format {settings.format} has no event types: drop --data.event_types.")
+    names = types.names.to_list()
+    for wanted in settings.event_types:
+        if str(wanted) not in names:
+            raise InputError(
+                f"No event has the type {wanted!r}: choose --data.event_types from {names[:20]}."
+            )
+    return [names.index(str(wanted)) for wanted in settings.event_types]

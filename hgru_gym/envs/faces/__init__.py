@@ -1,0 +1,1 @@
+"""What the single and the vector env share."""

@@ -1,0 +1,42 @@
+"""A decision in words, with the log's own ids."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from hgru_gym.envs.replay.core import Core, Cursor
+
+_SHOWN_EVENTS, _SHOWN_ITEMS = 10, 5
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that an id cannot steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def describe(core: Core, cursor: Cursor, action: Tensor | None) -> str:
+    """The session, the top items with and without `action`, and the target, for one row."""
+    log, catalogue = core.log, core.model.catalogue
+    session, seen = core.sessions[int(cursor.slot)], int(cursor.seen)
+    items = log.session_items(session)
+
+    def names(items: Iterable[int]) -> str:
+        return ", ".join(printable(log.item_ids[item]) for item in items)
+
+    user = printable(log.user_ids[log.session_users[session]])
+    lines = [
+        f"user {user}, session {log.session_numbers[session] + 1}, event {seen} of {len(items)}",
+        f"  so far:  {'..., ' * (seen > _SHOWN_EVENTS)}{names(items[:seen][-_SHOWN_EVENTS:])}",
+    ]
+    if seen == len(items):
+        return "\n".join([*lines, "  the session has ended\n"])
+    lines.append(f"  target:  {names([items[seen]])}")
+    states = {"neutral:": core.at(cursor.slot, cursor.seen).state}
+    if action is not None:
+        states["agent:"] = core.perturb(cursor, action)
+    for label, state in states.items():
+        top = catalogue.scores(state)[0].topk(min(_SHOWN_ITEMS, log.n_items)).indices.tolist()
+        rank = int(catalogue.rank(state, core.next_items(cursor), core.cutoff))
+        place = rank if rank <= core.cutoff else f"beyond {core.cutoff}"
+        lines.append(f"  {label:<9}{names(top)} (target's rank: {place})")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""The dynamics of log replay."""

@@ -1,0 +1,132 @@
+"""Rows that play one session after another."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym.data.log import chunks
+from hgru_gym.envs.memory import READS
+from hgru_gym.envs.replay.core import Core, Cursor, Outcome
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.model.frozen import Replay
+
+CORE_BYTES = 1 << 30
+_MOST_STEPS_AHEAD = 2000  # a single env should not wait for a full core
+
+
+def core_events(settings: EnvSettings, hidden_size: int) -> int:
+    """How many events a core may hold."""
+    vectors = len(READS) + 2 if settings.strategy == "memory" else 2
+    return CORE_BYTES // (4 * hidden_size * vectors)
+
+
+def cores(replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> Iterator[Core]:
+    """`sessions` in order, as cores that are small enough to hold two at a time."""
+    budget = core_events(settings, replay.model.hidden_size) // 2
+    for part in chunks(replay.log.session_lengths[sessions], budget):
+        yield Core(replay, sessions[part], settings)
+
+
+class Pool:
+    """Sessions that hold a decision, and one core for them if they fit in one."""
+
+    def __init__(self, replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> None:
+        self.replay, self.sessions, self.settings = replay, sessions, settings
+        self.decisions = replay.model.tensor(settings.decisions(replay.log, sessions))
+        self.budget = core_events(settings, replay.model.hidden_size)
+        fits = replay.log.session_lengths[sessions].sum() <= self.budget or len(sessions) == 1
+        self.core = Core(replay, sessions, settings) if fits else None
+
+    @classmethod
+    def of(cls, replay: Replay, split: str, settings: EnvSettings) -> "Pool":
+        return cls(replay, settings.playable(replay.log, split), settings)
+
+    @classmethod
+    def sample(cls, replay: Replay, split: str, settings: EnvSettings) -> "Pool":
+        """The whole split or, if it is too large, as much as fits, spread evenly over it."""
+        log, budget = replay.log, core_events(settings, replay.model.hidden_size)
+        sessions = log.thin(settings.playable(log, split), budget)
+        return cls(replay, sessions[next(chunks(log.session_lengths[sessions], budget))], settings)
+
+    def draw(self, seeds: Tensor, episodes: Tensor) -> Tensor:
+        """The index in `sessions` that each (row seed, episode number) stands for."""
+        return _scramble(_scramble(seeds) + episodes) % len(self.sessions)
+
+
+class Episodes:
+    """A batch of rows over a pool. A row's sessions depend on its seed alone.
+
+    If the pool is too large for one core, the rows keep a core of their own for the sessions
+    that they will draw next, and replace it when it runs out.
+    """
+
+    def __init__(self, pool: Pool, rows: int) -> None:
+        self.pool = pool
+        model = pool.replay.model
+        self.seeds = torch.zeros(rows, dtype=torch.long, device=model.device)
+        self.numbers = torch.full_like(self.seeds, -1)
+        self._window = self.seeds[:0]
+        state = model.network.items.new_zeros(rows, model.hidden_size)
+        self.cursor = Cursor(self.seeds.clone(), torch.ones_like(self.seeds), state)
+        if pool.core is not None:
+            self.core = pool.core
+
+    def seed(self, seeds: Tensor, rows: Tensor) -> None:
+        self.seeds = torch.where(rows, seeds, self.seeds)
+        self.numbers = self.numbers.masked_fill(rows, -1)
+
+    def reset(self, rows: Tensor) -> None:
+        """Start the next episode in the rows of a mask."""
+        self.numbers = self.numbers + rows
+        slot = self._slots()
+        self.cursor = self.core.begin(slot).where(rows, self.cursor._replace(slot=slot))
+
+    def step(self, actions: Tensor) -> Outcome:
+        outcome = self.core.advance(self.cursor, actions)
+        self.cursor = outcome.cursor
+        return outcome
+
+    def state_dict(self) -> dict[str, Tensor]:
+        _, seen, state = self.cursor
+        own = {"seeds": self.seeds, "numbers": self.numbers, "window": self._window}
+        return {**own, "seen": seen, "state": state}
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        saved = {key: value.to(self.seeds.device) for key, value in saved.items()}
+        self.seeds, self.numbers = saved["seeds"], saved["numbers"]
+        if self.pool.core is None and len(saved["window"]):
+            self._hold(saved["window"])
+        self.cursor = Cursor(self._slots(), saved["seen"], saved["state"])
+
+    def _slots(self) -> Tensor:
+        pool = self.pool
+        drawn = pool.draw(self.seeds, self.numbers)
+        if pool.core is not None:
+            return drawn
+        if not torch.isin(drawn, self._window).all():
+            # Each row gets sessions for the same number of steps, so all run out together.
+            events = pool.budget // (2 * len(drawn))
+            steps = int(np.clip(events // pool.settings.interval, 1, _MOST_STEPS_AHEAD))
+            numbers = self.numbers[:, None] + torch.arange(steps + 1, device=drawn.device)
+            upcoming = pool.draw(self.seeds[:, None], numbers)
+            decisions = pool.decisions[upcoming]
+            decisions[:, 0] = 0
+            self._hold(upcoming[decisions.cumsum(1) - decisions < steps].unique())
+        return torch.searchsorted(self._window, drawn)
+
+    def _hold(self, window: Tensor) -> None:
+        pool, self._window = self.pool, window
+        vars(self).pop("core", None)  # frees the old tables before the new ones are built
+        self.core = Core(pool.replay, pool.sessions[window.numpy(force=True)], pool.settings)
+
+
+def _scramble(values: Tensor) -> Tensor:
+    """SplitMix64's mixing function, in wrapping int64 arithmetic."""
+
+    def fold(values: Tensor, bits: int) -> Tensor:
+        return values ^ ((values >> bits) & ((1 << 64 - bits) - 1))
+
+    values = fold(values + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    return fold(fold(values, 27) * (0x94D049BB133111EB - 2**64), 31)

@@ -1,0 +1,1 @@
+"""HGRU4REC, its losses and its batches."""

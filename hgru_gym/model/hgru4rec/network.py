@@ -1,0 +1,75 @@
+"""HGRU4REC (Quadrana et al., 2017): a session GRU under a user GRU."""
+
+import torch
+from torch import Tensor, nn
+
+from hgru_gym._support.seeding import seeded_init
+from hgru_gym.model.hgru4rec.packed_gru import run_gru
+from hgru_gym.model.settings import ModelSettings
+
+
+class HGRU4REC(nn.Module):
+    """With session state s, user state u and item x:
+
+        each event:      s <- GRU_s(embed(x), s)        score_j = s . out_j + b_j
+        session ends:    u <- GRU_u(s, u)
+        session starts:  s <- tanh(W u + b)             (zero for a user's first session)
+
+    Dropout belongs to the training step, so no train or eval mode changes what this computes.
+    """
+
+    def __init__(self, n_items: int, settings: ModelSettings, seed: int = 0) -> None:
+        super().__init__()
+        self.settings = settings
+        self.hidden_size = size = settings.hidden_size
+        self.feeds_user = settings.hierarchical and settings.propagation == "all"
+        with seeded_init(seed):
+            # A row is an item's output embedding, its bias and, unless tied, its input embedding.
+            width = size + 1 if settings.tied_embeddings else 2 * size + 1
+            self.items = nn.Parameter(torch.randn(n_items, width) * 0.1)
+            self.items.data[:, size] = 0
+            self.session_gru = nn.GRU(2 * size if self.feeds_user else size, size)
+            if settings.hierarchical:
+                self.user_gru = nn.GRUCell(size, size)
+                self.session_init = nn.Linear(size, size)
+
+    @property
+    def output_embeddings(self) -> Tensor:
+        return self.items[:, : self.hidden_size]
+
+    @property
+    def output_bias(self) -> Tensor:
+        return self.items[:, self.hidden_size]
+
+    def input_embeddings(self, rows: Tensor) -> Tensor:
+        """The input part of some `rows` of `items`."""
+        size = self.hidden_size
+        return rows[:, :size] if self.settings.tied_embeddings else rows[:, size + 1 :]
+
+    def embed(self, items: Tensor) -> Tensor:
+        return self.input_embeddings(self.items.index_select(0, items))
+
+    def end_session(self, state: Tensor, user: Tensor) -> Tensor:
+        """The user state after a session that ends in `state`."""
+        return self.user_gru(state, user) if self.settings.hierarchical else user
+
+    def start_session(self, user: Tensor) -> Tensor:
+        """The first state of a session that is not the user's first."""
+        if self.settings.hierarchical:
+            return torch.tanh(self.session_init(user))
+        return torch.zeros_like(user)
+
+    def run(
+        self, embedded: Tensor, batch_sizes: Tensor, slots: Tensor, state: Tensor, user: Tensor
+    ) -> Tensor:
+        """Run packed sessions: the state [events, H] after each event."""
+        if self.feeds_user:
+            embedded = torch.cat([embedded, user.index_select(0, slots)], dim=1)
+        return run_gru(self.session_gru, embedded, batch_sizes, state)
+
+    def step(self, items: Tensor, state: Tensor, user: Tensor) -> Tensor:
+        """The states [rows, H] after one more event in each row."""
+        embedded = self.embed(items)
+        if self.feeds_user:
+            embedded = torch.cat([embedded, user], dim=1)
+        return torch.gru_cell(embedded, state, *self.session_gru.parameters())

@@ -1,0 +1,94 @@
+"""One training step of HGRU4REC."""
+
+import torch
+from torch import Tensor
+
+from hgru_gym._support.graphs import Graphed
+from hgru_gym.model.hgru4rec.batches import Batch
+from hgru_gym.model.hgru4rec.losses import sampled_loss
+from hgru_gym.model.hgru4rec.network import HGRU4REC
+
+
+def forward_lanes(
+    model: HGRU4REC, rows: Tensor, batch: Batch, lanes: Tensor, generator: torch.Generator
+) -> Tensor:
+    """The states [targets, H] to score. Moves `lanes` [lanes, 2, H], session and user states, on.
+
+    A session's end reaches the user GRU in the step that opens the next session, so that the
+    next session's loss trains it.
+    """
+    settings = model.settings
+
+    def dropout(values: Tensor, rate: float) -> Tensor:
+        if not rate:
+            return values
+        draws = torch.rand(values.shape, generator=generator, device=values.device)
+        return values * draws.ge_(rate).div_(1 - rate)
+
+    state, user = (lanes[batch.lanes] * batch.resumes[:, None]).unbind(1)
+    user = torch.where(batch.opens, model.end_session(state, user), user)
+    noisy_user = dropout(user, settings.user_dropout)
+    first = dropout(model.start_session(noisy_user), settings.init_dropout)
+    embedded = model.input_embeddings(rows.index_select(0, batch.inputs))
+    states = model.run(
+        dropout(embedded, settings.embedding_dropout),
+        batch.batch_sizes,
+        batch.slots,
+        torch.where(batch.opens, first, state),
+        noisy_user,
+    )
+    lanes[batch.lanes] = torch.stack([states.detach()[batch.lasts], user.detach()], dim=1).to(lanes)
+    return dropout(states.index_select(0, batch.scored), settings.session_dropout)
+
+
+class Backward:
+    """Sets the gradients of one step, sparse for the items, and returns its summed loss.
+
+    With `graphs`, padded batches replay a CUDA graph, which saves launching each small kernel.
+    """
+
+    def __init__(
+        self, model: HGRU4REC, lanes: Tensor, generator: torch.Generator, graphs: bool = False
+    ) -> None:
+        self._model, self._lanes, self._generator = model, lanes, generator
+        self._dense = [weight for weight in model.parameters() if weight is not model.items]
+        self._padded = Graphed(self._gradients, generator) if graphs else self._gradients
+
+    def __call__(self, batch: Batch) -> Tensor:
+        gradients = self._gradients if batch.real_targets is None else self._padded
+        loss, row_grad, *grads = gradients(batch)
+        self._set(batch.rows[: batch.real_rows], row_grad[: batch.real_rows], grads)
+        return loss
+
+    def zero(self) -> None:
+        """Set the gradients of a step with no batch."""
+        nothing = self._model.items.detach()[:0]
+        self._set(nothing[:, 0].long(), nothing, list(map(torch.zeros_like, self._dense)))
+
+    def _set(self, rows: Tensor, row_grad: Tensor, grads: list[Tensor]) -> None:
+        items = self._model.items
+        items.grad = sparse_rows(rows, row_grad, items.shape, distinct=True)
+        for weight, grad in zip(self._dense, grads, strict=True):
+            weight.grad = grad
+
+    def _gradients(self, batch: Batch) -> tuple[Tensor, ...]:
+        model = self._model
+        rows = model.items.detach().index_select(0, batch.rows).requires_grad_()
+        states = forward_lanes(model, rows, batch, self._lanes, self._generator)
+        loss = sampled_loss(
+            model.settings,
+            states,
+            rows if model.settings.tied_embeddings else rows[:, : model.hidden_size + 1],
+            batch.targets,
+            batch.negative_counts,
+            batch.negative_expected,
+            batch.real_targets,
+        )
+        with torch.autocast(loss.device.type, enabled=False):
+            return loss.detach(), *torch.autograd.grad(loss, [rows, *self._dense])
+
+
+def sparse_rows(rows: Tensor, values: Tensor, shape: torch.Size, distinct: bool) -> Tensor:
+    return torch.sparse_coo_tensor(
+        rows[None], values, shape, is_coalesced=distinct, check_invariants=False, device=rows.device
+    ).coalesce()

@@ -1,0 +1,109 @@
+"""The one rank rule: 1 + the number of other items that score at least as high as the target.
+
+Ranks stop at `cutoff + 1`, which stands for "beyond the cut-off".
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+    from hgru_gym.ranking.screening import Screens
+
+CUTOFF = 20
+_SCREENED_ROWS = 8192
+_WIDE_SCORES = 1 << 27
+_GAINS: dict[str, Callable[[Tensor], Tensor]] = {
+    "hit": torch.ones_like,
+    "recall": torch.ones_like,
+    "mrr": torch.reciprocal,
+    "ndcg": lambda ranks: 1 / torch.log2(1 + ranks),
+}
+_NOT_FINITE = "A score is NaN or infinite, so it has no rank."
+
+
+def _require_finite(values: Tensor) -> None:
+    # One sum finds any NaN or infinity, several times faster than isfinite.
+    finite = (values.sum(-1) * 0).sum() == 0
+    if not finite.is_cpu:
+        torch._assert_async(finite, _NOT_FINITE)
+    elif not finite and not values.isfinite().all():
+        raise FloatingPointError(_NOT_FINITE)
+
+
+def gains(kind: str, ranks: Tensor, cutoff: int) -> Tensor:
+    """What each rank is worth as `hit` or `recall`, `mrr` or `ndcg`. Rank 0 is worth nothing."""
+    return _GAINS[kind](ranks.clamp(min=1).float()) * ((ranks > 0) & (ranks <= cutoff))
+
+
+def rank_scores(scores: "Tensor | csr_array", targets: Tensor, cutoff: int = CUTOFF) -> Tensor:
+    """Rank `targets` [rows] by ready-made `scores` [rows, items].
+
+    In a sparse matrix, which must hold no duplicate entries, absent items score zero.
+    """
+    if isinstance(scores, Tensor):
+        _require_finite(scores)
+        return (scores >= scores.gather(1, targets[:, None])).sum(1).clamp_(max=cutoff + 1)
+    if not np.isfinite(scores.data).all():
+        raise FloatingPointError(_NOT_FINITE)
+    listed = np.diff(scores.indptr)
+    own = np.zeros(len(listed), scores.dtype)
+    found = np.flatnonzero(scores.indices == np.repeat(targets.numpy().astype(np.int32), listed))
+    own[np.searchsorted(scores.indptr, found, "right") - 1] = scores.data[found]
+    at_least = np.flatnonzero(scores.data >= np.repeat(own, listed))
+    ranks = np.diff(np.searchsorted(at_least, scores.indptr))
+    ranks += (own <= 0) * (scores.shape[1] - listed)
+    return torch.from_numpy(ranks).clamp_(max=cutoff + 1)
+
+
+class Catalogue:
+    """Every item's output embedding [items, H] and bias [items], ready to score states."""
+
+    def __init__(self, embeddings: Tensor, bias: Tensor) -> None:
+        # With the bias as one more column, a score is a single dot product.
+        self._weights = torch.cat([embeddings.detach(), bias.detach()[:, None]], dim=1)
+        _require_finite(self._weights)
+
+    def scores(self, states: Tensor, items: slice | Tensor = slice(None)) -> Tensor:
+        """The raw scores [..., rows, items] of `states` [..., rows, H], for all the items, a
+        slice of them, or some [..., items] for each batch of rows."""
+        if isinstance(items, Tensor):
+            return _with_one(states) @ torch.embedding(self._weights, items).mT
+        return _with_one(states) @ self._weights[items].T
+
+    def rank(self, states: Tensor, targets: Tensor, cutoff: int = CUTOFF) -> Tensor:
+        """Rank `targets` [rows] from `states` [rows, H]."""
+        # Screening needs the host to look at each tile, which would stall an accelerator.
+        if states.is_cpu:
+            rank, rows = self._rank_by_screens, _SCREENED_ROWS
+        else:
+            rank, rows = self._rank_by_product, max(1, _WIDE_SCORES // len(self._weights))
+        blocks = zip(states.detach().split(rows), targets.split(rows), strict=True)
+        return torch.cat([rank(*block, cutoff) for block in blocks])
+
+    def _rank_by_product(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
+        return rank_scores(self.scores(states), targets, cutoff)
+
+    def _rank_by_screens(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
+        states = _with_one(states.to(self._weights.dtype))
+        with torch.autocast("cpu", enabled=False):
+            thresholds = self._screens.thresholds(states, targets)
+            _require_finite(thresholds)
+            return self._screens.rivals(states, targets, thresholds, cutoff) + 1
+
+    @cached_property
+    def _screens(self) -> "Screens":
+        # numba is slow to import, and recommending does not rank.
+        from hgru_gym.ranking.screening import Screens
+
+        return Screens(self._weights)
+
+
+def _with_one(states: Tensor) -> Tensor:
+    return torch.nn.functional.pad(states, (0, 1), value=1.0)

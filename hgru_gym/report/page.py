@@ -1,0 +1,82 @@
+"""Gathers the report's parts and fills in its templates."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from hgru_gym._support.files import write_bytes
+from hgru_gym.envs.faces.render import printable
+from hgru_gym.evaluation.results import base_of, verdict_text
+from hgru_gym.evaluation.statistics import HEADLINE, METRICS
+from hgru_gym.evaluation.targets import LATE_POSITION, Targets
+from hgru_gym.ranking import CUTOFF
+from hgru_gym.report.charts import learning_charts, position_charts
+from hgru_gym.report.comparisons import Comparisons
+from hgru_gym.report.dataset import dataset_statistics
+from hgru_gym.report.positions import gains_by_position
+from hgru_gym.report.walkthrough import DEEPEST_RANK, walkthroughs
+from hgru_gym.runs import Run
+
+
+def write_report(
+    path: Path,
+    runs: Sequence[Run],
+    results: Mapping[str, Any],
+    ranks: Mapping[str, np.ndarray],
+    targets: Targets,
+) -> None:
+    """`results` is the `results.json` of one run, or the `study.json` of several."""
+    run = runs[0]
+    ablated = {
+        name: run.facts(f"agents/{name}")["settings"]["ablate"] for name in results["agents"]
+    }
+    agents = [name for name, part in ablated.items() if name == "agent" or not part]
+    comparisons = Comparisons(results, ablations=ablated.keys() - agents)
+    gains = {
+        method: gains_by_position(ranks[method], ranks[base_of(method)], targets)
+        for method in comparisons.featured
+        if method != base_of(method)
+    }
+    page = _template().render(
+        results=results,
+        served=results["served"],
+        base=base_of(results["served"]),
+        seeds=results.get("seeds"),
+        verdict=verdict_text(results),
+        comparisons=comparisons,
+        data=run.read_json("data.json"),
+        dataset=dataset_statistics(run.log),
+        position_gains=gains,
+        position_charts=position_charts(gains),
+        learning_charts=learning_charts(runs, agents),
+        walkthroughs=walkthroughs(run, agents),
+    )
+    write_bytes(path, page.encode(errors="backslashreplace"))
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("hgru_gym.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(shown=_shown, printable=printable, base_of=base_of)
+    environment.globals.update(
+        DEEPEST_RANK=DEEPEST_RANK,
+        HEADLINE=HEADLINE,
+        METRICS=METRICS,
+        CUTOFF=CUTOFF,
+        LATE_POSITION=LATE_POSITION,
+    )
+    return environment.get_template("page.html.jinja")
+
+
+def _shown(value: float | None, spec: str = ".4f") -> str:
+    return "\N{EN DASH}" if value is None else format(value, spec).replace("-", "\N{MINUS SIGN}")

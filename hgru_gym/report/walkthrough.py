@@ -1,0 +1,130 @@
+"""What an agent does along one test session."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym.agent.stored import StoredAgent, served_model
+from hgru_gym.data.log import Log
+from hgru_gym.envs.memory import READS
+from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.rollout import Policy, actor_policy, play
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.model.frozen import Replay
+from hgru_gym.ranking import rank_scores
+from hgru_gym.runs import Run
+
+DEEPEST_RANK = 499
+_DECISIONS, _TOP_ITEMS = 10, 5
+
+
+@dataclass(frozen=True)
+class Ranking:
+    top: list[str]
+    target_rank: int  # DEEPEST_RANK + 1 stands for all that are worse
+
+
+@dataclass(frozen=True)
+class Decision:
+    seen: int
+    last: str
+    target: str
+    weights: dict[str, float]
+    before: Ranking
+    after: Ranking
+
+
+@dataclass(frozen=True)
+class Walkthrough:
+    """If the agent fell back to `neutral`, these are the decisions of its last checkpoint."""
+
+    method: str
+    settings: EnvSettings
+    neutral: bool
+    user: str
+    earlier_sessions: int
+    length: int
+    decisions: list[Decision]
+
+
+def walkthroughs(run: Run, agents: Sequence[str]) -> list[Walkthrough]:
+    """One for each of `agents` that has a decision to take on `test`."""
+    log, found = run.log, []
+    replay = cache(lambda model: Replay(run.load_model(model, "cpu"), log))
+    for name in agents:
+        agent = StoredAgent.load(run, name, "cpu")
+        settings = agent.settings.env
+        session = shown_session(log, settings)
+        if session is None:
+            continue
+        model = served_model(run) if name == "agent" else "environment"
+        core = Core(replay(model), np.array([session]), settings)
+        decisions = _decisions(core, actor_policy(agent.best or agent.last))
+        found.append(
+            Walkthrough(
+                f"{model}+{name}",
+                settings,
+                agent.best is None,
+                log.user_ids[log.session_users[session]],
+                int(log.session_numbers[session]),
+                int(log.session_lengths[session]),
+                list(islice(decisions, _DECISIONS)),
+            )
+        )
+    return found
+
+
+def shown_session(log: Log, settings: EnvSettings) -> int | None:
+    """Of the test sessions with nearest to ten decisions, the one with the median number of
+    earlier sessions. The choice looks at no result."""
+    sessions = log.sessions("test")
+    sessions = sessions[settings.decisions(log, sessions) > 0]
+    if not len(sessions):
+        return None
+    distances = np.abs(settings.decisions(log, sessions) - _DECISIONS)
+    nearest = sessions[distances == distances.min()]
+    return int(nearest[np.argsort(log.session_numbers[nearest], kind="stable")[len(nearest) // 2]])
+
+
+def _decisions(core: Core, policy: Policy) -> Iterator[Decision]:
+    ids, items = core.log.item_ids, core.log.session_items(core.sessions[0])
+    for cursors, actions, _ in play(core, policy):
+        cursor, actions = cursors.take(slice(_DECISIONS)), actions[:_DECISIONS].clamp(-1, 1)
+        moved, rows = core.perturb(cursor, actions), len(actions)
+        states, targets = torch.cat([cursor.state, moved]), core.next_items(cursor).repeat(2)
+        rankings = _rankings(core, states, targets)
+        for row, seen in enumerate(cursor.seen.tolist()):
+            yield Decision(
+                seen,
+                ids[items[seen - 1]],
+                ids[items[seen]],
+                _weights(core.settings, actions[row], cursor.state[row], moved[row]),
+                before=rankings[row],
+                after=rankings[rows + row],
+            )
+
+
+def _weights(
+    settings: EnvSettings, action: Tensor, state: Tensor, moved: Tensor
+) -> dict[str, float]:
+    """The memory action itself. The others have a value per hidden unit, and are summed up."""
+    if settings.strategy == "memory":
+        return dict(zip(("state", *READS), action.tolist(), strict=True))
+    sizes = action.clamp(min=0) if settings.strategy == "gate" else action.abs()
+    return {
+        f"mean {settings.strategy}": float(sizes.mean()),
+        f"largest {settings.strategy}": float(sizes.max()),
+        "shift": float((moved - state).norm() / state.norm().clamp(min=1e-12)),
+    }
+
+
+def _rankings(core: Core, states: Tensor, targets: Tensor) -> list[Ranking]:
+    scores, ids = core.model.catalogue.scores(states), core.log.item_ids
+    tops = scores.topk(min(_TOP_ITEMS, len(ids))).indices.tolist()
+    ranks = rank_scores(scores, targets, DEEPEST_RANK).tolist()
+    return [Ranking([ids[i] for i in top], rank) for top, rank in zip(tops, ranks, strict=True)]

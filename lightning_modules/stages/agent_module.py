@@ -1,0 +1,156 @@
+"""Trains the DDPG agent."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym._support.seeding import seeded_init
+from hgru_gym.agent.controls import CONTROL_NAMES
+from hgru_gym.agent.ddpg import Networks
+from hgru_gym.agent.learner import Learner, make_optimizers, total_rounds
+from hgru_gym.agent.networks import make_actor
+from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.episodes import Pool, cores
+from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.errors import require
+from hgru_gym.model.frozen import Replay
+from lightning_modules.stages.distributed import average_dense
+from lightning_modules.stages.stage import CHOICE_METRIC, StageModule, copy_weights
+
+_TRAIN_KEYS = ("train/reward", "train/critic_loss", "train/actor_loss")
+
+
+class DDPGModule(StageModule):
+    """Trains DDPG against the run's `environment` model, on the `agent` sessions.
+
+    A training step is a whole round: a collection from the batched env, and many updates.
+
+    Args:
+        run: The run folder.
+        settings: The agent, its environment and its training.
+        name: The stored agent's name.
+        seed: Seeds the weights, the episodes, exploration and replay.
+        store: Save the best and the last actor in the run folder when training ends.
+    """
+
+    folder, split = "agents", "agent"
+
+    def __init__(
+        self,
+        run: str,
+        settings: AgentSettings = AgentSettings(),
+        name: str = "agent",
+        seed: int = 0,
+        store: bool = True,
+    ) -> None:
+        super().__init__(run, name, settings.epochs, seed, store)
+        require(
+            name not in CONTROL_NAMES and not name.endswith("-last"),
+            f"The name {name} is kept for a control or a last checkpoint: choose another.",
+        )
+        self.settings = settings
+        self.steps_per_epoch = total_rounds(settings) // settings.epochs
+        hidden_size = self.run.facts("models/environment")["settings"]["hidden_size"]
+        with seeded_init(seed):
+            self.networks = Networks(make_actor(settings, hidden_size), settings)
+        self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
+        self._stored: StoredAgent | None = None
+        self._replay: Replay | None = None
+        self._valid_cores: list[Core] = []
+
+    @property
+    def replay(self) -> Replay:
+        """The frozen model. It is no submodule, so no checkpoint or `.train()` reaches it."""
+        if self._replay is None:
+            self._replay = Replay(self.run.load_model("environment", self.device), self.run.log)
+        return self._replay
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        return make_optimizers(self.networks, self.settings)
+
+    def on_train_start(self) -> None:
+        trainer, pool = self.trainer, Pool.sample(self.replay, "agent", self.settings.env)
+        saved = self.restored_rank_state()
+        if saved is None:
+            assert pool.core is not None
+            self.networks.actor.fit_encoding(pool.core.actor_inputs(pool.core.decisions()))
+            self._judge_neutral()
+        self.learner = Learner(
+            self.networks,
+            trainer.optimizers,
+            pool,
+            self.settings,
+            self.seed,
+            self.global_rank,
+            trainer.world_size,
+            average_dense if trainer.world_size > 1 else None,
+        )
+        self._sums = torch.zeros(len(_TRAIN_KEYS), device=self.device)
+        if saved is not None:
+            self.learner.load_state_dict(saved["learner"])
+            self._sums.copy_(saved["sums"])
+
+    def training_step(self, batch: int, batch_idx: int) -> None:
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                self._sums += self.learner.run_round()
+        except FloatingPointError as error:
+            raise self._diverged() from error
+        # The learner steps raw optimisers, which Lightning does not count. One empty step
+        # through its wrapper makes `global_step` the number of rounds, as checkpoints need.
+        optimizers = self.optimizers()
+        assert isinstance(optimizers, list)
+        optimizers[0].zero_grad()
+        optimizers[0].step()
+
+    def epoch_figures(self) -> dict[str, float]:
+        sums = self.trainer.strategy.reduce(self._sums, reduce_op="mean")
+        figures = dict(zip(_TRAIN_KEYS, (sums / self.steps_per_epoch).tolist(), strict=True))
+        self._sums.zero_()
+        steps = self.learner.steps * self.trainer.world_size
+        return {"env_steps": steps, "updates": self.learner.updates, **figures}
+
+    def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
+        if trained:
+            return rollout(self._cores_of_valid(sessions), actor_policy(self.networks.actor))[0]
+        agent = self._stored or self.agent()
+        return rollout(cores(self.replay, sessions, agent.settings.env), actor_policy(agent))[0]
+
+    def agent(self) -> StoredAgent:
+        return StoredAgent(
+            self.settings, self.best if self.best_epoch else None, self.networks.actor
+        )
+
+    def keep_best(self) -> None:
+        copy_weights(self.networks.actor, self.best)
+
+    def save_to_run(self) -> None:
+        self.agent().save(self.run, self.name, self.facts())
+
+    def load_from_run(self) -> None:
+        self._stored = StoredAgent.load(self.run, self.name, self.device)
+
+    def rank_state(self) -> dict[str, Any]:
+        return {"learner": self.learner.state_dict(), "sums": self._sums}
+
+    def _cores_of_valid(self, sessions: np.ndarray) -> list[Core]:
+        if not self._valid_cores:
+            self._valid_cores = list(cores(self.replay, sessions, self.settings.env))
+        return self._valid_cores
+
+    def _judge_neutral(self) -> None:
+        """Enter the neutral policy as epoch 0: the score that a checkpoint has to beat."""
+        if not self.trainer.enable_validation:
+            return
+        (sessions,) = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
+        self.metrics.update(torch.zeros(0, dtype=torch.long, device=self.device))
+        for core in self._cores_of_valid(sessions):
+            self.metrics.update(core.neutral_ranks[core.scored_events])
+        figures = self.collect_metrics("valid")
+        self.best_score = figures[CHOICE_METRIC]
+        self.record({"epoch": 0, "env_steps": 0, "updates": 0, **figures})

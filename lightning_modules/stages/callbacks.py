@@ -1,0 +1,92 @@
+"""Progress bars and checkpoints for a stage."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from tqdm import tqdm
+
+from hgru_gym._support.files import atomic_write
+from hgru_gym.errors import InputError
+from lightning_modules.stages.stage import StageModule
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Replaces a checkpoint atomically, and loads nothing but tensors and plain values."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
+        with atomic_write(Path(path)) as partial, partial.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # torch reports a failed write, such as a full disk, as the failure to close.
+                raise error.__context__ or error from None
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        try:
+            return super().load_checkpoint(path, weights_only=True)
+        except (
+            RuntimeError,
+            EOFError,
+            OSError,
+            pickle.UnpicklingError,
+            zipfile.BadZipFile,
+        ) as error:
+            raise InputError(
+                f"{path} is missing, damaged or not a checkpoint: delete it to train this stage "
+                "from its start."
+            ) from error
+
+
+class ResumePoint(Checkpoint):
+    """Keeps the last whole epoch of an unfinished stage."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A finished stage is stored in the run instead; resuming it would train one epoch more.
+        if not trainer.should_stop:
+            trainer.save_checkpoint(self.path)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            self.path.unlink(missing_ok=True)
+
+
+class StageBar(Callback):
+    """One bar for a whole stage, with the latest figures on `valid`."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, StageModule)
+        self._bar = tqdm(
+            desc=f"{pl_module.name:<19}",
+            total=pl_module.epochs * pl_module.steps_per_epoch,
+            initial=trainer.global_step,
+            disable=not trainer.is_global_zero,
+            mininterval=1,
+            bar_format="{desc} {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}",
+        )
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._bar.update()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        recall = trainer.callback_metrics.get("valid/recall@5")
+        if recall is not None:
+            self._bar.set_postfix_str(
+                f"epoch {trainer.current_epoch + 1}, valid Recall@5 {recall:.3f}"
+            )
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.total = self._bar.n  # stopping early is finishing
+        self._bar.close()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        if hasattr(self, "_bar"):
+            self._bar.close()

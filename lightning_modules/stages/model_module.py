@@ -1,0 +1,145 @@
+"""Trains HGRU4REC."""
+
+import copy
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym._support.graphs import require_one_gpu
+from hgru_gym._support.seeding import derive_seed
+from hgru_gym.errors import require
+from hgru_gym.model.frozen import FrozenModel, Replay
+from hgru_gym.model.hgru4rec.batches import Batches
+from hgru_gym.model.hgru4rec.network import HGRU4REC
+from hgru_gym.model.hgru4rec.optimizer import RowAdagrad
+from hgru_gym.model.hgru4rec.training import Backward
+from hgru_gym.model.rule_tables import RuleTables
+from hgru_gym.model.settings import ModelSettings
+from lightning_modules.stages.distributed import sum_dense, sum_rows
+from lightning_modules.stages.stage import StageModule, copy_weights
+
+
+class HGRU4RECModule(StageModule):
+    """Trains HGRU4REC user-parallel, with sampled negatives and row-sparse updates.
+
+    Args:
+        run: The run folder.
+        settings: The model and its training.
+        sessions: `environment` stops early on `valid`. `train` fits all training sessions for
+            exactly `settings.epochs`, and is never scored on `valid`.
+        name: The stored model's name. Null is `environment`, or `hgru4rec` for `train`.
+        seed: Seeds the weights, the order of users, the negatives and dropout.
+        store: Save the best weights in the run folder when training ends.
+        cuda_graphs: On one GPU, replay the step as a CUDA graph.
+    """
+
+    folder = "models"
+
+    def __init__(
+        self,
+        run: str,
+        settings: ModelSettings = ModelSettings(),
+        sessions: Literal["environment", "train"] = "environment",
+        name: str | None = None,
+        seed: int = 0,
+        store: bool = True,
+        cuda_graphs: bool = False,
+    ) -> None:
+        name = name or ("hgru4rec" if sessions == "train" else "environment")
+        super().__init__(run, name, settings.epochs, seed, store)
+        require(
+            {"environment": "environment", "hgru4rec": "train"}.get(name, sessions) == sessions,
+            f"The name {name} is kept for the model of other sessions: choose another name.",
+        )
+        self.settings, self.split, self.cuda_graphs = settings, sessions, cuda_graphs
+        self.network = HGRU4REC(self.run.log.n_items, settings, seed)
+        self.averaged = copy.deepcopy(self.network).requires_grad_(False)
+        self.best = copy.deepcopy(self.averaged)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.split == "train":
+            require(stage != "validate", "This model trains on `valid` too: score it on `test`.")
+            self.trainer.limit_val_batches = 0
+        if self.fitting:
+            log, trainer = self.run.log, self.trainer
+            self.sessions = log.sessions(self.split)
+            self.targets = len(log.targets(self.sessions))
+            require(
+                self.targets > 0 and len(self.sessions) >= trainer.world_size,
+                f"The {self.split} split has too few sessions to train on: bring a larger log.",
+            )
+            self.batches = Batches(
+                log, self.sessions, self.settings, self.seed, self.global_rank, trainer.world_size
+            )
+            self.steps_per_epoch = self.batches.steps
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        settings = self.settings
+        return RowAdagrad(self.network.parameters(), settings.learning_rate, settings.weight_decay)
+
+    def on_train_start(self) -> None:
+        shape = (self.batches.lanes, 2, self.settings.hidden_size)
+        self._lanes = torch.zeros(shape, device=self.device)
+        self._loss = torch.zeros((), device=self.device)
+        self._generator = torch.Generator(self.device)
+        self._generator.manual_seed(derive_seed(self.seed, self.global_rank))
+        if saved := self.restored_rank_state():
+            self._lanes.copy_(saved["lanes"])
+            self._loss.copy_(saved["loss"])
+            self._generator.set_state(saved["generator"].cpu())
+        if self.cuda_graphs:
+            require_one_gpu(self.device, self.trainer.world_size)
+        self._backward = Backward(self.network, self._lanes, self._generator, self.cuda_graphs)
+
+    def training_step(self, batch: int, batch_idx: int) -> None:
+        network, optimizer = self.network, self.optimizers()
+        assert not isinstance(optimizer, list)
+        if step := self.batches.get(self.current_epoch, batch_idx, self.device, self.cuda_graphs):
+            self._loss += self._backward(step)
+        else:
+            self._backward.zero()
+        if self.trainer.world_size > 1:
+            grads = [weight.grad for weight in network.parameters() if weight.grad is not None]
+            sum_dense([grad for grad in grads if not grad.is_sparse])
+            network.items.grad = sum_rows(grads[0])
+        optimizer.step()
+        network.zero_grad()
+        if self.trainer.is_last_batch:
+            share = 1 - self.settings.averaging if self.current_epoch else 1.0
+            for mean, weight in zip(self.averaged.parameters(), network.parameters(), strict=True):
+                mean.lerp_(weight.detach(), share)
+
+    def epoch_figures(self) -> dict[str, float]:
+        loss = float(self.trainer.strategy.reduce(self._loss, reduce_op="sum")) / self.targets
+        self._loss.zero_()
+        return {"train/loss": loss}
+
+    def finished(self) -> bool:
+        stale = sum(epoch > self.best_epoch for epoch in self.judged_epochs())
+        patience = self.settings.patience
+        return super().finished() or (patience is not None and stale >= patience)
+
+    def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
+        model = FrozenModel(self.averaged if trained else self.best)
+        return Replay(model, self.run.log).ranks(sessions)
+
+    def keep_best(self) -> None:
+        copy_weights(self.averaged, self.best)
+
+    def save_to_run(self) -> None:
+        rules = RuleTables.of(self.run.log, self.sessions)
+        self.run.save_model(self.name, FrozenModel(self.best, rules), self.facts())
+
+    def load_from_run(self) -> None:
+        on_valid = self.trainer.validating
+        self.best = self.run.load_model(self.name, self.device).network
+        require(
+            not (on_valid and self.run.facts(f"models/{self.name}")["sessions"] == "train"),
+            f"{self.name} was trained on `valid` too: score it on `test`.",
+        )
+
+    def rank_state(self) -> dict[str, Any]:
+        return {"lanes": self._lanes, "loss": self._loss, "generator": self._generator.get_state()}

@@ -1,0 +1,1 @@
+"""Where a job reports its curves and results."""

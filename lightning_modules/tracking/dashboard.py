@@ -1,0 +1,68 @@
+"""The Weights & Biases dashboard, over the keys that `--wandb` logs."""
+
+from typing import Any
+
+import wandb
+import wandb_workspaces.reports.v2 as panels
+from wandb_workspaces.workspaces import Section, Workspace
+
+from hgru_gym.errors import require
+from hgru_gym.evaluation.statistics import HEADLINE, METRICS
+from lightning_modules.tracking import tracker
+from lightning_modules.tracking.wandb_tracker import (
+    is_online,
+    project_name,
+    require_login,
+    wandb_errors,
+)
+
+SLICES = ("session_length", "user_mean_session_length", "history_length", "position")
+_VALID = tuple(f"valid/{metric}" for metric in METRICS)
+_AGENT_TRAINING = ("train/reward", "train/critic_loss", "train/actor_loss")
+
+
+def build(entity: str, project: str) -> Workspace:
+    sections: dict[str, list[Any]] = {
+        "Results on test": [
+            _bars("The served method", [tracker.served_key(metric) for metric in HEADLINE]),
+            _bars("The agent's gain", [tracker.gain_key(metric) for metric in HEADLINE]),
+            panels.WeavePanelSummaryTable(table_name=tracker.RESULTS_TABLE),
+        ],
+        "Agents, by environment step": _curves("env_steps", *_VALID, *_AGENT_TRAINING),
+        "All stages, by epoch": _curves("epoch", *_VALID, "train/loss"),
+        "Slices of test": [_slice_chart(kind, metric) for kind in SLICES for metric in HEADLINE],
+    }
+    return Workspace(
+        entity=entity,
+        project=project,
+        name="hgru-gym",
+        sections=[Section(name=name, panels=own, is_open=True) for name, own in sections.items()],
+    )
+
+
+def publish(entity: str | None = None, project: str | None = None) -> str:
+    """Save the dashboard as a new view of a project. Returns its address."""
+    with wandb_errors():
+        require(is_online(), "W&B is set to offline: unset WANDB_MODE, or run `wandb online`.")
+        require_login()
+        entity = entity or wandb.setup().settings.entity or wandb.Api().default_entity
+        require(bool(entity), "The W&B login has no default entity: name one with --entity.")
+        return build(str(entity), project or project_name()).save().url
+
+
+def _bars(title: str, keys: list[Any]) -> panels.BarPlot:
+    return panels.BarPlot(title=title, metrics=keys)
+
+
+def _curves(axis: str, *keys: str) -> list[panels.LinePlot]:
+    return [panels.LinePlot(title=key, x=axis, y=[key]) for key in keys]
+
+
+def _slice_chart(kind: str, metric: str) -> panels.CustomChart:
+    return panels.CustomChart(
+        # W&B logs a chart's data under the chart's key, with this ending.
+        query={"summaryTable": {"tableKey": f"{tracker.slice_key(kind, metric)}_table"}},
+        chart_name="wandb/line/v0",
+        chart_fields=tracker.slice_fields(metric),
+        chart_strings={"title": tracker.slice_title(kind, metric)},
+    )

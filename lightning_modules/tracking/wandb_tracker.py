@@ -1,0 +1,161 @@
+"""Weights & Biases: a run for each stage and one for the results, all in one group."""
+
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import wandb
+from lightning.pytorch.loggers import Logger, WandbLogger
+
+from hgru_gym.errors import InputError, require
+from hgru_gym.evaluation.results import base_of
+from hgru_gym.evaluation.statistics import HEADLINE, METRICS
+from lightning_modules.stages.stage import StageModule
+from lightning_modules.tracking import tracker
+
+DEFAULT_PROJECT = "hgru-gym"
+_STAGE_AXES = {"models": "epoch", "agents": "env_steps"}
+_GAIN_FIGURES = ("gain", "low", "high", "p")
+_SLICE_FIGURES = ("label", "low", "high", "targets", "sessions", "users")
+# Named, so that nothing else that a user keeps in the folder is uploaded.
+_ARTIFACT_FILES = (
+    *("run.json", "config.json", "data.json", "ids.json", "log.safetensors", "results.json"),
+    *("study.json", "ranks.parquet", "report.html", "logs/*/*/metrics.csv"),
+    *("models/*.safetensors", "agents/*.safetensors", "ranks/*.safetensors"),
+)
+
+
+@contextmanager
+def wandb_errors() -> Iterator[None]:
+    try:
+        yield
+    except wandb.Error as error:
+        raise InputError(
+            f"W&B failed ({error}): check the network, `wandb login`, WANDB_ENTITY and "
+            "WANDB_PROJECT, and repeat the command."
+        ) from error
+
+
+def is_online() -> bool:
+    return wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
+
+
+def project_name() -> str:
+    return wandb.setup().settings.project or DEFAULT_PROJECT
+
+
+def require_login(other_way: str = "") -> None:
+    require(
+        wandb.login(prompt=False),
+        f"W&B has no login: run `wandb login` or set WANDB_API_KEY{other_way}.",
+    )
+
+
+class WandbTracker(tracker.Tracker):
+    """Tracks the job that writes to `out`. Making one checks the login."""
+
+    def __init__(self, out: str | Path, quiet: bool = False) -> None:
+        with wandb_errors():
+            if is_online():
+                require_login(", or set WANDB_MODE=offline to keep the runs on disk")
+        self._out, self._quiet = Path(out).expanduser().resolve(), quiet
+        # The same folder gives the same group, so a job that goes on stays together.
+        suffix = hashlib.sha256(os.fsencode(self._out)).hexdigest()[:6]
+        self._job = f"{_plain(self._out.name)}-{suffix}"
+
+    @contextmanager
+    def stage(self, module: StageModule) -> Iterator[list[Logger]]:
+        job_type = module.folder.removesuffix("s")
+        with self._run(module.run.path, module.name, job_type) as run:
+            for keys in ("train/*", "valid/*"):
+                run.define_metric(keys, step_metric=_STAGE_AXES[module.folder])
+            yield [WandbLogger(experiment=run)]
+
+    def results(self, folder: Path, results: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        kind = "study" if "seeds" in results else "run"
+        with self._run(folder, "results", f"{kind}-results") as run:
+            run.config.update(dict(config))
+            table = {tracker.RESULTS_TABLE: _results_table(results)}
+            run.log({**_headline(results), **table, **_slice_charts(results)})
+            run.summary.update({"served": results["served"], "verdict": results["verdict"]})
+            run.log_artifact(self._artifact(folder, kind))
+
+    @contextmanager
+    def _run(self, folder: Path, name: str, job_type: str) -> Iterator[wandb.Run]:
+        with (
+            wandb_errors(),
+            wandb.init(
+                project=project_name(),
+                group=wandb.setup().settings.run_group or self._job,
+                name=f"{folder.resolve().name}/{name}",
+                job_type=job_type,
+                # Left to WANDB_RUN_ID, every stage would be the same run.
+                id=secrets.token_hex(6),
+                reinit="create_new",
+                settings=wandb.Settings(quiet=True, silent=self._quiet, console="off"),
+            ) as run,
+        ):
+            yield run
+
+    def _artifact(self, folder: Path, kind: str) -> wandb.Artifact:
+        seed = "" if folder.resolve() == self._out else f"-{_plain(folder.name)}"
+        artifact = wandb.Artifact(self._job + seed, type=f"hgru-{kind}")
+        for pattern in _ARTIFACT_FILES:
+            for file in folder.glob(pattern):
+                artifact.add_file(str(file), file.relative_to(folder).as_posix())
+        return artifact
+
+
+def _plain(name: str) -> str:
+    """As much of `name` as W&B allows in an artifact's name."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:50]
+
+
+def _gains(results: Mapping[str, Any], method: str) -> Mapping[str, Any]:
+    """By metric, the lead of `method` over its base on all targets. A base has none."""
+    return results["paired"].get(method, {}).get(base_of(method), {}).get("all", {})
+
+
+def _headline(results: Mapping[str, Any]) -> dict[str, float]:
+    served, figures = results["served"], {}
+    for metric in METRICS:
+        for method, subsets in results["test"].items():
+            figures[tracker.method_key(method, metric)] = subsets["all"][metric]
+        figures[tracker.served_key(metric)] = results["test"][served]["all"][metric]
+    for metric, lead in _gains(results, served).items():
+        figures[tracker.gain_key(metric)] = lead["gain"]
+    return figures
+
+
+def _results_table(results: Mapping[str, Any]) -> wandb.Table:
+    leads = [(metric, figure) for metric in HEADLINE for figure in _GAIN_FIGURES]
+    rows = [
+        [
+            method,
+            *(subsets["all"][name] for name in (*METRICS, "targets")),
+            *(_gains(results, method).get(metric, {}).get(figure) for metric, figure in leads),
+        ]
+        for method, subsets in results["test"].items()
+    ]
+    return wandb.Table(["method", *METRICS, "targets", *map(" ".join, leads)], rows)
+
+
+def _slice_charts(results: Mapping[str, Any]) -> dict[str, Any]:
+    charts = {}
+    for kind, slices in results["slices"].items():
+        for metric in HEADLINE:
+            rows = [
+                [method, figures[metric], *(one[name] for name in _SLICE_FIGURES)]
+                for one in slices
+                for method, figures in one["methods"].items()
+            ]
+            table = wandb.Table(["method", metric, *_SLICE_FIGURES], rows)
+            charts[tracker.slice_key(kind, metric)] = wandb.plot.line(
+                table, **tracker.slice_fields(metric), title=tracker.slice_title(kind, metric)
+            )
+    return charts

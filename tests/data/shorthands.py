@@ -1,0 +1,48 @@
+"""Shorthands for the tests of reading."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from hgru_gym.data.prepare import prepare
+from hgru_gym.data.reading.events import read_events
+from hgru_gym.data.report import Report
+from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import InputError
+
+UNFILTERED = {"min_item_events": 1, "min_session_events": 1, "min_user_sessions": 1}
+
+
+def read(source, **settings) -> list[tuple[str, str, float]]:
+    """The (user, item, epoch seconds) of each usable row."""
+    events = read_events(source, DataSettings(**settings), Report())
+    users, items = events.user_ids.gather(events.users), events.item_ids.gather(events.items)
+    return list(zip(users, items, events.times / 1e6, strict=True))
+
+
+def unfiltered(source, **settings):
+    return prepare(source, DataSettings(**UNFILTERED | settings))
+
+
+def sessions_of(source, **settings) -> list[tuple[str, list[str]]]:
+    """The (user, items) of each session, with no filters."""
+    log, _ = unfiltered(source, **settings)
+    return [
+        (log.user_ids[user], [log.item_ids[item] for item in log.session_items(session)])
+        for session, user in enumerate(log.session_users)
+    ]
+
+
+def notices(source, **settings) -> str:
+    return " ".join(unfiltered(source, **settings)[1]["notices"])
+
+
+def refusal(source, **settings) -> str:
+    with pytest.raises(InputError) as error:
+        unfiltered(source, **settings)
+    assert "\n" not in str(error.value)
+    return str(error.value)
+
+
+def epoch(*fields: int) -> float:
+    return datetime(*fields, tzinfo=UTC).timestamp()

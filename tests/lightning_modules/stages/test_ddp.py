@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+
+from tests.support import TINY
+
+# Lightning starts the second process by running this script again.
+SCRIPT = """
+import sys, torch
+from lightning_modules.cli import main
+from lightning_modules.stages.stage import StageModule
+
+store = StageModule.on_train_end
+
+def store_and_dump(self):
+    store(self)
+    torch.save((self.state_dict(), self.history), f"rank-{self.global_rank}.pt")
+
+StageModule.on_train_end = store_and_dump
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "settings"),
+    [
+        ("HGRU4RECModule", "models/environment", replace(TINY.model, lanes=8)),
+        ("DDPGModule", "agents/agent", replace(TINY.agent, rows=200, steps=6000, batch_size=64)),
+    ],
+)
+def test_two_processes_end_with_the_same_weights_and_one_processs_accuracy(
+    run_copy, tmp_path, module, name, settings
+):
+    alone = run_copy.facts(name)["history"][-1]
+    (tmp_path / "train.py").write_text(SCRIPT)
+    flags = {
+        "model": module,
+        "model.name": "shared",
+        "model.settings": json.dumps(asdict(settings)),
+        "data.run": run_copy.path,
+        "trainer.accelerator": "cpu",
+        "trainer.devices": 2,
+        "trainer.strategy": "ddp",
+    }
+    subprocess.run(
+        [sys.executable, "train.py", "fit", *(f"--{key}={value}" for key, value in flags.items())],
+        cwd=tmp_path,
+        env={**os.environ, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"},
+        check=True,
+        timeout=300,
+    )
+    (first, history), (second, _) = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert history[-1]["valid/targets"] == alone["valid/targets"]
+    assert history[-1].get("env_steps") == alone.get("env_steps")
+    assert history[-1]["valid/mrr@20"] == pytest.approx(alone["valid/mrr@20"], abs=0.04)
+    assert history[-1]["valid/mrr@20"] > history[0]["valid/mrr@20"]
+    assert run_copy.has(f"{name.split('/')[0]}/shared")

@@ -1,0 +1,73 @@
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from lightning import Callback
+
+from lightning_modules.cli import main
+from lightning_modules.presets import thesis_agent
+from lightning_modules.stages.agent_module import DDPGModule
+from lightning_modules.stages.model_module import HGRU4RECModule
+from tests.support import QUIET, TINY, write_tiny_inputs
+
+# Runs `hgru`, and kills it just before the nth write of a file whose name holds some text.
+KILLED_AT_WRITE = """
+import os, pathlib, signal, sys
+from lightning_modules.cli import main
+
+text, left, replace = sys.argv[1], [int(sys.argv[2])], pathlib.Path.replace
+
+def replace_or_die(self, target):
+    left[0] -= text in target.name
+    if not left[0]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(self, target)
+
+pathlib.Path.replace = replace_or_die
+main(sys.argv[3:])
+"""
+
+
+def test_a_run_killed_in_every_stage_ends_with_the_same_results(tiny_run, tmp_path):
+    arguments = ["run", *write_tiny_inputs(tmp_path), "--out", str(tmp_path / "run")]
+    for text, count in [
+        ("ids.json", "1"),
+        ("environment.ckpt", "2"),
+        ("hgru4rec.safetensors", "1"),
+        ("agent.ckpt", "2"),
+        ("hgru4rec+agent", "1"),
+    ]:
+        killed = subprocess.run([sys.executable, "-c", KILLED_AT_WRITE, text, count, *arguments])
+        assert killed.returncode == -signal.SIGKILL
+    assert main(arguments) == 0
+    run = tmp_path / "run"
+    assert (run / "results.json").read_bytes() == (tiny_run.path / "results.json").read_bytes()
+    assert not [*run.rglob("*.partial"), *run.rglob("*.ckpt")]
+
+
+@pytest.mark.parametrize(
+    ("module_class", "settings"),
+    [
+        (HGRU4RECModule, TINY.model),
+        (DDPGModule, replace(thesis_agent("gate"), epochs=3, steps=600, rows=50, updates=3)),
+        (DDPGModule, replace(thesis_agent("noise"), epochs=3, schedule="thesis", buffer_passes=2)),
+    ],
+)
+def test_a_module_resumes_exactly_after_ctrl_c(run_copy, module_class, settings):
+    class CtrlC(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.current_epoch == 2:
+                raise KeyboardInterrupt
+
+    whole, broken, resumed = (
+        module_class(str(run_copy.path), settings, name=name) for name in "abb"
+    )
+    QUIET.fit(whole)
+    with pytest.raises(KeyboardInterrupt):
+        QUIET.fit(broken, callbacks=[CtrlC()])
+    assert signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+    QUIET.fit(resumed)
+    assert resumed.history == whole.history
+    assert run_copy.digest(f"{whole.folder}/a") == run_copy.digest(f"{whole.folder}/b")

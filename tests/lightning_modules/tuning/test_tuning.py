@@ -1,0 +1,182 @@
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import asdict, replace
+
+import optuna
+import pytest
+from optuna.distributions import CategoricalDistribution
+from optuna.trial import TrialState
+
+from hgru_gym.data.demo import demo_log
+from hgru_gym.errors import InputError
+from hgru_gym.runs import Run
+from lightning_modules.cli import main
+from lightning_modules.presets import PRESETS
+from lightning_modules.stages.stage import CHOICE_METRIC
+from lightning_modules.tuning import ranges as tuning_ranges
+from lightning_modules.tuning import tune
+from lightning_modules.tuning.ranges import FreshSampler, ranges_of, suggest
+from lightning_modules.tuning.storage import local_url
+from tests.support import QUIET, TINY, write_tiny_inputs
+
+QUICK = replace(TINY, agent=replace(TINY.agent, epochs=2, steps=2400, updates=4, critic_warmup=4))
+# The real command, which stops for good at the end of its first trial's first epoch.
+STALLING_WORKER = """
+import sys, time, optuna
+from lightning_modules.cli import main
+optuna.Trial.should_prune = lambda trial: (print(trial.number, flush=True), time.sleep(300))
+main(sys.argv[1:])
+"""
+
+
+def trials_in(folder, name="model"):
+    return optuna.load_study(study_name=name, storage=local_url(folder)).trials
+
+
+def tune_model(run, out, settings=QUICK, **options):
+    return tune(run.path, out, settings, fixed=["hidden_size"], fitter=QUIET, **options)
+
+
+def test_two_workers_share_a_study_and_a_killed_one_loses_only_its_trial(tmp_path):
+    out, inputs = tmp_path / "tuning", write_tiny_inputs(tmp_path, QUICK)
+    arguments = ["tune", *inputs, "--out", str(out), "--target", "agent", "--trials", "999"]
+    options = {
+        "stdout": subprocess.PIPE,
+        "text": True,
+        "env": {**os.environ, "OMP_NUM_THREADS": "1"},
+    }
+    with (
+        subprocess.Popen([sys.executable, "-c", STALLING_WORKER, *arguments], **options) as doomed,
+        subprocess.Popen(
+            [sys.executable, "-m", "lightning_modules.cli", *arguments],
+            **options,
+        ) as survivor,
+    ):
+        try:
+            lost = int(doomed.stdout.readline())
+            doomed.kill()
+            doomed.wait()
+            at_the_kill, deadline = trials_in(out, "agent"), time.monotonic() + 120
+            while len(trials_in(out, "agent")) < len(at_the_kill) + 2:
+                assert survivor.poll() is None and time.monotonic() < deadline
+                time.sleep(0.3)
+        finally:
+            doomed.kill()
+            survivor.kill()
+
+    # Both are dead now. Their trials still look alive, and must not hold up the count.
+    before = trials_in(out, "agent")
+    finished = [trial for trial in before if trial.state.is_finished()]
+    assert finished and before[lost].state == TrialState.RUNNING
+    assert main([*arguments, "--trials", str(len(finished) + 1)]) == 0
+    with closing(sqlite3.connect(out / "optuna.db")) as database, database:
+        database.execute("UPDATE trial_heartbeats SET heartbeat = '2000-01-01 00:00:00'")
+    assert main([*arguments, "--trials", "1"]) == 0
+
+    after = trials_in(out, "agent")
+    assert len(after) == len(before) + 1 and after[-1].state != TrialState.FAIL
+    assert after[lost].state == TrialState.FAIL
+    assert [after[trial.number] for trial in finished] == finished
+    assert all(trial.state != TrialState.FAIL for trial in finished)
+    drawn = [json.dumps(trial.params) for trial in after if trial.params]
+    assert len(set(drawn)) == len(drawn)
+    assert len(list(out.glob("runs/*/logs/environment/*"))) == 1
+
+    best = max((one for one in after if one.state == TrialState.COMPLETE), key=lambda t: t.value)
+    config = ["--config", str(out / "best-agent.json")]
+    assert main(["run", inputs[0], *config, "--out", str(tmp_path / "run"), *inputs[3:]]) == 0
+    facts = Run(tmp_path / "run").facts("agents/agent")
+    assert best.params.items() <= facts["settings"].items()
+    assert max(row[CHOICE_METRIC] for row in facts["history"]) == pytest.approx(best.value, 0.02)
+
+
+def test_the_first_trial_is_the_base_and_other_logs_and_settings_are_refused(tiny_run, tmp_path):
+    out = tmp_path / "100% {of} trials?"
+    outcome = tune_model(tiny_run, out, trials=1)
+    history = tiny_run.facts("models/environment")["history"]
+    assert outcome.best.value == pytest.approx(max(row[CHOICE_METRIC] for row in history))
+    assert json.loads(outcome.config.read_text()) == json.loads(json.dumps(asdict(QUICK)))
+    assert not list(out.glob("runs/*/models"))
+
+    with pytest.raises(InputError, match=r"model\.epochs=3, not 2.*--study"):
+        tune_model(tiny_run, out, replace(QUICK, model=replace(QUICK.model, epochs=2)))
+    with pytest.raises(InputError, match=r"has ranges\."):
+        tune(tiny_run.path, out, QUICK, ranges="thesis", fitter=QUIET)
+    with pytest.raises(InputError, match="another log"):
+        tune(demo_log(users=50, items=120, topics=6, seed=2), out, QUICK, fitter=QUIET)
+    with pytest.raises(InputError, match="holds other files"):
+        tune_model(tiny_run, tiny_run.path)
+    assert len(trials_in(out)) == 1
+
+
+def test_the_model_of_a_run_folder_is_reused(tiny_run, tmp_path):
+    tune(tiny_run.path, tmp_path, QUICK, target="agent", trials=1, fitter=QUIET)
+    (run,) = (Run(file.parent) for file in tmp_path.glob("runs/*/run.json"))
+    assert run.digest("models/environment") == tiny_run.digest("models/environment")
+    assert not (run.path / "logs").exists() and not run.names("agents")
+
+
+@pytest.mark.parametrize(("other_rate", "diverges"), [(1e38, True), (0.0, False)])
+def test_a_bad_trial_ends_early_and_the_study_goes_on(
+    tiny_run, tmp_path, monkeypatch, other_rate, diverges
+):
+    good_rates = [0.08] if diverges else [0.08, 0.07, 0.09, 0.1]
+    rates = iter([*good_rates, other_rate, 0.06])
+    space = {"learning_rate": CategoricalDistribution([*good_rates, other_rate, 0.06])}
+    monkeypatch.setitem(tuning_ranges.RANGES["default"], "model", space)
+    monkeypatch.setattr(FreshSampler, "sample_relative", lambda *_: {"learning_rate": next(rates)})
+    outcome = tune(tiny_run.path, tmp_path, QUICK, trials=len(good_rates) + 2, fitter=QUIET)
+    bad, _ = trials_in(tmp_path)[-2:]
+    assert bad.state == TrialState.PRUNED and bad.params["learning_rate"] == other_rate
+    assert bad.user_attrs.get("diverged", False) == diverges
+    assert len(bad.intermediate_values) < QUICK.model.epochs
+    assert outcome.trials == len(good_rates) + 2 and outcome.best.number != bad.number
+
+
+@pytest.mark.parametrize("target", ["model", "agent"])
+@pytest.mark.parametrize("name", ["default", "thesis"])
+def test_workers_with_one_seed_draw_distinct_valid_settings(name, target):
+    settings, storage = PRESETS["thesis-gate"], optuna.storages.InMemoryStorage()
+    space, base = ranges_of(name, target, settings), getattr(settings, target)
+    shared = {"storage": storage, "study_name": "shared", "load_if_exists": True}
+    workers = [optuna.create_study(sampler=FreshSampler(space, base, 0), **shared) for _ in "ab"]
+    drawn = set()
+    for _ in range(12):
+        trials = [worker.ask() for worker in workers]
+        drawn |= {replace(base, **suggest(trial, space)) for trial in trials}
+        for worker, trial in zip(workers, trials, strict=True):
+            worker.tell(trial, sum(trial.params.values()))
+    assert len(drawn) == 24
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--trials", "0"], "at least 1"),
+        (["--fixed", "rate"], "learning_rate"),
+        (["--study", "a/b"], "names a file"),
+        (["--storage", "ann:hunter2@database"], "not a database URL"),
+        (["--storage", "nosuchdialect://ann:hunter2@/trials"], "not a database URL"),
+        (["--storage", "sqlite://"], "names no file"),
+        (["--storage", "sqlite:///{folder}/missing/trials.db?password=hunter2"], "storage failed"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Query string argument")
+def test_bad_input_gets_one_line_without_the_password(tiny_run, tmp_path, capsys, flags, message):
+    flags = [flag.format(folder=tmp_path) for flag in flags]
+    assert main(["tune", str(tiny_run.path), "--out", str(tmp_path), *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and "hunter2" not in line
+    assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.glob("*.*"))
+
+
+def test_a_missing_extra_gets_one_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    assert main(["tune", "--out", str(tmp_path)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "hgru-gym[tune]" in line

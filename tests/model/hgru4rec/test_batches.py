@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+import torch
+
+from hgru_gym.model.hgru4rec import optimizer
+from hgru_gym.model.hgru4rec.batches import Batches
+from hgru_gym.model.hgru4rec.negatives import NegativeSampler
+from hgru_gym.model.hgru4rec.network import HGRU4REC
+from hgru_gym.model.hgru4rec.optimizer import RowAdagrad
+from hgru_gym.model.hgru4rec.training import Backward, sparse_rows
+from hgru_gym.model.settings import ModelSettings
+from tests.support import NO_DROPOUT, log_of, random_users
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("lanes", "ranks"), [(1, 1), (3, 1), (500, 1), (None, 1), (2, 3)])
+def test_each_target_is_seen_once_an_epoch(seed, lanes, ranks):
+    log = log_of(random_users(seed), 40)
+    log.items[:] = np.arange(len(log.items))
+    log.item_ids[:] = map(str, log.items)
+    sessions, seen = log.sessions("train"), []
+    for rank in range(ranks):
+        batches = Batches(log, sessions, ModelSettings(lanes=lanes, piece_length=4), 0, rank, ranks)
+        for step in range(batches.steps):
+            if batch := batches.get(1, step, "cpu"):
+                assert len(batch.rows.unique()) == len(batch.rows)
+                assert (batch.rows[batch.inputs[batch.scored]] + 1).equal(batch.rows[batch.targets])
+                seen += batch.rows[batch.targets].tolist()
+    assert sorted(seen) == log.targets(sessions).tolist()
+
+
+def test_a_huge_session_or_user_adds_only_its_share_of_steps():
+    users = [[np.zeros(100_000)], [np.zeros(3)] * 10_000, *random_users(0)]
+    log = log_of(users, 40)
+    batches = Batches(log, np.arange(len(log.session_users)), ModelSettings(), seed=0)
+    assert batches.steps < 1.1 * len(log.items) / 600
+
+
+def test_negatives_come_up_as_often_as_the_correction_assumes():
+    settings = ModelSettings(negatives=200_000, negative_alpha=0.5)
+    sampler = NegativeSampler(np.array([100, 25, 4, 0]), settings)
+    items, counts, expected = sampler.draw(np.array([0]), np.random.default_rng(0))
+    assert items.tolist() == [0, 1, 2, 3]
+    np.testing.assert_allclose(expected / 200_000, np.array([10, 5, 2, 1]) / 18, rtol=1e-6)
+    np.testing.assert_allclose(counts, expected, rtol=0.03)
+
+
+@pytest.mark.parametrize("on_accelerator", [False, True])
+@pytest.mark.parametrize(("rows", "decay"), [(3, 0), (6, 0.2)])
+def test_row_adagrad_matches_torch_on_dense_gradients(on_accelerator, rows, decay, monkeypatch):
+    if on_accelerator:
+        monkeypatch.setattr(optimizer, "_in_place", optimizer._gathered)
+    torch.manual_seed(0)
+    ours = [torch.randn(6, 3, requires_grad=True) for _ in range(2)]
+    theirs = [weight.detach().clone().requires_grad_() for weight in ours]
+    optimizers = [
+        RowAdagrad(ours, 0.1, decay),
+        torch.optim.Adagrad(theirs, 0.1, 0, decay, initial_accumulator_value=1e-10, eps=0),
+    ]
+    for _ in range(5):
+        ours[0].grad = sparse_rows(torch.randperm(6)[:rows], torch.randn(rows, 3), (6, 3), True)
+        ours[1].grad = torch.randn(6, 3)
+        for weight, twin in zip(ours, theirs, strict=True):
+            twin.grad = weight.grad.to_dense()
+        for one in optimizers:
+            one.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_step_trains_every_layer_and_only_the_rows_it_touches(bf16):
+    log = log_of(random_users(0, sessions=(3, 5), lengths=(3, 6)), 500)
+    settings = ModelSettings(hidden_size=8, negatives=5, lanes=2)
+    network, lanes = HGRU4REC(500, settings), torch.zeros(2, 2, 8)
+    before = {name: value.clone() for name, value in network.state_dict().items()}
+    batches, touched = Batches(log, log.sessions("train"), settings, 0), set()
+    adagrad = RowAdagrad(network.parameters(), 0.1, weight_decay=0)
+    for step in range(4):
+        batch = batches.get(0, step, "cpu")
+        with torch.autocast("cpu", enabled=bf16):
+            Backward(network, lanes, torch.Generator().manual_seed(step))(batch)
+        adagrad.step()
+        adagrad.zero_grad()
+        touched |= set(batch.rows.tolist())
+    assert all((value != before[name]).any() for name, value in network.state_dict().items())
+    assert set((network.items != before["items"]).any(1).nonzero()[:, 0].tolist()) == touched
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy", "top1-max", "bpr"])
+@pytest.mark.parametrize("shape", [{}, {"propagation": "all", "in_batch_negatives": True}])
+def test_padded_steps_have_one_shape_and_the_same_gradients(loss, shape):
+    log = log_of(random_users(0, users=9), 40)
+    options = {"hidden_size": 8, "negatives": 9, "lanes": 4, "piece_length": 5, "loss": loss}
+    settings = ModelSettings(**options, **shape, **NO_DROPOUT)
+    network, batches = HGRU4REC(40, settings), Batches(log, log.sessions("train"), settings, 0)
+    lanes, shapes = torch.zeros(2, 4, 2, 8), set()
+    for step in range(batches.steps):
+        results = []
+        for pad in (0, 1):
+            batch = batches.get(0, step, "cpu", pad)
+            total = Backward(network, lanes[pad], None)(batch)
+            grads = [weight.grad.to_dense() for weight in network.parameters()]
+            results.append([total, lanes[pad], network.items.grad.indices(), *grads])
+        torch.testing.assert_close(*results)
+        if step < batches.steps - 1:
+            shapes.add(tuple(part.shape for part in batch if isinstance(part, torch.Tensor)))
+    assert len(shapes) == 1
+
+
+def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
+    network = HGRU4REC(5, ModelSettings(hidden_size=4))
+    Backward(network, torch.zeros(1, 2, 4), None).zero()
+    assert not any(weight.grad.to_dense().any() for weight in network.parameters())
+    items = network.items.clone()
+    RowAdagrad(network.parameters(), 0.1, weight_decay=1).step()
+    assert network.items.equal(items)
+
+
+def test_one_huge_piece_is_no_reason_to_pad_every_lane_to_it():
+    log = log_of([[np.zeros(5000)], *random_users(0, users=500)], 40)
+    batches = Batches(log, np.arange(1000), ModelSettings(piece_length=5000), seed=0)
+    assert batches.get(0, 0, "cpu", pad=True).real_targets is None

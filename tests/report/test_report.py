@@ -1,0 +1,181 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import ttest_1samp
+
+from hgru_gym._support.files import write_json
+from hgru_gym.agent.networks import make_actor
+from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.evaluation.results import verdict_text
+from hgru_gym.evaluation.targets import Targets
+from hgru_gym.ranking import CUTOFF
+from hgru_gym.report.positions import clustered_gain
+from hgru_gym.report.walkthrough import shown_session, walkthroughs
+from hgru_gym.runs import Run
+from lightning_modules.outputs import write_outputs
+from lightning_modules.presets import thesis_agent
+from lightning_modules.scoring import Scorer, stored_ranks
+from lightning_modules.study import write_study
+from tests.support import TINY
+
+SCRIPT, FORMULA = "<script>alert(1)</script>", "$x^$"
+
+
+def score(run):
+    Scorer(run, torch.device("cpu"), lambda text: None).networks(afresh=True)
+    return write_outputs(run)
+
+
+def store_untrained(run, name, settings, neutral):
+    actor = make_actor(settings, TINY.model.hidden_size)
+    history = [{"epoch": epoch, "env_steps": epoch, "valid/mrr@20": 0.1} for epoch in (0, 1)]
+    facts = {"best_epoch": int(not neutral), "history": history}
+    StoredAgent(settings, None if neutral else actor, actor).save(run, name, facts)
+
+
+def page_of(run):
+    return (run.path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def study(tiny_run, tmp_path_factory):
+    """Two seeds on a log with awkward ids. Seed 1's agent is neutral, and `oracle` beats all."""
+    out, log = tmp_path_factory.mktemp("study"), tiny_run.log
+    item_ids = [f"{item}{'W' * 60 * (item % 2)}" for item in range(log.n_items)]
+    first, *others = dict.fromkeys(log.session_items(shown_session(log, TINY.agent.env)))
+    item_ids[first], item_ids[others[0]] = SCRIPT, FORMULA
+    log = replace(log, item_ids=item_ids, user_ids=[f"<b>{user}</b>" for user in log.user_ids])
+    counts = tiny_run.read_json("data.json") | {"synthetic": True, "notices": [f"Odd {SCRIPT}"]}
+    runs = [Run.create(out / f"seed-{seed}", log, counts, TINY.data) for seed in (0, 1)]
+    for seed, run in enumerate(runs):
+        write_json(run.path / "config.json", {"seed": seed})
+        for name in ("models/environment", "models/hgru4rec"):
+            run.save(name, *tiny_run.load(name))
+        store_untrained(run, "agent", TINY.agent, neutral=seed == 1)
+        store_untrained(run, "noise", thesis_agent("noise"), neutral=True)
+        store_untrained(run, "gate", thesis_agent("gate"), neutral=False)
+        ablated = replace(thesis_agent("gate"), ablate="log_step")
+        store_untrained(run, "gate-no-log_step", ablated, neutral=True)
+        best = np.ones(len(log.targets(log.sessions("test"))), np.uint8)
+        run.save("ranks/oracle", {"ranks": best}, {"sources": {}, "chosen": None})
+        score(run)
+    write_study(out, runs)
+    return out
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        pytest.skip("Chromium is not on PATH.")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+        yield playwright.chromium.launch(executable_path=program, args=flags)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a folder's report. Any console message, dialog or further request fails the test."""
+    page, problems = browser.new_page(), []
+    for event in ("console", "pageerror"):
+        page.on(event, problems.append)
+    page.on("dialog", lambda dialog: (problems.append(dialog), dialog.dismiss()))
+    page.on("request", lambda ask: ask.url.endswith("/report.html") or problems.append(ask))
+
+    def open_report(folder):
+        page.goto((folder / "report.html").as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert not problems
+
+
+@pytest.mark.parametrize("kind", ["run", "study"])
+def test_every_panel_fits_a_laptop_and_a_phone(visit, kind, tiny_run, study):
+    page = visit(study if kind == "study" else tiny_run.path)
+    assert page.evaluate("document.images.length") >= 5
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        widths = page.evaluate(
+            """[...document.querySelectorAll('.tabs > label')].map(tab => {
+                tab.click();
+                const shown = tab.nextElementSibling.offsetHeight > 0;
+                return shown && document.documentElement.scrollWidth;
+            })"""
+        )
+        assert set(widths) == {width}
+
+
+def test_ids_stay_text(visit, study):
+    page = visit(study)
+    shown = page.locator("#agent .item").all_inner_texts()
+    assert {SCRIPT, FORMULA} <= set(shown)
+    assert shown[0].startswith("<b>")
+    assert SCRIPT in page.inner_text("#data")
+    assert page.locator("script").count() == 0
+
+
+def test_a_study_hides_no_fallback_and_no_loss(visit, study):
+    page = visit(study)
+    verdict = page.inner_text("#verdict")
+    for words in ("synthetic", "neutral policy in 1 of 2 seeds", "on Recall@5: oracle (1.0000)"):
+        assert words in verdict
+    leader = page.locator("#results .gains tr").nth(1).inner_text()
+    assert leader.startswith("oracle") and "better" in leader and "\N{MINUS SIGN}" not in leader
+    networks, ablations = page.inner_text("#networks"), page.inner_text("#ablations")
+    assert "environment+noise-last" in networks and "neutral in 2 of 2 seeds" in networks
+    assert "±" in networks
+    assert "no-log_step" not in networks and "environment+gate-no-log_step-last" in ablations
+
+
+def test_a_neutral_run_says_so(study):
+    page = page_of(Run(study / "seed-1"))
+    assert "serves the neutral policy" in page
+    assert "last checkpoint, which is not served" in page
+
+
+def test_a_run_opens_with_its_verdict_and_is_written_the_same_twice(tiny_run, run_copy):
+    (run_copy.path / "report.html").unlink()
+    results = write_outputs(run_copy)
+    page = page_of(run_copy)
+    assert page.index(verdict_text(results)) < page.index("<section")
+    assert "synthetic" not in page
+    assert page == page_of(tiny_run)
+    assert results == tiny_run.read_json("results.json")
+
+
+def test_a_run_with_one_model_alone_has_a_report(run_copy):
+    for folder in ("agents", "ranks"):
+        shutil.rmtree(run_copy.path / folder)
+    run_copy.file("models/hgru4rec").unlink()
+    (run_copy.path / "config.json").unlink()
+    score(run_copy)
+    assert "No agent has been trained" in page_of(run_copy)
+
+
+@pytest.mark.parametrize("name", ["agent", "gate"])
+def test_a_walkthrough_shows_the_ranks_that_were_scored(name, tiny_run, study):
+    run = tiny_run if name == "agent" else Run(study / "seed-0")
+    (walk,) = walkthroughs(run, [name])
+    targets = Targets.of(run.log, run.log.sessions("test"))
+    in_session = targets.sessions == shown_session(run.log, walk.settings)
+    ranks = stored_ranks(run)[walk.method][in_session]
+    assert walk.decisions
+    for step in walk.decisions:
+        scored = step.before if walk.neutral else step.after
+        assert min(scored.target_rank, CUTOFF + 1) == ranks[step.seen - 1]
+        assert (step.target in scored.top) == (scored.target_rank <= 5)
+
+
+def test_a_position_interval_counts_users_and_not_targets():
+    gains = np.random.default_rng(0).normal(size=12)
+    expected = ttest_1samp(gains, 0).confidence_interval()
+    found = clustered_gain(np.repeat(gains, 7), np.repeat(3 * np.arange(12), 7))
+    assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
+    assert clustered_gain(gains, np.zeros(12, int))["low"] is None
