@@ -1,4 +1,4 @@
-"""Time each baseline at its default settings: `python experiments/benchmarks/bench_baselines.py LOG`."""
+"""Time each baseline at its default settings, on the log that is the one argument."""
 
 import argparse
 import time
