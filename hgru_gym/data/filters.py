@@ -3,13 +3,13 @@
 import numpy as np
 
 from hgru_gym.data.blocks import take
-from hgru_gym.data.report import Report
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.sessions import Sessions
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
 
-def apply_filters(sessions: Sessions, settings: DataSettings, report: Report) -> Sessions:
+def apply_filters(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> Sessions:
     """One pass of each filter, so a later one may leave an item with fewer events."""
 
     def passing(counts: np.ndarray, field: str) -> np.ndarray:
@@ -24,12 +24,12 @@ def apply_filters(sessions: Sessions, settings: DataSettings, report: Report) ->
 
     items = passing(sessions.support, "min_item_events")
     sessions = sessions.keep_events(take(items, sessions.items))
-    sessions.count(f"items with {settings.min_item_events}+ events", report)
+    sessions.count(f"items with {settings.min_item_events}+ events", ledger)
 
     sessions = sessions.keep_sessions(passing(sessions.lengths, "min_session_events"))
-    sessions.count(f"sessions with {settings.min_session_events}+ events", report)
+    sessions.count(f"sessions with {settings.min_session_events}+ events", ledger)
 
     users = passing(np.bincount(sessions.users), "min_user_sessions")
     sessions = sessions.keep_sessions(users[sessions.users])
-    sessions.count(f"users with {settings.min_user_sessions}+ sessions", report)
+    sessions.count(f"users with {settings.min_user_sessions}+ sessions", ledger)
     return sessions

@@ -7,12 +7,12 @@ import polars as pl
 
 from hgru_gym.data.blocks import take
 from hgru_gym.data.filters import apply_filters
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import check_items
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.reading.events import read_events
 from hgru_gym.data.reading.source import Source
 from hgru_gym.data.reading.times import SECOND
-from hgru_gym.data.report import Report
 from hgru_gym.data.sessions import Sessions, cut_sessions
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.data.splits import split_sessions
@@ -30,17 +30,17 @@ def prepare(source: Source, settings: DataSettings) -> tuple[Log, dict[str, Any]
     Raises:
         InputError: If the log cannot be read without guessing, or nothing is left of it.
     """
-    report = Report()
-    sessions = cut_sessions(read_events(source, settings, report), settings, report)
-    sessions = apply_filters(sessions, settings, report)
-    sessions, splits = split_sessions(sessions, settings, report)
+    ledger = Ledger()
+    sessions = cut_sessions(read_events(source, settings, ledger), settings, ledger)
+    sessions = apply_filters(sessions, settings, ledger)
+    sessions, splits = split_sessions(sessions, settings, ledger)
     log, seen_items = _build_log(sessions, splits)
     if _is_sorted_by_item(log):
-        report.notice(
+        ledger.notice(
             "Nearly every session is sorted by item id, so the order of its events is probably "
             "not the real one, and next-item results will look better than they are."
         )
-    return log, _counts(log, seen_items, report)
+    return log, _counts(log, seen_items, ledger)
 
 
 def _build_log(sessions: Sessions, splits: np.ndarray) -> tuple[Log, int]:
@@ -86,7 +86,7 @@ def _is_sorted_by_item(log: Log) -> bool:
     return len(sessions) >= 5 and ascending >= 0.9 * len(sessions)
 
 
-def _counts(log: Log, seen_items: int, report: Report) -> dict[str, Any]:
+def _counts(log: Log, seen_items: int, ledger: Ledger) -> dict[str, Any]:
     splits = {}
     for split in Split:
         lengths = log.session_lengths[log.session_splits == split]
@@ -98,8 +98,8 @@ def _counts(log: Log, seen_items: int, report: Report) -> dict[str, Any]:
         "items": log.n_items,
         "sessions": len(log.session_lengths),
         "events": len(log.items),
-        "steps": report.steps,
-        "notices": report.notices,
+        "steps": ledger.steps,
+        "notices": ledger.notices,
         "splits": splits,
         "unseen_test_targets": int(np.count_nonzero(test_targets >= seen_items)),
     }

@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import by_blocks, take, tally
+from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.log import offsets, ranges
 from hgru_gym.data.reading.events import Events
 from hgru_gym.data.reading.times import DAY, SECOND, resolution
-from hgru_gym.data.report import Report, count_distinct
 from hgru_gym.data.settings import DataSettings
 
 
@@ -49,17 +49,17 @@ class Sessions:
     def support_of(self, events: np.ndarray) -> np.ndarray:
         return tally(self.items[events], len(self.item_ids))
 
-    def count(self, label: str, report: Report) -> None:
+    def count(self, label: str, ledger: Ledger) -> None:
         users = count_distinct(self.users, len(self.user_ids))
         items = int(np.count_nonzero(self.support))
-        report.step(label, users, items, len(self.lengths), len(self.items))
+        ledger.step(label, users, items, len(self.lengths), len(self.items))
 
 
-def cut_sessions(events: Events, settings: DataSettings, report: Report) -> Sessions:
+def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sessions:
     """Sessions by the log's own session ids if it has any, else by idle gaps."""
     tick = resolution(events.times)
     if tick == DAY:
-        report.notice(
+        ledger.notice(
             "The log has dates but no times of day, so a day's events keep their file order."
         )
     order = stable_order(events.users, events.times, tick)
@@ -86,7 +86,7 @@ def cut_sessions(events: Events, settings: DataSettings, report: Report) -> Sess
         user_ids=events.user_ids,
         item_ids=events.item_ids,
     )
-    sessions.count(label, report)
+    sessions.count(label, ledger)
     return sessions
 
 

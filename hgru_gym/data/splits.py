@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Split, offsets
-from hgru_gym.data.report import Report
 from hgru_gym.data.sessions import Sessions
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
@@ -12,7 +12,7 @@ VALID_USER_STRIDE = 5
 
 
 def split_sessions(
-    sessions: Sessions, settings: DataSettings, report: Report
+    sessions: Sessions, settings: DataSettings, ledger: Ledger
 ) -> tuple[Sessions, np.ndarray]:
     """The sessions, truncated if the split is by time, and the `Split` of each."""
     if settings.split == "time":
@@ -20,7 +20,7 @@ def split_sessions(
         cut = _cut_time(sessions.starts, settings.test_share)
         is_test_event = np.repeat(sessions.starts > cut, sessions.lengths)
         sessions = sessions.keep_events(is_test_event | (sessions.times <= cut))
-        sessions.count("training sessions end at the cut", report)
+        sessions.count("training sessions end at the cut", ledger)
         is_test = sessions.starts > cut
     else:
         is_test = np.diff(sessions.users, append=-1) != 0

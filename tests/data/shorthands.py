@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.reading.events import read_events
-from hgru_gym.data.report import Report
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
@@ -15,7 +15,7 @@ UNFILTERED = {"min_item_events": 1, "min_session_events": 1, "min_user_sessions"
 
 def read(source, **settings) -> list[tuple[str, str, float]]:
     """The (user, item, epoch seconds) of each usable row."""
-    events = read_events(source, DataSettings(**settings), Report())
+    events = read_events(source, DataSettings(**settings), Ledger())
     users, items = events.user_ids.gather(events.users), events.item_ids.gather(events.items)
     return list(zip(users, items, events.times / 1e6, strict=True))
 

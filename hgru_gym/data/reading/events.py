@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.reading.formats import FORMATS
 from hgru_gym.data.reading.ids import MISSING, Ids, unpack
 from hgru_gym.data.reading.source import ID_ROLES, Source, load_table
 from hgru_gym.data.reading.tables import EMPTY_LOG
 from hgru_gym.data.reading.times import parse_times
-from hgru_gym.data.report import Report, count_distinct
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
@@ -28,10 +28,10 @@ class Events:
     item_ids: pl.Series
 
 
-def read_events(source: Source, settings: DataSettings, report: Report) -> Events:
+def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Events:
     """The rows that have a user, an item and a time, and are of a wanted kind."""
-    table = load_table(source, settings, report)
-    ids = _take_ids(table, settings, report)
+    table = load_table(source, settings, ledger)
+    ids = _take_ids(table, settings, ledger)
     user_ids, item_ids = ids["user"].names, ids["item"].names
     if "session" in ids and ids["session"].names.is_empty():
         del ids["session"]
@@ -42,17 +42,17 @@ def read_events(source: Source, settings: DataSettings, report: Report) -> Event
         if dropped := rows.sum():
             if dropped == len(table):
                 raise InputError(f"The log holds only {what}: {way_out}.")
-            report.notice(f"Dropped {what}: {dropped:,} of {report.steps[0]['events']:,} rows.")
+            ledger.notice(f"Dropped {what}: {dropped:,} of {ledger.steps[0]['events']:,} rows.")
             table = table.filter(~rows.fill_null(False))
             users = count_distinct(table["user"].to_numpy(), len(user_ids))
             items = count_distinct(table["item"].to_numpy(), len(item_ids))
-            report.step(f"drop {what}", users, items, None, len(table))
+            ledger.step(f"drop {what}", users, items, None, len(table))
 
     is_blank = (table["user"] == MISSING) & (table["item"] == MISSING) & table["time"].is_null()
     table = table.filter(~is_blank)
     if table.is_empty():
         raise InputError(EMPTY_LOG)
-    report.step("rows read", len(user_ids), len(item_ids), None, len(table))
+    ledger.step("rows read", len(user_ids), len(item_ids), None, len(table))
     for role in ("user", "item", "session"):
         if role in ids:
             drop(table[role] == MISSING, f"rows with no {role}", f"check --data.{role}_column")
@@ -62,7 +62,7 @@ def read_events(source: Source, settings: DataSettings, report: Report) -> Event
         wanted = _event_codes(ids.get("event"), settings)
         drop(~table["event"].is_in(wanted), "other event types", "change --data.event_types")
     dates = table.get_column("date", default=None)
-    table = table.with_columns(time=parse_times(table["time"], dates, settings, report))
+    table = table.with_columns(time=parse_times(table["time"], dates, settings, ledger))
     drop(table["time"].is_null(), "rows with no time", "check --data.time_column")
 
     users, items, times = (table[role].to_numpy() for role in ("user", "item", "time"))
@@ -70,16 +70,16 @@ def read_events(source: Source, settings: DataSettings, report: Report) -> Event
     return Events(users, items, times, sessions, user_ids, item_ids)
 
 
-def _take_ids(table: pl.DataFrame, settings: DataSettings, report: Report) -> dict[str, Ids]:
+def _take_ids(table: pl.DataFrame, settings: DataSettings, ledger: Ledger) -> dict[str, Ids]:
     """Remove the packed id columns, and unpack them side by side."""
-    # A report for each keeps the notices in one order.
-    reports = {role: Report() for role in ID_ROLES if role in table}
+    # A ledger for each keeps the notices in one order.
+    ledgers = {role: Ledger() for role in ID_ROLES if role in table}
     with ThreadPoolExecutor(pl.thread_pool_size()) as threads:
         jobs = {
             role: threads.submit(unpack, table.drop_in_place(role), settings.missing_values, own)
-            for role, own in reports.items()
+            for role, own in ledgers.items()
         }
-    report.notices += [notice for own in reports.values() for notice in own.notices]
+    ledger.notices += [notice for own in ledgers.values() for notice in own.notices]
     return {role: job.result() for role, job in jobs.items()}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import chardet
 from xopen import xopen
 
-from hgru_gym.data.report import Report
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.errors import InputError
 
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
@@ -54,7 +54,7 @@ def uncompressed(path: Path, scratch: Path) -> Path:
     return copy
 
 
-def as_utf8(path: Path, encoding: str | None, scratch: Path, report: Report) -> Path:
+def as_utf8(path: Path, encoding: str | None, scratch: Path, ledger: Ledger) -> Path:
     """The text file itself if polars can scan it, else a copy in `scratch` that it can."""
     with path.open("rb") as file:
         blocks = iter(partial(file.read, BLOCK_BYTES), b"")
@@ -64,7 +64,7 @@ def as_utf8(path: Path, encoding: str | None, scratch: Path, report: Report) -> 
             sample = next((block for block in blocks if not block.isascii()), head)
             encoding = chardet.detect(sample, include_encodings=ENCODINGS)["encoding"] or "utf-8"
             if encoding == "Windows-1252":
-                report.notice("The text is read as Windows-1252; --data.encoding names another.")
+                ledger.notice("The text is read as Windows-1252; --data.encoding names another.")
         if encoding == "utf-8" and b"\n" in head:
             return path
         file.seek(0)

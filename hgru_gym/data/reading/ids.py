@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import take
-from hgru_gym.data.report import Report
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.errors import InputError
 
 MISSING = -1
@@ -50,7 +50,7 @@ def pack(role: str) -> pl.Expr:
     return pl.struct(number=pl.when(is_small).then(number).otherwise(0), text=hashed).alias(role)
 
 
-def unpack(packed: pl.Series, missing_values: Sequence[str], report: Report) -> Ids:
+def unpack(packed: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> Ids:
     """The ids of a collected `pack` column. Only distinct ids are ever handled as strings."""
     number, text = packed.struct.unnest()
     texts = text.drop_nulls().unique()
@@ -59,7 +59,7 @@ def unpack(packed: pl.Series, missing_values: Sequence[str], report: Report) -> 
     is_used[keys] = True
     numbers = np.flatnonzero(is_used[1:SMALL_IDS]) + 1  # key 0 is an empty field
     spellings = pl.concat([pl.Series(numbers).cast(pl.String), texts.cast(pl.String)])
-    names = _clean(spellings.alias(packed.name), missing_values, report)
+    names = _clean(spellings.alias(packed.name), missing_values, ledger)
 
     codes = np.full(len(is_used), MISSING, np.int32)
     used_keys = np.concatenate([numbers, texts.to_physical().to_numpy() + SMALL_IDS])
@@ -70,7 +70,7 @@ def unpack(packed: pl.Series, missing_values: Sequence[str], report: Report) -> 
     return Ids(take(codes, keys), sorted_names.filter(is_new))
 
 
-def _clean(spellings: pl.Series, missing_values: Sequence[str], report: Report) -> pl.Series:
+def _clean(spellings: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> pl.Series:
     role = spellings.name
     names = spellings.str.strip_chars()
     names = names.set(names.is_in(["", *missing_values]), None)
@@ -81,18 +81,18 @@ def _clean(spellings: pl.Series, missing_values: Sequence[str], report: Report) 
         )
     # pandas writes a column of integers this way as soon as it has a gap, in any one part.
     if names.str.contains("[.,]0$").any() and names.str.contains(WHOLE_NUMBER).all():
-        report.notice(f"The {role} ids are whole numbers, so a final '.0' is dropped.")
+        ledger.notice(f"The {role} ids are whole numbers, so a final '.0' is dropped.")
         return names.str.replace("[.,]0$", "")
-    _notice_spoiled(names, report)
+    _notice_spoiled(names, ledger)
     return names
 
 
-def _notice_spoiled(names: pl.Series, report: Report) -> None:
+def _notice_spoiled(names: pl.Series, ledger: Ledger) -> None:
     """Tells of ids that a spreadsheet or an editor may have merged, or split in two."""
     role = names.name
     unusual = names.filter(names.str.contains(r"[.,+ [:^ascii:]]"))
     if len(rounded := unusual.filter(unusual.str.contains(r"^\d(\.\d+)?[eE]\+\d+$"))):
-        report.notice(
+        ledger.notice(
             f"Some {role} ids, such as {rounded.min()!r}, are in exponent notation. They are kept "
             "as written, but a spreadsheet may have rounded different ids to one."
         )
@@ -100,7 +100,7 @@ def _notice_spoiled(names: pl.Series, report: Report) -> None:
     plain = plain.zip_with(~plain.str.contains(THOUSANDS), plain.str.replace_all(r"\D", ""))
     respelled = plain != unusual
     if respelled.any() and len(twins := unusual.filter(respelled & plain.is_in(names.implode()))):
-        report.notice(
+        ledger.notice(
             f"Some {role} ids, such as {twins.min()!a}, look like another id in a second spelling. "
             "Ids are kept as written, so each spelling counts on its own."
         )

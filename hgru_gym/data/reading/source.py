@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, TypeAlias
 import polars as pl
 
 from hgru_gym.data.columns import Columns
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import check_rows
 from hgru_gym.data.reading import ids
 from hgru_gym.data.reading.files import list_parts
 from hgru_gym.data.reading.formats import FORMATS, scan_lines
 from hgru_gym.data.reading.tables import EMPTY_LOG, TableReader
-from hgru_gym.data.report import Report
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
@@ -27,13 +27,13 @@ Source: TypeAlias = "str | Path | pl.DataFrame | pl.LazyFrame | pd.DataFrame"
 ID_ROLES = ("user", "item", "session", "event")
 
 
-def load_table(source: Source, settings: DataSettings, report: Report) -> pl.DataFrame:
+def load_table(source: Source, settings: DataSettings, ledger: Ledger) -> pl.DataFrame:
     """The log's rows in file order, with one column per role and the ids packed."""
     layout = FORMATS[settings.format]
     name = repr(str(source)) if isinstance(source, str | Path) else "the frame"
     with _explained(name, settings), tempfile.TemporaryDirectory() as scratch:
         columns = Columns.wanted(settings, layout.columns)
-        parts = _open_parts(source, TableReader(settings, columns, Path(scratch), report))
+        parts = _open_parts(source, TableReader(settings, columns, Path(scratch), ledger))
         check_rows(sum(part.select(pl.len()).collect().item() for part in parts))
         frame = layout.convert(_join(parts))
         if settings.ignore_sessions:

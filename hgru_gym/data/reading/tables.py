@@ -13,8 +13,8 @@ import fastexcel
 import polars as pl
 
 from hgru_gym.data.columns import Columns
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.files import as_utf8, content_suffix, uncompressed
-from hgru_gym.data.report import Report
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
@@ -31,7 +31,7 @@ class TableReader:
     settings: DataSettings
     columns: Columns
     scratch: Path
-    report: Report
+    ledger: Ledger
 
     def file(self, path: Path) -> pl.LazyFrame:
         suffix = content_suffix(path)
@@ -46,7 +46,7 @@ class TableReader:
     def text(self, path: Path) -> Path:
         """A plain UTF-8 file with the text of `path`."""
         plain = uncompressed(path, self.scratch)
-        return as_utf8(plain, self.settings.encoding, self.scratch, self.report)
+        return as_utf8(plain, self.settings.encoding, self.scratch, self.ledger)
 
     def frame(self, frame: pl.LazyFrame) -> pl.LazyFrame:
         return frame.select(self._select(frame.collect_schema().names()))
@@ -64,7 +64,7 @@ class TableReader:
     def _find(self, header: Sequence[str]) -> dict[str, int]:
         positions, notices = self.columns.find(header)
         for notice in notices:
-            self.report.notice(notice)
+            self.ledger.notice(notice)
         return positions
 
     def _select(self, header: Sequence[str]) -> list[pl.Expr]:
@@ -126,7 +126,7 @@ class TableReader:
         best = max(self._likeness(header) for header, _ in tables)
         tables = [table for table in tables if self._likeness(table[0]) == best]
         if len(workbook.sheet_names) > 1:
-            self.report.notice(
+            self.ledger.notice(
                 f"Read {len(tables)} of the workbook's {len(workbook.sheet_names)} sheets: "
                 "those with the log's columns."
             )

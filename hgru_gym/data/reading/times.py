@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.report import Report
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.settings import DataSettings, DateOrder, TimeUnit
 from hgru_gym.errors import InputError
 
@@ -40,7 +40,7 @@ TIME_OF_DAY = r"^(?:1899-12-3[01] )?(\d\d?:\d\d.*)"
 
 
 def parse_times(
-    times: pl.Series, dates: pl.Series | None, settings: DataSettings, report: Report
+    times: pl.Series, dates: pl.Series | None, settings: DataSettings, ledger: Ledger
 ) -> pl.Series:
     """Int64 epoch microseconds, null where there is no time. Times with no zone count as UTC.
 
@@ -62,7 +62,7 @@ def parse_times(
         if numbers is None:
             return _parse_dates(text, settings.date_order)
         times = numbers
-    return _parse_numbers(times, settings.time_unit, report)
+    return _parse_numbers(times, settings.time_unit, ledger)
 
 
 def resolution(times: np.ndarray) -> int:
@@ -83,7 +83,7 @@ def _as_numbers(text: pl.Series) -> pl.Series | None:
     return _all_parsed(text, text.cast(pl.Float64, strict=False))
 
 
-def _parse_numbers(numbers: pl.Series, unit: TimeUnit | None, report: Report) -> pl.Series:
+def _parse_numbers(numbers: pl.Series, unit: TimeUnit | None, ledger: Ledger) -> pl.Series:
     numbers = numbers.cast(pl.Int64) if numbers.dtype.is_integer() else numbers.cast(pl.Float64)
     numbers = numbers.fill_nan(None) if numbers.dtype.is_float() else numbers
     if numbers.null_count() == len(numbers):
@@ -93,7 +93,7 @@ def _parse_numbers(numbers: pl.Series, unit: TimeUnit | None, report: Report) ->
         for scale in (1, 10**6):  # 20240131 and 20240131235959
             if 1900_00_00 * scale < low <= high < 2100_00_00 * scale:
                 return _parse_compact_dates(numbers)
-        unit = _guess_unit(low, high, report)
+        unit = _guess_unit(low, high, ledger)
     per_unit = {"s": SECOND, "ms": 1000, "us": 1, "ns": 0.001, "spreadsheet": DAY}[unit]
     if max(-low, high) * per_unit >= LATEST_SECOND * SECOND:
         raise InputError(
@@ -115,7 +115,7 @@ def _parse_compact_dates(numbers: pl.Series) -> pl.Series:
         ) from error
 
 
-def _guess_unit(low: float, high: float, report: Report) -> TimeUnit:
+def _guess_unit(low: float, high: float, ledger: Ledger) -> TimeUnit:
     """The unit that puts the times after 1973."""
     if SPREADSHEET_EPOCH < low <= high < 3 * SPREADSHEET_EPOCH:
         raise InputError(
@@ -124,7 +124,7 @@ def _guess_unit(low: float, high: float, report: Report) -> TimeUnit:
         )
     if high < LATEST_SECOND:
         if low < LATEST_SECOND / 1000:
-            report.notice(
+            ledger.notice(
                 f"Times start at {low}, too early for a real date, and are read as seconds; "
                 "--data.time_unit names another unit."
             )

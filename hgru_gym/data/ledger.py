@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass
-class Report:
+class Ledger:
     """The counts after each step, and the notices. It holds no paths."""
 
     steps: list[dict[str, Any]] = field(default_factory=list)
