@@ -1,5 +1,6 @@
 """Load a run, and recommend in the log's own ids."""
 
+import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -19,9 +20,9 @@ from hgru_gym.envs.replay.rollout import actor_policy, play
 from hgru_gym.envs.strategies import mix_reads
 from hgru_gym.errors import require
 from hgru_gym.model.frozen import FrozenModel, Replay
+from hgru_gym.recommender.ids import Id, is_missing, spelled
 from hgru_gym.runs import Run
 
-Id = str | int
 _BATCH = 128
 _CACHED_USERS = 512
 
@@ -30,9 +31,22 @@ class UnknownItemsWarning(UserWarning):
     """Some items are not in the run's catalogue, and were skipped. `items` lists them."""
 
     def __init__(self, items: list[str]) -> None:
-        shown = ", ".join(map(repr, items[:10])) + ", ..." * (len(items) > 10)
-        super().__init__(f"Skipped {len(items)} item(s) that the run does not know: {shown}.")
+        super().__init__(
+            f"Skipped {len(items)} item(s) that the run does not know: {_some(items)}."
+        )
         self.items = items
+
+
+class UnknownUsersWarning(UserWarning):
+    """Some users are not in the run, and were taken as new. `users` lists them."""
+
+    def __init__(self, users: list[str]) -> None:
+        super().__init__(f"{len(users)} user(s) not in the run, taken as new: {_some(users)}.")
+        self.users = users
+
+
+def _some(ids: list[str]) -> str:
+    return ", ".join(map(repr, ids[:10])) + ", ..." * (len(ids) > 10)
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,7 @@ class Recommender:
         self._items = {item: index for index, item in enumerate(log.item_ids)}
         self._added: dict[str, list[np.ndarray]] = {}
         self._pasts: OrderedDict[tuple, _Past] = OrderedDict()
+        self._lock = threading.Lock()
 
     @classmethod
     def load(cls, run: str | Path, device: str | torch.device = "auto") -> "Recommender":
@@ -72,14 +87,15 @@ class Recommender:
         return cls(stored.log, stored.load_model(served_model(stored), device), agent)
 
     def knows(self, user: Id) -> bool:
-        return str(user) in self._users or str(user) in self._added
+        name = spelled(user, self._users)
+        return name in self._users or name in self._added
 
     def add_sessions(self, user: Id, sessions: Sequence[Sequence[Id]]) -> None:
         """Append finished sessions to a user, known or new, for as long as this object lives."""
         unknown: list[str] = []
         known = self._encode_sessions(sessions, unknown)
         _report(unknown)
-        self._added.setdefault(str(user), []).extend(known)
+        self._added.setdefault(spelled(user, self._users), []).extend(known)
 
     def recommend(
         self,
@@ -94,7 +110,7 @@ class Recommender:
         """The `k` best next items as (id, score), best first.
 
         Args:
-            user: One that the run lacks, or None, starts with no past.
+            user: None starts with no past. So does one that the run lacks, with a warning.
             items: The session so far. Unknown items are skipped, with a warning.
             k: How many items to return, at most.
             history: The user's sessions since training, oldest first, for this call alone.
@@ -130,6 +146,9 @@ class Recommender:
                 pairs = zip(items, values, strict=True)
                 results.append([(self.log.item_ids[i], v) for i, v in pairs if v != -torch.inf])
         _report(unknown)
+        users = (query.user for query in queries if not (is_missing(query.user) or query.history))
+        if new := [spelled(user, ()) for user in users if not self.knows(user)]:  # type: ignore[arg-type]
+            warnings.warn(UnknownUsersWarning(list(dict.fromkeys(new))), stacklevel=3)
         return results
 
     def _states(self, pasts: list[_Past], sessions: list[np.ndarray], use_agent: bool) -> Tensor:
@@ -170,20 +189,25 @@ class Recommender:
 
     def _recall(self, queries: list[Query], unknown: list[str]) -> list[_Past]:
         """Each query's past, replayed unless it was asked for lately."""
-        keys, missing = [], {}
+        keys: list[tuple] = []
+        histories = {}
         for query in queries:
-            user = None if query.user is None else str(query.user)
+            user = None if is_missing(query.user) else spelled(query.user, self._users)
             later = [*self._added.get(user, ()), *self._encode_sessions(query.history, unknown)]  # type: ignore[arg-type]
             keys.append((user, *(session.tobytes() for session in later)))
-            if keys[-1] not in self._pasts:
-                missing[keys[-1]] = self._training_sessions(user) + later
-        if missing:
-            self._pasts.update(zip(missing, self._replay(list(missing.values())), strict=True))
-        for key in keys:
-            self._pasts.move_to_end(key)
-        while len(self._pasts) > _CACHED_USERS:
-            self._pasts.popitem(last=False)
-        return [self._pasts[key] for key in keys]
+            histories[keys[-1]] = later
+        with self._lock:
+            pasts = {key: self._pasts[key] for key in histories if key in self._pasts}
+        if missing := [key for key in histories if key not in pasts]:
+            whole = [self._training_sessions(key[0]) + histories[key] for key in missing]
+            pasts.update(zip(missing, self._replay(whole), strict=True))
+        with self._lock:
+            for key, past in pasts.items():
+                self._pasts[key] = past
+                self._pasts.move_to_end(key)
+            while len(self._pasts) > _CACHED_USERS:
+                self._pasts.popitem(last=False)
+        return [pasts[key] for key in keys]
 
     def _replay(self, histories: list[list[np.ndarray]]) -> list[_Past]:
         # A placeholder stands for the session to come; only what precedes it is used.
@@ -224,7 +248,7 @@ class Recommender:
             np.iterable(items) and not isinstance(items, str | bytes),
             "A session is a list of item ids, such as ['A', 'B']; a history is a list of those.",
         )
-        ids = [str(item) for item in items]
+        ids = [spelled(item, self._items) for item in items]
         unknown += [item for item in ids if item not in self._items]
         return np.array([self._items[item] for item in ids if item in self._items], np.int64)
 

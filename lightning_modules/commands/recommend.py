@@ -85,9 +85,6 @@ def main(command: str, arguments: Sequence[str]) -> None:
         )
     for warning in caught:
         print(warning.message, file=sys.stderr)
-    users = [query["user"] for query in queries if query.get("user") is not None]
-    if new := [user for user in users if not recommender.knows(user)]:
-        print(f"{len(new)} user(s) not in the run, taken as new: {new[0]!r}.", file=sys.stderr)
     for query, answer in zip(queries, answers, strict=True):
         if options.batch:
             print(json.dumps({"user": query.get("user"), "recommendations": answer}))

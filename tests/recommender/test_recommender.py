@@ -1,6 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Barrier
 
 import gymnasium as gym
+import numpy as np
 import polars as pl
 import pytest
 import torch
@@ -9,7 +12,7 @@ from hgru_gym import InputError, Recommender
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.data.log import Split
 from hgru_gym.envs.settings import default_settings
-from hgru_gym.recommender import Query, UnknownItemsWarning
+from hgru_gym.recommender import Query, UnknownItemsWarning, UnknownUsersWarning
 from hgru_gym.runs import Run
 from lightning_modules.cli import main
 from lightning_modules.pipeline import run_pipeline
@@ -96,6 +99,7 @@ def test_odd_ids_come_back_as_written_under_the_time_split(tmp_path):
     assert_gives_stored_ranks(Run(tmp_path / "run"), "hgru4rec+agent")
 
 
+@pytest.mark.filterwarnings("ignore::hgru_gym.recommender.UnknownUsersWarning")
 def test_new_users_empty_sessions_and_later_sessions(tiny_run):
     recommender = Recommender.load(tiny_run.path)
     recommend = recommender.recommend
@@ -135,3 +139,46 @@ def test_unknown_items_are_skipped_and_reported(tiny_run):
 def test_bad_calls_are_refused(tiny_run, call):
     with pytest.raises(InputError):
         Recommender.load(tiny_run.path).recommend("user-3", **call)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "spell", [int, float, np.float32, np.int64, torch.tensor, "{} ".format, "{}.0".format]
+)
+def test_an_id_is_matched_as_the_reader_would_spell_it(tiny_run, spell):
+    loaded = Recommender.load(tiny_run.path)
+    ids = {
+        name: [one.partition("-")[2] for one in getattr(loaded.log, name)]
+        for name in ("user_ids", "item_ids")
+    }
+    recommend = Recommender(replace(loaded.log, **ids), loaded.model, loaded.agent).recommend
+    assert recommend(spell(3), [spell(1)]) == recommend("3", ["1"]) != recommend(None, ["1"])
+    with pytest.raises(InputError, match="too large"):
+        recommend(2.0**53)
+
+
+def test_an_unknown_user_is_reported(tiny_run):
+    with pytest.warns(UnknownUsersWarning) as caught:
+        Recommender.load(tiny_run.path).recommend_batch([Query("who"), Query("user-3"), Query()])
+    assert caught[0].message.users == ["who"]
+
+
+def test_threads_that_evict_each_others_users_get_one_threads_answers(tiny_run, monkeypatch):
+    monkeypatch.setattr("hgru_gym.recommender._CACHED_USERS", 2)
+    shared = Recommender.load(tiny_run.path)
+    users = [f"user-{number}" for number in range(12)]
+    expected = [shared.recommend(user, SESSION) for user in users]
+    together, replay = Barrier(2, timeout=10), shared._replay
+
+    def slow_replay(histories):
+        together.wait()  # one thread holds a cached user while the other fills the cache
+        return replay(histories)
+
+    monkeypatch.setattr(shared, "_replay", slow_replay)
+    batches = [[-1, 0, 1, 2], [-2, 3, 4, 5]]
+    with ThreadPoolExecutor(2) as threads:
+        queries = ([Query(users[row], SESSION) for row in rows] for rows in batches)
+        answers = list(threads.map(shared.recommend_batch, queries))
+    for rows, batch in zip(batches, answers, strict=True):
+        for row, answer in zip(rows, batch, strict=True):
+            assert dict(answer) == pytest.approx(dict(expected[row]), abs=1e-4)
