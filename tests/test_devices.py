@@ -1,6 +1,7 @@
 """The accelerator's code paths. Most run without a card, on torch's `meta` device."""
 
 import copy
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -17,12 +18,14 @@ from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.observations import action_size
 from hgru_gym.envs.replay.episodes import Episodes, Pool
+from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.model.frozen import FrozenModel, Replay
 from hgru_gym.model.hgru4rec.batches import Batches
 from hgru_gym.model.hgru4rec.optimizer import RowAdagrad
 from hgru_gym.model.hgru4rec.training import Backward
+from hgru_gym.ranking import Catalogue
 from hgru_gym.recommender import Recommender
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.stages.agent_module import DDPGModule
@@ -103,6 +106,56 @@ def test_graphs_are_refused_on_the_cpu_but_what_they_began_goes_on(run_copy, tmp
     write_json(run_copy.path / "config.json", asdict(graphed))
     stored = run_copy.read_json("results.json")
     assert run_pipeline(tiny_log(), run_copy.path, TINY, fitter=QUIET)["test"] == stored["test"]
+
+
+@pytest.fixture
+def ranked_as_on_a_gpu(monkeypatch):
+    """By a full product whose rounding, much magnified, depends on the batch's shape."""
+
+    def rank(catalogue, states, targets, cutoff):
+        return catalogue._rank_by_product(states + 1 / len(states), targets, cutoff)
+
+    monkeypatch.setattr(Catalogue, "_rank_by_screens", rank)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_zero_is_neutral_whatever_the_batch_shape(strategy, ranked_as_on_a_gpu):
+    core = Pool.of(random_replay(0, **SHAPE), "agent", default_settings(strategy)).core
+    cursors = core.decisions()
+    for row in range(len(cursors.slot)):
+        zero = torch.zeros(1, action_size(core.settings, 8))
+        outcome = core.advance(cursors.take(slice(row, row + 1)), zero)
+        assert outcome.ranks.equal(outcome.neutral_ranks)
+
+
+def test_divergence_raises_an_error_and_never_a_device_assertion(ranked_as_on_a_gpu):
+    replay = random_replay(0, **SHAPE)
+    core = Pool.of(replay, "agent", default_settings("noise")).core
+    with pytest.raises(FloatingPointError):
+        rollout([core], lambda _, cursor: cursor.state * torch.nan)
+    replay.model.network.items[-1, 0] = torch.nan
+    with pytest.raises(FloatingPointError):
+        replay.ranks(replay.log.sessions("test"))
+    # A failed assertion on a GPU would end its context, before any handler could run.
+    with torch.profiler.profile() as profile:
+        moved(random_replay(0), "meta").model.catalogue.rank(
+            torch.zeros(2, 8, device="meta"), torch.zeros(2, dtype=torch.long, device="meta")
+        )
+    assert not [event for event in profile.events() if "assert" in event.name]
+
+
+def test_an_accelerator_takes_larger_chunks(monkeypatch):
+    monkeypatch.setattr("hgru_gym.model.frozen.CHUNK_EVENTS", 30)
+    calls, run = Counter(), FrozenModel.run
+    monkeypatch.setattr(
+        FrozenModel,
+        "run",
+        lambda model, *rest: calls.update([model.device.type]) or run(model, *rest),
+    )
+    for device in ("cpu", "meta"):
+        replay = moved(random_replay(0, **SHAPE), device)
+        replay.states(replay.log.sessions("train"))
+    assert 2 * calls["meta"] < calls["cpu"]
 
 
 @needs_gpu

@@ -4,6 +4,8 @@ import torch
 
 from hgru_gym.errors import InputError
 
+_ACCELERATOR_BATCHES = 8
+
 
 def resolve_device(device: str | torch.device) -> torch.device:
     """`device` if it can be used; for `auto`, a GPU if there is one."""
@@ -15,3 +17,8 @@ def resolve_device(device: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, TypeError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"Device {device!r} cannot be used ({cause}): try 'auto'.") from error
+
+
+def batch_size(on_cpu: int, device: torch.device) -> int:
+    """A CPU works best on what fits its cache; an accelerator needs more to stay busy."""
+    return on_cpu if device.type == "cpu" else on_cpu * _ACCELERATOR_BATCHES

@@ -183,7 +183,7 @@ class Learner:
     def _explore(self, observation: Tensor, cursor: Cursor, noise: Tensor) -> tuple[Tensor, Tensor]:
         first_step = cursor.seen == self.settings.env.min_step
         noise = next_noise(self.settings, noise, first_step, self._generator)
-        # A diverged actor is reported at the epoch's end; a NaN score would abort a GPU first.
+        # A diverged actor is reported at the epoch's end, and must not spoil the rows' states.
         return (self.networks.actor.act(observation) + noise).nan_to_num().clamp(-1, 1), noise
 
     def _transitions(

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.devices import batch_size
 from hgru_gym.data.log import Log, chunks, offsets
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.hgru4rec.packing import Packing
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.ranking import Catalogue
+from hgru_gym.ranking import Catalogue, require_finite
 
 CHUNK_EVENTS = 1 << 14
 
@@ -82,6 +83,7 @@ class Replay:
 
     def __init__(self, model: FrozenModel, log: Log) -> None:
         self.model, self.log = model, log
+        self._chunk = batch_size(CHUNK_EVENTS, model.device)
         self._user_states = model.network.items.new_empty(len(log.session_users), model.hidden_size)
         self._user_states[model.tensor(log.user_offsets[:-1])] = 0
         self._known = np.zeros(log.n_users, np.int64)  # the user's last session with a known state
@@ -97,7 +99,7 @@ class Replay:
         lengths = self.log.session_lengths[sessions]
         bounds = offsets(lengths)
         states = self._user_states.new_empty(bounds[-1], self.model.hidden_size)
-        for part in chunks(lengths, CHUNK_EVENTS):
+        for part in chunks(lengths, self._chunk):
             states[bounds[part.start] : bounds[part.stop]] = self._run(sessions[part])
         return states
 
@@ -109,10 +111,13 @@ class Replay:
 
     def ranks(self, sessions: np.ndarray) -> Tensor:
         """The frozen model's rank of each target of `sessions`."""
+        require_finite(self.model.network.items)
         ranks = [self.model.tensor(np.zeros(0, np.int64))]
         for part in chunks(self.log.session_lengths[sessions], 16 * CHUNK_EVENTS):
             targets = self.model.tensor(self.log.items[self.log.targets(sessions[part])]).long()
-            ranks.append(self.model.catalogue.rank(self.target_states(sessions[part]), targets))
+            states = self.target_states(sessions[part])
+            require_finite(states)
+            ranks.append(self.model.catalogue.rank(states, targets))
         return torch.cat(ranks)
 
     def _starts(self, sessions: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -136,7 +141,7 @@ class Replay:
             users, numbers = users[lagging], numbers[lagging]
             distinct = np.unique(users)
             due = log.user_offsets[distinct] + self._known[distinct]
-            for part in chunks(log.session_lengths[due], CHUNK_EVENTS):
+            for part in chunks(log.session_lengths[due], self._chunk):
                 rows = self.model.tensor(due[part])
                 ends = self.model.tensor(offsets(log.session_lengths[due[part]])[1:] - 1)
                 self._user_states[rows + 1] = self.model.network.end_session(

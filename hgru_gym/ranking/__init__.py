@@ -28,12 +28,10 @@ _GAINS: dict[str, Callable[[Tensor], Tensor]] = {
 _NOT_FINITE = "A score is NaN or infinite, so it has no rank."
 
 
-def _require_finite(values: Tensor) -> None:
+def require_finite(values: Tensor) -> None:
+    """This waits for the device, so an accelerator's inner loop leaves it to the loop's caller."""
     # One sum finds any NaN or infinity, several times faster than isfinite.
-    finite = (values.sum(-1) * 0).sum() == 0
-    if not finite.is_cpu:
-        torch._assert_async(finite, _NOT_FINITE)
-    elif not finite and not values.isfinite().all():
+    if (values.sum(-1) * 0).sum() != 0 and not values.isfinite().all():
         raise FloatingPointError(_NOT_FINITE)
 
 
@@ -48,8 +46,8 @@ def rank_scores(scores: "Tensor | csr_array", targets: Tensor, cutoff: int = CUT
     In a sparse matrix, which must hold no duplicate entries, absent items score zero.
     """
     if isinstance(scores, Tensor):
-        _require_finite(scores)
-        return (scores >= scores.gather(1, targets[:, None])).sum(1).clamp_(max=cutoff + 1)
+        require_finite(scores)
+        return _rank_dense(scores, targets, cutoff)
     if not np.isfinite(scores.data).all():
         raise FloatingPointError(_NOT_FINITE)
     listed = np.diff(scores.indptr)
@@ -62,13 +60,18 @@ def rank_scores(scores: "Tensor | csr_array", targets: Tensor, cutoff: int = CUT
     return torch.from_numpy(ranks).clamp_(max=cutoff + 1)
 
 
+def _rank_dense(scores: Tensor, targets: Tensor, cutoff: int) -> Tensor:
+    # Counted from the other side, a NaN is never a hit.
+    behind = (scores < scores.gather(1, targets[:, None])).sum(1)
+    return (scores.shape[1] - behind).clamp_(max=cutoff + 1)
+
+
 class Catalogue:
     """Every item's output embedding [items, H] and bias [items], ready to score states."""
 
     def __init__(self, embeddings: Tensor, bias: Tensor) -> None:
         # With the bias as one more column, a score is a single dot product.
         self._weights = torch.cat([embeddings.detach(), bias.detach()[:, None]], dim=1)
-        _require_finite(self._weights)
 
     def scores(self, states: Tensor, items: slice | Tensor = slice(None)) -> Tensor:
         """The raw scores [..., rows, items] of `states` [..., rows, H], for all the items, a
@@ -88,13 +91,13 @@ class Catalogue:
         return torch.cat([rank(*block, cutoff) for block in blocks])
 
     def _rank_by_product(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
-        return rank_scores(self.scores(states), targets, cutoff)
+        return _rank_dense(self.scores(states), targets, cutoff)
 
     def _rank_by_screens(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
         states = _with_one(states.to(self._weights.dtype))
         with torch.autocast("cpu", enabled=False):
             thresholds = self._screens.thresholds(states, targets)
-            _require_finite(thresholds)
+            require_finite(thresholds)
             return self._screens.rivals(states, targets, thresholds, cutoff) + 1
 
     @cached_property

@@ -83,3 +83,23 @@ def test_a_direction_raises_its_own_item_by_three():
     torch.testing.assert_close(
         raised.diag() - raised @ weights / weights.sum(), torch.full((40,), 3.0)
     )
+
+
+def test_the_fused_gru_leaves_the_users_cudnn_flags_alone(monkeypatch, request):
+    cudnn, gru, seen = torch.backends.cudnn, torch.nn.GRU(4, 5).requires_grad_(False), []
+    monkeypatch.setattr(cudnn, "deterministic", True)
+    cudnn.conv.fp32_precision = "ieee"
+    request.addfinalizer(lambda: setattr(cudnn.conv, "fp32_precision", "tf32"))
+    gru.register_forward_hook(
+        lambda *_: seen.append((cudnn.deterministic, cudnn.rnn.fp32_precision))
+    )
+    packed_gru._fused(gru, torch.randn(2, 4), torch.tensor([1, 1]), torch.randn(1, 5))
+    assert seen == [(True, "ieee")]
+    assert cudnn.rnn.fp32_precision == "tf32"
+
+
+def test_the_fused_gru_keeps_full_precision_under_autocast():
+    arguments = (torch.nn.GRU(4, 5), torch.randn(3, 4), torch.tensor([2, 1]), torch.randn(2, 5))
+    expected = packed_gru._fused(*arguments)
+    with torch.autocast("cpu"):
+        assert packed_gru._fused(*arguments).equal(expected)

@@ -99,7 +99,7 @@ def test_a_non_finite_score_raises(bad):
         lambda: rank_scores(values, target),
         lambda: rank_scores(csr_array(values.numpy()), target),
         lambda: Catalogue(torch.eye(2), torch.zeros(2)).rank(values, target),
-        lambda: Catalogue(values, torch.zeros(1)),
+        lambda: Catalogue(values, torch.zeros(1)).rank(torch.ones(1, 2), target),
     ):
         with pytest.raises(FloatingPointError):
             rank()

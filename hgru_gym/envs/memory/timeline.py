@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.devices import batch_size
 from hgru_gym.data.log import Log, offsets, ranges
 
 MEMORY_SIZE = 1024  # (state, next item) pairs from a user's earlier sessions
@@ -122,11 +123,12 @@ class Timeline:
         memory_sizes = (self._memory_ends - self._memory_starts)[owners]
         widths = memory_sizes + np.minimum(begins, SESSION_WINDOW) + 2 * _PIECE
         shapes = np.ceil(np.log(sizes) / np.log(1.4)) * 100 + np.ceil(np.log(widths) / np.log(1.4))
+        budget = batch_size(_BATCH_CELLS, self._device)
         for shape in np.unique(shapes):
             alike = np.flatnonzero(shapes == shape)
             # Gathering a row's memory costs about as much as reading it for a few more events.
             cells = (sizes[alike].max() + 8) * widths[alike].max()
-            for part in np.array_split(alike, -(-len(alike) // max(1, _BATCH_CELLS // cells))):
+            for part in np.array_split(alike, -(-len(alike) // max(1, budget // cells))):
                 yield self._batch(owners[part], begins[part], sizes[part], rows[part])
 
     def _batch(

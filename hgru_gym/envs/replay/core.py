@@ -136,11 +136,13 @@ class Core:
             last = self._states.index_select(0, events[:, -1])
         neutral_ranks = self.neutral_ranks[events[:, :-1]]
         ranks = neutral_ranks.clone()
-        ranked = torch.stack(states, dim=1).flatten(0, 1)
-        targets = self._next_items[events[:, : len(states)]].flatten()
-        ranks[:, : len(states)] = self.model.catalogue.rank(ranked, targets, self.cutoff).view(
-            -1, len(states)
+        ranked, at = torch.stack(states, dim=1), events[:, : len(states)]
+        found = self.model.catalogue.rank(
+            ranked.flatten(0, 1), self._next_items[at].flatten(), self.cutoff
         )
+        # On an accelerator another batch shape could move a score's last bit, and with it a rank.
+        unperturbed = (ranked == self._states[at]).all(2)
+        ranks[:, : len(states)] = self.neutral_ranks[at].where(unperturbed, found.view_as(at))
         ranks *= neutral_ranks > 0
         reward = self._reward(ranks)
         if settings.paired:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
+from hgru_gym._support.devices import batch_size
 from hgru_gym.envs.replay.core import Core, Cursor, Outcome
+from hgru_gym.ranking import require_finite
 
 Policy = Callable[[Core, Cursor], Tensor]
 _BLOCK_TARGETS = 8192
@@ -22,11 +24,12 @@ def play(core: Core, policy: Policy) -> Iterator[tuple[Cursor, Tensor, Outcome]]
     # Without carry no decision depends on an earlier one, so all can be taken at once.
     if settings.carry:
         cursors = cursors.take(cursors.seen == settings.min_step)
-    rows = max(1, _BLOCK_TARGETS // settings.interval)
+    rows = max(1, batch_size(_BLOCK_TARGETS, core.model.device) // settings.interval)
     for start in range(0, len(cursors.slot), rows):
         cursor = cursors.take(slice(start, start + rows))
         while len(cursor.slot):
             action = policy(core, cursor)
+            require_finite(action)
             outcome = core.advance(cursor, action)
             yield cursor, action, outcome
             cursor = outcome.cursor.take(~outcome.terminated & settings.carry)

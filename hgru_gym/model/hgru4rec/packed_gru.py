@@ -4,6 +4,8 @@ On the CPU torch differentiates each time step on its own, and takes twice as lo
 loop holds only what is sequential; gate derivatives and weight gradients are taken in bulk.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,9 +28,12 @@ def run_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> 
 
 def _fused(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> Tensor:
     spans = batch_sizes.split(_MOST_FUSED_STEPS)
-    state, parts = first[None], []
+    weight = next(gru.parameters())
+    inputs, state, parts = inputs.to(weight.dtype), first[None].to(weight.dtype), []
+    # Autocast runs cuDNN's GRU in float16 even when bfloat16 was asked for, with no loss scaling.
+    no_autocast = torch.autocast("cuda" if inputs.is_cuda else "cpu", enabled=False)
     # TF32 will do for training, but would make a frozen model's ranks depend on the batch.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=gru.weight_hh_l0.requires_grad):
+    with no_autocast, nullcontext() if weight.requires_grad else _without_tf32():
         for sizes, part in zip(spans, inputs.split([int(s.sum()) for s in spans]), strict=True):
             state = state[:, : int(sizes[0])].contiguous()
             if sizes[0] == sizes[-1]:
@@ -39,6 +44,17 @@ def _fused(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> T
                 packed, state = gru(PackedSequence(part, sizes), state)
                 parts.append(packed.data)
     return torch.cat(parts)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    # `cudnn.flags` would reset the user's other flags, and raises once they have set this one.
+    rnn: Any = torch.backends.cudnn.rnn
+    before, rnn.fp32_precision = rnn.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        rnn.fp32_precision = before
 
 
 class _Recurrence(torch.autograd.Function):
