@@ -32,26 +32,28 @@ class BatchedVecEnv(VecEnv):
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> np.ndarray:
-        require(not any(self._options), "reset takes no options; give them to `make_vec_env`.")
-        observations, info = self.envs.reset(seed=self._seeds)  # type: ignore[arg-type]
+        names = {name for options in self._options for name in options}
+        options = {name: [one.get(name) for one in self._options] for name in names}
+        observations, info = self.envs.reset(seed=self._seeds, options=options)  # type: ignore[arg-type]
         self.reset_infos = _by_row(info)
         self._reset_seeds()
+        self._reset_options()
         return observations
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, terminated, _, info = self.envs.step(self._actions)
-        infos = _by_row(info)
-        if terminated.any():
+        observations, rewards, terminated, truncated, info = self.envs.step(self._actions)
+        infos, ended = _by_row(info), terminated | truncated
+        if ended.any():
             finals = _by_row(info["final_info"])
-            for row in np.flatnonzero(terminated):
+            for row in np.flatnonzero(ended):
                 self.reset_infos[row] = infos[row]
                 infos[row] = finals[row] | {"terminal_observation": info["final_obs"][row]}
-        for one in infos:
-            one["TimeLimit.truncated"] = False
-        return observations, rewards.astype(np.float32), terminated, infos
+        for one, cut_short in zip(infos, (truncated & ~terminated).tolist(), strict=True):
+            one["TimeLimit.truncated"] = cut_short
+        return observations, rewards.astype(np.float32), ended, infos
 
     def render(self, mode: str | None = None) -> Any:
         texts = self.envs.render()

@@ -7,7 +7,6 @@ import numpy as np
 
 from hgru_gym.envs.faces.options import EnvOptions
 from hgru_gym.envs.faces.rows import Info, Rows, checked_actions
-from hgru_gym.errors import require
 
 METADATA = {"render_modes": ["ansi"], "render_fps": 4}
 
@@ -29,9 +28,10 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
 
     ## Starting State
     A session of the split, chosen by the seed and the episode's number, at its first decision.
+    `reset(options={"session": ...})` chooses the one that `info["session"]` named.
 
     ## Episode End
-    `terminated` when the session ends. An episode is never truncated.
+    `terminated` when the session ends. Only `max_episode_steps` truncates an episode.
 
     ## Arguments
     `run`, `split`, `model`, `observation`, `device`, `render_mode`, and the fields of
@@ -53,9 +53,11 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        require(not options, f"reset takes no options; give {options} to `gym.make` instead.")
+        row = np.ones(1, bool)
+        starts = self._rows.starts(options or {}, row)
         super().reset(seed=seed)
-        self._rows.reset(np.ones(1, bool), None if seed is None else [seed])
+        self._rows.seed(row, [seed], self)
+        self._rows.reset(row, starts)
         return self._rows.observe()[0], _only_row(self._rows.info())
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -66,6 +68,9 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def render(self) -> Any:
         return self._rows.render(0) if self.render_mode else None
+
+    def close(self) -> None:
+        self._rows.close()
 
 
 def _only_row(info: Info) -> dict[str, Any]:

@@ -21,9 +21,16 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         self,
         num_envs: int = 1,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        max_episode_steps: int | None = None,
         **options: Any,
     ) -> None:
         require(isinstance(num_envs, Integral) and num_envs >= 1, "num_envs must be at least 1.")
+        limit = None if max_episode_steps == -1 else max_episode_steps  # as in `gym.make`
+        require(
+            limit is None or (isinstance(limit, Integral) and limit >= 1),
+            f"max_episode_steps must be a whole number, at least 1; it is {limit!r}.",
+        )
+        self._step_limit, self._steps = limit or np.inf, np.zeros(num_envs, np.int64)
         if not isinstance(autoreset_mode, AutoresetMode):
             require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
         self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
@@ -48,15 +55,15 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         options = dict(options or {})
         chosen = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
-        require(not options, f"reset takes only the option reset_mask, not {', '.join(options)}.")
         require(
             chosen.shape == (self.num_envs,) and chosen.dtype == bool,
             f"reset_mask must be a boolean array of shape ({self.num_envs},).",
         )
-        seeds = self._row_seeds(seed)
-        if isinstance(seed, Integral):
-            super().reset(seed=int(seed))
-        self._rows.reset(chosen, seeds)
+        seeds, starts = self._row_seeds(seed), self._rows.starts(options, chosen)
+        super().reset(seed=next((one for one in seeds if one is not None), None))
+        self._rows.seed(chosen, seeds, self)
+        self._rows.reset(chosen, starts)
+        self._steps[chosen] = 0
         return self._rows.observe(), _masked(self._rows.info(), chosen)
 
     def step(
@@ -66,29 +73,38 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         rows.require_running(ended_ok=mode is AutoresetMode.NEXT_STEP)
         restarting = rows.ended
         rewards, info = rows.step(checked_actions(actions, self.neutral_action.shape))
+        self._steps += 1
         terminated, final = rows.ended & ~restarting, {}
-        if mode is AutoresetMode.SAME_STEP and terminated.any():
-            restarting = terminated
+        truncated = (self._steps >= self._step_limit) & ~restarting
+        rows.ended |= truncated
+        if mode is AutoresetMode.SAME_STEP and rows.ended.any():
+            restarting = rows.ended.copy()
             last = np.full(self.num_envs, None, object)
             for row, observation in zip(
-                np.flatnonzero(terminated), rows.observe()[terminated], strict=True
+                np.flatnonzero(restarting), rows.observe()[restarting], strict=True
             ):
                 last[row] = observation
-            final = {"final_obs": last, "final_info": _masked(info, terminated)}
-            final |= {f"_{key}": terminated.copy() for key in final}
+            final = {"final_obs": last, "final_info": _masked(info, restarting)}
+            final |= {f"_{key}": restarting.copy() for key in final}
         if restarting.any():
             rows.reset(restarting)
+            self._steps[restarting] = 0
             for key, fresh in rows.info().items():
                 info[key][restarting] = fresh[restarting]
         infos = _masked(info, np.ones(self.num_envs, bool)) | final
-        return rows.observe(), rewards, terminated, np.zeros(self.num_envs, bool), infos
+        return rows.observe(), rewards, terminated, truncated, infos
 
     def render(self) -> Any:
         return tuple(map(self._rows.render, range(self.num_envs))) if self.render_mode else None
 
-    def _row_seeds(self, seed: Any) -> list[int | None] | None:
+    def close(self, **kwargs: Any) -> None:
+        if hasattr(self, "_rows"):  # Gymnasium may close an env whose options were refused
+            self._rows.close()
+        super().close(**kwargs)
+
+    def _row_seeds(self, seed: Any) -> list[int | None]:
         if seed is None:
-            return None
+            return [None] * self.num_envs
         seeds = list(seed) if np.iterable(seed) else [seed + row for row in range(self.num_envs)]
         require(
             len(seeds) == self.num_envs

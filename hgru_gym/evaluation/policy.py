@@ -15,6 +15,7 @@ from hgru_gym.envs.replay.episodes import cores
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.evaluation.statistics import compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
+from hgru_gym.runs import Run
 
 
 def evaluate_policy(
@@ -25,6 +26,7 @@ def evaluate_policy(
     `policy` maps observations [rows, observation] to actions [rows, action]; the number of rows
     varies. `options` are those of `gym.make`. The result holds the metrics of the `policy` and
     of the `neutral` one, the `paired` statistics, each by subset of targets, and a `verdict`.
+    It names the `run` that was scored, and says if that is `synthetic`, as the bundled demo is.
     """
     defaults = gym.spec(env_id.removeprefix("hgru_gym:")).kwargs
     env = EnvOptions.parse(**{**defaults, **options}, split=split)
@@ -44,6 +46,8 @@ def evaluate_policy(
     targets = Targets.of(replay.log, sessions)
     comparison = compare(ranks, neutral, targets)
     return {
+        "run": str(env.run),
+        "synthetic": bool(Run(env.run).read_json("data.json").get("synthetic")),
         "policy": summarise(ranks, targets),
         "neutral": summarise(neutral, targets),
         "paired": comparison,

@@ -16,22 +16,9 @@ from stable_baselines3.common.env_util import make_vec_env as make_dummy_vec_env
 import hgru_gym
 from hgru_gym import InputError
 from hgru_gym.runs import DEMO_RUN, Run
+from tests.envs.sameness import assert_same
 
 IDS = THESIS, MEMORY = "HGRU4REC-v0", "HGRU4REC-Memory-v0"
-
-
-def assert_same(ours, theirs):
-    if isinstance(theirs, dict):
-        assert ours.keys() == theirs.keys()
-        ours, theirs = [ours[key] for key in theirs], list(theirs.values())
-    if isinstance(theirs, tuple | list) or getattr(theirs, "dtype", None) == np.dtype("O"):
-        for pair in zip(ours, theirs, strict=True):
-            assert_same(*pair)
-    elif isinstance(theirs, np.ndarray):
-        assert ours.dtype == theirs.dtype
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    else:
-        assert ours == theirs
 
 
 @pytest.mark.parametrize("env_id", IDS)
@@ -246,12 +233,15 @@ def test_bad_options_say_what_to_do(options, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*render_mode")
-@pytest.mark.parametrize("env_id", IDS)
-def test_the_sb3_face_equals_its_own_dummy_vec_env(env_id):
+@pytest.mark.parametrize(("env_id", "limit"), [(THESIS, None), (MEMORY, None), (MEMORY, 6)])
+def test_the_sb3_face_equals_its_own_dummy_vec_env(env_id, limit):
     ours, theirs = (
-        hgru_gym.sb3.make_vec_env(env_id, 4, seed=5),
-        make_dummy_vec_env(env_id, 4, seed=5),
+        hgru_gym.sb3.make_vec_env(env_id, 4, seed=5, max_episode_steps=limit),
+        make_dummy_vec_env(env_id, 4, seed=5, env_kwargs={"max_episode_steps": limit}),
     )
+    session = gym.make(env_id).reset(seed=9)[1]["session"]
+    for envs in (ours, theirs):
+        envs.set_options([{}, {"session": session}, {}, {}])
     assert_same(ours.reset(), theirs.reset())
     actions, ends = np.full((4, *ours.action_space.shape), 0.2, np.float32), 0
     for _ in range(20):

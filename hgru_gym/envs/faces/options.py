@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -19,6 +19,10 @@ from hgru_gym.runs import DEMO_RUN, Run
 # A forked child inherits OpenMP's thread pool without its threads, and would hang in it.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+# Held weakly, so that they go when the last env that uses them is closed.
+_replays: WeakValueDictionary[tuple, Replay] = WeakValueDictionary()
+_pools: WeakValueDictionary[tuple, Pool] = WeakValueDictionary()
 
 
 class OptionError(InputError, TypeError):
@@ -61,28 +65,27 @@ class EnvOptions:
         if self.render_mode not in (None, "ansi"):
             raise OptionError(f"Unknown render_mode {self.render_mode!r}: use 'ansi' or None.")
 
+    def identity(self) -> tuple[str, str]:
+        """Digests of the log and the weights that the run folder holds now."""
+        run = Run(self.run)
+        return run.manifest["log"], run.digest(f"models/{self.model}")
+
     def replay(self) -> Replay:
-        run, name = Run(self.run), f"models/{self.model}"
-        run.require(name)
-        # The file's identity is in the key, so a run that is made again is loaded again.
-        status = run.file(name).stat()
-        identity = (status.st_ino, status.st_mtime_ns, run.manifest.get("log"))
-        return _shared_replay(self.run, self.model, resolve_device(self.device), identity)
+        device = resolve_device(self.device)
+        key = (self.run, self.identity(), device)
+        if (replay := _replays.get(key)) is None:
+            run = Run(self.run)
+            replay = _replays[key] = Replay(run.load_model(self.model, device), run.log)
+        return replay
 
     def pool(self) -> Pool:
-        return _shared_pool(self.replay(), self.split, self.settings)
+        key = (self.replay(), self.split, self.settings)
+        if (pool := _pools.get(key)) is None:
+            pool = _pools[key] = Pool.of(*key)
+        return pool
 
     def slices(self, hidden_size: int) -> dict[str, slice]:
         slices = observation_slices(self.settings, hidden_size)
         if self.observation == "features":
             return {"features": slice(0, slices["features"].stop - slices["features"].start)}
         return slices
-
-
-@lru_cache(maxsize=3)
-def _shared_replay(path: Path, model: str, device: torch.device, identity: tuple) -> Replay:
-    run = Run(path)
-    return Replay(run.load_model(model, device), run.log)
-
-
-_shared_pool = lru_cache(maxsize=3)(Pool.of)

@@ -1,13 +1,17 @@
 """The NumPy side of the core, which the single and the vector env both wrap."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from numbers import Integral
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
+from hgru_gym.envs.faces.conversion import register_conversions
 from hgru_gym.envs.faces.options import EnvOptions
 from hgru_gym.envs.faces.render import describe
 from hgru_gym.envs.observations import action_size, observation_bounds
@@ -16,6 +20,7 @@ from hgru_gym.envs.replay.episodes import Episodes
 from hgru_gym.errors import InputError, require
 
 Info = dict[str, np.ndarray]
+_SET_BY_USER = -1  # Gymnasium's `np_random_seed` once `np_random` was assigned
 
 
 def checked_actions(actions: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -44,11 +49,12 @@ class Rows:
     """Some episodes, with checked inputs and NumPy outputs. A refused call changes nothing."""
 
     def __init__(self, options: EnvOptions, count: int) -> None:
+        register_conversions()
         self.options, self.count = options, count
-        self._episodes = Episodes(options.pool(), count)
-        replay = self._episodes.pool.replay
-        self._log, self._tensor = replay.log, replay.model.tensor
-        size = replay.model.hidden_size
+        self._identity = options.identity()
+        self._position: dict[str, np.ndarray] = {}  # of the episodes, while they are not loaded
+        self._chosen = np.full(count, -1)
+        size = self._episodes.pool.replay.model.hidden_size
         self.slices = options.slices(size)
         width = max(part.stop for part in self.slices.values())
         low, high = observation_bounds(options.settings, size)[:, -width:]
@@ -57,16 +63,62 @@ class Rows:
         self.started, self.ended = np.zeros(count, bool), np.zeros(count, bool)
         self._last: tuple[Core, Cursor, torch.Tensor, np.ndarray] | None = None
 
-    def reset(self, rows: np.ndarray, seeds: Sequence[int | None] | None = None) -> None:
-        """Start the next episode in `rows`. A row with no seed yet gets a random one."""
-        if seeds is not None or not self.started.all():
-            values = np.random.default_rng().integers(2**63, size=self.count)
-            seeded = ~self.started
-            for row, seed in enumerate(seeds or ()):
-                if seed is not None:
-                    values[row], seeded[row] = seed % 2**63, True
-            self._episodes.seed(self._tensor(values), self._tensor(seeded & rows))
-        self._episodes.reset(self._tensor(rows))
+    @cached_property
+    def _episodes(self) -> Episodes:
+        require(
+            self.options.identity() == self._identity,
+            f"The run at {self.options.run} is no longer the one that this env was made from: "
+            "restore that run, or make a new env.",
+        )
+        episodes = Episodes(self.options.pool(), self.count)
+        if self._position:
+            tensor = episodes.pool.replay.model.tensor
+            episodes.chosen = tensor(self._chosen.copy())
+            episodes.load_state_dict({key: tensor(x.copy()) for key, x in self._position.items()})
+        return episodes
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return self._episodes.pool.replay.model.tensor(values)
+
+    def starts(self, options: dict[str, Any], rows: np.ndarray) -> np.ndarray:
+        """Each row's index in the pool that the `options` of a reset ask for, or -1 for any."""
+        unknown = [name for name in options if name != "session"]
+        require(not unknown, f"reset takes the option 'session', and not {unknown}.")
+        asked, starts = np.asarray(options.get("session"), object), np.full(self.count, -1)
+        require(asked.shape in ((), rows.shape), f"Give one session, or a list of {self.count}.")
+        asked, sessions = np.broadcast_to(asked, rows.shape), self._episodes.pool.sessions
+        for row in np.flatnonzero(rows):
+            if (session := asked[row]) is None:
+                continue
+            number = int(session) if isinstance(session, Integral) else -1
+            starts[row] = place = np.searchsorted(sessions, number)
+            require(
+                number in sessions[place : place + 1],
+                f"Session {session!r} is not one of this env's episodes: give a number that its "
+                f"`info['session']` has held, such as {sessions[0]}.",
+            )
+        return starts
+
+    def seed(
+        self, rows: np.ndarray, seeds: Sequence[int | None], env: gym.Env | gym.vector.VectorEnv
+    ) -> None:
+        """Seed `rows`. With no seed, `env.np_random` gives a first one, or each if it was set."""
+        due = rows & (~self.started | (env.np_random_seed == _SET_BY_USER))
+        values = np.zeros(self.count, np.int64)
+        for row, seed in enumerate(seeds):
+            if seed is not None:
+                values[row], due[row] = seed % 2**63, rows[row]
+            elif due[row]:
+                values[row] = env.np_random.integers(2**63)
+        if due.any():
+            self._episodes.seed(self._tensor(values), self._tensor(due))
+
+    def reset(self, rows: np.ndarray, starts: np.ndarray | int = -1) -> None:
+        """Start the next episode in `rows`."""
+        episodes = self._episodes
+        self._chosen = np.where(rows, starts, self._chosen)
+        episodes.chosen = self._tensor(self._chosen) if self._chosen.max() >= 0 else None
+        episodes.reset(self._tensor(rows))
         self.started |= rows
         self.ended &= ~rows
         if self._last is not None:
@@ -77,33 +129,34 @@ class Rows:
             raise ResetNeeded("Call `reset()` before `step()` or `render()`.")
         if not ended_ok and self.ended.any():
             raise ResetNeeded(
-                "The session has ended: call `reset()`, in a vector env with "
-                "`options={'reset_mask': terminated}`."
+                "The episode has ended: call `reset()`, in a vector env with "
+                "`options={'reset_mask': terminated | truncated}`."
             )
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, Info]:
-        """The rewards and the info. A row that had ended stays where it is, and earns zero."""
+        """The rewards and the info. A row that had ended earns zero."""
         episodes, action = self._episodes, self._tensor(actions)
         before = episodes.cursor
         outcome = episodes.step(action)
         self._last = (episodes.core, before, action, ~self.ended)
+        reward = np.where(self.ended, 0, outcome.reward.numpy(force=True)).astype(np.float64)
         self.ended = outcome.terminated.numpy(force=True).copy()
         info = self.info()
         info["ranks"] = outcome.ranks.numpy(force=True)
         info["neutral_ranks"] = outcome.neutral_ranks.numpy(force=True)
         info["position"] = before.seen.numpy(force=True) + 1
-        return outcome.reward.numpy(force=True).astype(np.float64), info
+        return reward, info
 
     def observe(self) -> np.ndarray:
         return observe(self.options, self._episodes.core, self._episodes.cursor)
 
     def info(self) -> Info:
         """Where each row stands, before any target is ranked."""
-        cursor = self._episodes.cursor
+        cursor, log = self._episodes.cursor, self._episodes.core.log
         sessions = self._episodes.core.sessions[cursor.slot.numpy(force=True)]
         ranks = np.zeros((self.count, self.options.settings.interval), np.int64)
         return {
-            "user": self._log.user_id_array[self._log.session_users[sessions]],
+            "user": log.user_id_array[log.session_users[sessions]],
             "session": sessions,
             "position": cursor.seen.numpy(force=True) + 1,
             "ranks": ranks,
@@ -119,17 +172,21 @@ class Rows:
         core, cursor, action, _ = self._last
         return describe(core, cursor.take(part), action[part])
 
+    def close(self) -> None:
+        """Let go of the weights and the states. A later call loads them again."""
+        self.__dict__ = self.__getstate__()
+
     def __getstate__(self) -> dict[str, Any]:
         """The options and the position. Weights and states are loaded again from the run."""
-        position = {
-            key: value.numpy(force=True) for key, value in self._episodes.state_dict().items()
-        }
-        return {"options": self.options, "flags": (self.started, self.ended), "position": position}
+        state = vars(self) | {"_last": None}
+        episodes = state.pop("_episodes", None)
+        if episodes is not None and self.started.any():
+            state["_position"] = {
+                key: value.numpy(force=True) for key, value in episodes.state_dict().items()
+            }
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        started, ended = state["flags"]
-        Rows.__init__(self, state["options"], len(started))
-        self.started, self.ended = started.copy(), ended.copy()
-        if started.any():
-            position = {key: self._tensor(value.copy()) for key, value in state["position"].items()}
-            self._episodes.load_state_dict(position)
+        register_conversions()
+        self.__dict__ = state | {key: state[key].copy() for key in ("started", "ended")}
+        _ = self._episodes  # refuses now if the run was replaced

@@ -67,6 +67,7 @@ class Episodes:
         model = pool.replay.model
         self.seeds = torch.zeros(rows, dtype=torch.long, device=model.device)
         self.numbers = torch.full_like(self.seeds, -1)
+        self.chosen: Tensor | None = None  # indices in the pool that replace the draw, or -1
         self._window = self.seeds[:0]
         state = model.network.items.new_zeros(rows, model.hidden_size)
         self.cursor = Cursor(self.seeds.clone(), torch.ones_like(self.seeds), state)
@@ -103,14 +104,19 @@ class Episodes:
     def _slots(self) -> Tensor:
         pool = self.pool
         drawn = pool.draw(self.seeds, self.numbers)
+        if self.chosen is not None:
+            drawn = torch.where(self.chosen < 0, drawn, self.chosen)
         if pool.core is not None:
             return drawn
         if not torch.isin(drawn, self._window).all():
             # Each row gets sessions for the same number of steps, so all run out together.
             events = pool.budget // (2 * len(drawn))
             steps = int(np.clip(events // pool.settings.interval, 1, _MOST_STEPS_AHEAD))
+            if not self.numbers.any() or (self.chosen is not None and (self.chosen >= 0).all()):
+                steps = 1  # whoever seeds or chooses every start would never use more
             numbers = self.numbers[:, None] + torch.arange(steps + 1, device=drawn.device)
             upcoming = pool.draw(self.seeds[:, None], numbers)
+            upcoming[:, 0] = drawn
             decisions = pool.decisions[upcoming]
             decisions[:, 0] = 0
             self._hold(upcoming[decisions.cumsum(1) - decisions < steps].unique())
