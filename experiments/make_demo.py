@@ -9,7 +9,7 @@ from hgru_gym.runs import DEMO_RUN
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings
 
-LEFT_OUT = (".lock", "logs", "checkpoints", "ranks", "ranks.parquet", "report.html", "results.json")
+LEFT_OUT = (".*", "logs", "checkpoints", "ranks", "ranks.parquet", "report.html", "results.json")
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:

@@ -14,8 +14,10 @@ from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.runs import Run
+from hgru_gym.runs.claim import SAME_SETTINGS, claimed, free_folder
+from hgru_gym.runs.prepared import Prepared
+from hgru_gym.runs.settings import require_same
 from lightning_modules.baseline_search import CHEAP, TUNED
-from lightning_modules.folders import Prepared, claimed, require_free, require_same
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import RunSettings
 from lightning_modules.scoring import OPTIONAL_METHODS, Scorer
@@ -49,12 +51,11 @@ def run_pipeline(
         tracker: Who is told of each stage and of the results.
         overwrite: Replace a run that is in `out`.
     """
-    settings, fitter, out = settings or RunSettings(), fitter or Fitter(), Path(out).expanduser()
+    settings, fitter, out = settings or RunSettings(), fitter or Fitter(), free_folder(out)
     tracker = tracker or Tracker()
     agents = {"agent": settings.agent, **(extra_agents or {})}
     for method in methods:
         require_choice("method", method, OPTIONAL_METHODS)
-    require_free(out)
     device = fitter.device
     if any(agent.cuda_graphs for agent in agents.values()):
         require_one_gpu(device)
@@ -68,7 +69,7 @@ def run_pipeline(
 
     with claimed(out, prepared, overwrite) as run:
         if (run.path / "config.json").exists():
-            require_same(out, run.read_json("config.json"), asdict(settings))
+            require_same(run.read_json("config.json"), settings, str(run), SAME_SETTINGS)
         stages = Stages(run, settings, fitter, tracker)
         stages.require_same("models/environment", settings.model)
         write_json(run.path / "config.json", asdict(settings))
@@ -131,8 +132,8 @@ class Stages:
     def require_same(self, name: str, settings: ModelSettings | AgentSettings) -> bool:
         """Whether the run holds `name`. One made with other settings is refused."""
         if self.run.has(name):
-            wanted = {"seed": self.seed, "settings": asdict(settings)}
-            require_same(self.run.path, self.run.facts(name), wanted, f"{name} ")
+            wanted = {"seed": self.seed, "settings": settings}
+            require_same(self.run.facts(name), wanted, str(self.run.file(name)), SAME_SETTINGS)
             require(
                 not self.run.facts(name).get("cut_short"),
                 f"{self.run.file(name)} was cut short by a --trainer flag: delete it to train it "

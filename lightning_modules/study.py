@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from hgru_gym._support.files import write_json
+from hgru_gym._support.files import require_unused, write_json
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
 from hgru_gym.evaluation.results import results_of
@@ -16,7 +16,8 @@ from hgru_gym.evaluation.statistics import summarise
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.report import write_report
 from hgru_gym.runs import Run
-from lightning_modules.folders import locked, require_free
+from hgru_gym.runs.claim import free_folder, locked
+from hgru_gym.runs.ownership import STUDY
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings, thesis_agent
 from lightning_modules.scoring import stored_ranks
@@ -61,15 +62,13 @@ def run_study(
         tracker: Who is told of each stage and of the results.
         overwrite: Replace the runs of these seeds.
     """
-    settings, out = settings or RunSettings(), Path(out).expanduser()
+    settings, out = settings or RunSettings(), free_folder(out, STUDY)
     tracker = tracker or Tracker()
     require(seeds >= 1, f"--seeds must be at least 1; it is {seeds}.")
     agents = thesis_agents(thesis or thesis_agent("noise"), ablations)
     folders = {seed: out / f"seed-{seed}" for seed in range(settings.seed, settings.seed + seeds)}
-    if not any(out.glob("seed-*/run.json")):
-        require_free(out, "study.json")
-    out.mkdir(parents=True, exist_ok=True)
-    with locked(out):
+    with locked(out, STUDY):
+        require_unused(out / "report.html")
         for seed, folder in folders.items():
             run_pipeline(
                 source,

@@ -26,7 +26,8 @@ from hgru_gym.model.frozen import Replay
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.recommender import Query
 from hgru_gym.runs import Run
-from lightning_modules.folders import Prepared, claimed
+from hgru_gym.runs.claim import claimed
+from hgru_gym.runs.prepared import Prepared
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.fitter import Fitter
 from lightning_modules.stages.model_module import HGRU4RECModule

@@ -9,7 +9,6 @@ from hgru_gym.errors import require_choice, require_range
 ExplorationName = Literal["gaussian", "ornstein-uhlenbeck"]
 Schedule = Literal["steady", "thesis"]
 Ablation = Literal["gate_sess", "gate_init", "log_step"]
-SPEED_ONLY = ("cuda_graphs",)  # stored work goes on under any value of these
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class AgentSettings:
     twin_critics: bool = False
     target_noise: float = 0.0
     ablate: Ablation | None = None
-    cuda_graphs: bool = False
+    cuda_graphs: bool = field(default=False, metadata={"speed_only": True})
 
     def __post_init__(self) -> None:
         require_choice("schedule", self.schedule, get_args(Schedule))

@@ -10,9 +10,9 @@ from torch import Tensor
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.agent.networks import Actor, make_actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require
 from hgru_gym.runs import Run
+from hgru_gym.runs.settings import parse_settings
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,7 @@ class StoredAgent:
             f"{run.file(f'agents/{name}')} was trained against another environment model: delete "
             "it, and train the agent again.",
         )
-        env = EnvSettings(**facts["settings"]["env"])
-        settings = AgentSettings(**{**facts["settings"], "env": env})
+        settings = parse_settings(AgentSettings, facts["settings"])
         hidden_size = run.facts("models/environment")["settings"]["hidden_size"]
         names = ["last"] if facts["neutral"] else ["last", "best"]
         with seeded_init(0):

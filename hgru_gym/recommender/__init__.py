@@ -83,6 +83,7 @@ class Recommender:
     @classmethod
     def load(cls, run: str | Path, device: str | torch.device = "auto") -> "Recommender":
         stored, device = Run(run), resolve_device(device)
+        stored.require_finished()
         agent = StoredAgent.load(stored, "agent", device) if stored.has("agents/agent") else None
         return cls(stored.log, stored.load_model(served_model(stored), device), agent)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from hgru_gym.runs import Run
+from hgru_gym.runs.claim import locked
 from lightning_modules.commands.parsing import new_parser
-from lightning_modules.folders import locked
 
 
 def main(command: str, arguments: Sequence[str]) -> None:

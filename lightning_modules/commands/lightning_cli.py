@@ -7,13 +7,12 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import CSVLogger
 
 from hgru_gym._support.devices import resolve_device
 from hgru_gym.errors import InputError
-from lightning_modules.folders import locked
+from hgru_gym.runs.claim import locked
 from lightning_modules.stages.agent_module import DDPGModule  # noqa: F401  (found by name in --model)
-from lightning_modules.stages.callbacks import SafeCheckpointIO
+from lightning_modules.stages.callbacks import SafeCheckpointIO, StageLogger
 from lightning_modules.stages.datamodule import RunDataModule
 from lightning_modules.stages.fitter import TRAINER_DEFAULTS, quiet_lightning
 from lightning_modules.stages.model_module import HGRU4RECModule  # noqa: F401
@@ -44,7 +43,7 @@ class _CLI(LightningCLI):
         root = config.default_root_dir or self.model.run.path / "logs"
         given = config.logger if isinstance(config.logger, list) else [config.logger]
         loggers = [
-            CSVLogger(root, name=self.model.name),
+            StageLogger(root, name=self.model.name),
             *(one for one in given if one not in (None, True, False)),
         ]
         plugins = config.plugins or [SafeCheckpointIO()]

@@ -1,10 +1,10 @@
 """`hgru prepare`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
+from hgru_gym.runs.claim import claimed, free_folder
+from hgru_gym.runs.prepared import Prepared
 from lightning_modules.commands.parsing import add_data_flags, data_settings, new_parser
-from lightning_modules.folders import Prepared, claimed, require_free
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
@@ -12,8 +12,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     add_data_flags(parser)
     parser.add_argument("--overwrite", action="store_true", help="Replace a run that is in --out.")
     options = parser.instantiate(parser.parse_args(list(arguments)))
-    out = Path(options.out).expanduser()
-    require_free(out)
+    out = free_folder(options.out)
     prepared = Prepared.of(options.log, data_settings(options))
     with claimed(out, prepared, options.overwrite):
         print(prepared.describe())

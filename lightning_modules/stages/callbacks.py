@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from tqdm import tqdm
 
-from hgru_gym._support.files import atomic_write
+from hgru_gym._support.files import atomic_write, is_remote, reserve
 from hgru_gym.errors import InputError
+from hgru_gym.runs.ownership import LOGGER_FILES
 from lightning_modules.stages.stage import StageModule
 
 
@@ -41,6 +44,18 @@ class SafeCheckpointIO(TorchCheckpointIO):
                 f"{path} is missing, damaged or not a checkpoint: delete it to train this stage "
                 "from its start."
             ) from error
+
+
+class StageLogger(CSVLogger):
+    """CSV logs, in a new `version_N` folder, that count among the run's own files."""
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> Any:
+        if self._experiment is None and not is_remote(self.log_dir):
+            for name in LOGGER_FILES:
+                reserve(Path(self.log_dir, name))
+        return super().experiment
 
 
 class ResumePoint(Checkpoint):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.loggers import CSVLogger, Logger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from hgru_gym._support.devices import resolve_device
 from hgru_gym.errors import InputError
-from lightning_modules.stages.callbacks import ResumePoint, SafeCheckpointIO, StageBar
+from lightning_modules.stages.callbacks import ResumePoint, SafeCheckpointIO, StageBar, StageLogger
 from lightning_modules.stages.datamodule import RunDataModule
 from lightning_modules.stages.stage import StageModule
 
@@ -49,7 +49,7 @@ class Fitter:
         run, loggers, callbacks = module.run, list(loggers), list(callbacks)
         checkpoint = run.path / "checkpoints" / f"{module.folder}-{module.name}.ckpt"
         if module.store:
-            loggers.append(CSVLogger(run.path / "logs", name=module.name))
+            loggers.append(StageLogger(run.path / "logs", name=module.name))
             callbacks.append(ResumePoint(checkpoint))
         if self.progress:
             callbacks.append(StageBar())

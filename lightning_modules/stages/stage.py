@@ -12,14 +12,13 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from hgru_gym.agent.settings import SPEED_ONLY
 from hgru_gym.errors import DivergenceError, InputError, require
 from hgru_gym.evaluation.metrics import rank_metrics
 from hgru_gym.runs import Run
+from hgru_gym.runs.settings import require_same
 
 CHOICE_METRIC = "valid/mrr@20"
 BEST_METRIC = "valid/best_mrr@20"
-_FREE_TO_CHANGE = dict.fromkeys(["epochs", *SPEED_ONLY])  # when a checkpoint is resumed
 
 
 class StageModule(LightningModule):
@@ -203,7 +202,7 @@ class StageModule(LightningModule):
             torch.distributed.all_gather_object(states, own)
         checkpoint["stage"] = {
             "log": self.run.manifest["log"],
-            "settings": self._identity(),
+            "settings": {**asdict(self.settings), "seed": self.seed, "sessions": self.split},
             "progress": [self.history, self.best_score, self.best_epoch],
             "ranks": states,
         }
@@ -214,18 +213,17 @@ class StageModule(LightningModule):
             saved["log"] == self.run.manifest["log"],
             "The checkpoint was made for another log: use its own run.",
         )
-        require(
-            saved["settings"] | _FREE_TO_CHANGE == self._identity(),
-            "The checkpoint was made with other settings or another seed: pass the config.yaml "
-            "that was saved with it as --config.",
+        # The number of epochs may change, and format 1 held `cuda_graphs` for a model too.
+        settings = {**saved["settings"], "epochs": self.epochs}
+        stored = {key: settings.pop(key, None) for key in ("seed", "sessions", "cuda_graphs")}
+        require_same(
+            {**stored, "settings": settings},
+            {"seed": self.seed, "sessions": self.split, "settings": self.settings},
+            "The checkpoint was made with other settings. It",
+            "pass the config.yaml that was saved with it as --config",
         )
         self.history, self.best_score, self.best_epoch = saved["progress"]
         self._rank_states, self._restored = saved["ranks"], True
-
-    def _identity(self) -> dict[str, Any]:
-        """What a checkpoint must share with this module."""
-        own = {"seed": self.seed, "sessions": self.split}
-        return asdict(self.settings) | own | _FREE_TO_CHANGE
 
     def _diverged(self) -> InputError:
         return DivergenceError(

@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,13 @@ from filelock import FileLock
 from lightning import Callback, LightningModule, Trainer
 from optuna.trial import FrozenTrial, TrialState
 
-from hgru_gym._support.files import write_bytes, write_json
-from hgru_gym.errors import DivergenceError, require
-from hgru_gym.runs import FORMAT, Run, log_digest
-from lightning_modules.folders import Prepared, claimed, require_free
+from hgru_gym._support.files import require_unused, reserve, write_bytes, write_json
+from hgru_gym.errors import DivergenceError, InputError, require
+from hgru_gym.runs.claim import LOCK, claimed, free_folder, take
+from hgru_gym.runs.ownership import TUNING
+from hgru_gym.runs.prepared import Prepared
+from hgru_gym.runs.run import FORMAT, Run, log_digest
+from hgru_gym.runs.settings import differences
 from lightning_modules.pipeline import Stages, require_trainable
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
@@ -28,9 +31,8 @@ from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.stages.stage import CHOICE_METRIC, StageModule
 from lightning_modules.tracking.tracker import Tracker
 from lightning_modules.tuning.ranges import FreshSampler, Ranges, ranges_of, suggest
-from lightning_modules.tuning.storage import join_study, local_url, opened
+from lightning_modules.tuning.storage import DATABASE, join_study, local_url, opened
 
-_MARKER = "tuning.json"
 _ENVIRONMENT = "models/environment"
 # A running trial does not count: its worker may be dead.
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -76,14 +78,13 @@ def tune(
         name: The study's name in the storage. None is the target.
         fitter: Where to train.
     """
-    settings, fitter, out = settings or RunSettings(), fitter or Fitter(), Path(out).expanduser()
+    settings, fitter, out = settings or RunSettings(), fitter or Fitter(), free_folder(out, TUNING)
     name, space = name or target, ranges_of(ranges, target, settings, fixed)
     require(trials >= 1, f"--trials must be at least 1; it is {trials}.")
     require(
         re.fullmatch(r"[\w.-]{1,100}", name) is not None,
         f"--study {name!r} also names a file: use up to 100 letters, digits, dots and dashes.",
     )
-    require_free(out, _MARKER)
     _ = fitter.device  # refuses a bad accelerator before a trial is spent on it
     prepared = Prepared.of(source, settings.data)
     settings = replace(settings, data=prepared.settings)
@@ -94,20 +95,24 @@ def tune(
     basis = {
         "log": log_digest(prepared.log),
         "target": target,
-        **asdict(settings),
+        **vars(settings),
         "ranges": {field: vars(values) for field, values in space.items()},
     }
     sampler = FreshSampler(space, base, settings.seed)
     pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=base.epochs // 3)
-    write_json(out / _MARKER, {"format": FORMAT})
-    lock = FileLock(out / ".lock")
+    config, lock = out / f"best-{name}.json", FileLock(out / LOCK)
     with ExitStack() as stack:
         with lock:
+            take(out, TUNING)
+            require_unused(config)
+            write_json(out / TUNING, {"format": FORMAT})
+            if not storage:
+                reserve(out / DATABASE)
             database = stack.enter_context(opened(storage or local_url(out)))
             study = join_study(database, name, basis, sampler, pruner)
         run = _shared_run(out, source, prepared, settings, target, fitter)
         worker = _Worker(study, run, settings, target, space, fitter, lock)
-        return worker.work(trials, out / f"best-{name}.json")
+        return worker.work(trials, config)
 
 
 def _quiet_optuna() -> None:
@@ -119,25 +124,30 @@ def _shared_run(
     out: Path, source: Any, prepared: Prepared, settings: RunSettings, target: str, fitter: Fitter
 ) -> Run:
     """The run that trials read. The first worker makes it while the others wait."""
-    model = {"seed": settings.seed, "settings": asdict(settings.model)}
-    identity = [log_digest(prepared.log), asdict(settings.data), target == "agent" and model]
-    path = out / "runs" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+    log = {"log": log_digest(prepared.log), "data": settings.data}
+    model = {"seed": settings.seed, "settings": settings.model}
+    # Found by what it holds, as a new setting changes the name that it would get.
+    for manifest in sorted(out.glob("runs/*/run.json")):
+        with suppress(InputError):  # another worker is making it
+            run = Run(manifest.parent)
+            if not any(differences(run.manifest, log)) and (target == "model" or _has(run, model)):
+                return run
+    identity = json.dumps([*log.values(), target == "agent" and model], default=asdict)
+    path = out / "runs" / hashlib.sha256(identity.encode()).hexdigest()[:12]
     path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")), claimed(path, prepared) as run:
         if target == "agent":
-            if not run.has(_ENVIRONMENT):
-                _copy_environment(source, run, model)
+            if not run.has(_ENVIRONMENT) and (donor := Run.at(source)) and _has(donor, model):
+                write_bytes(run.file(_ENVIRONMENT), donor.file(_ENVIRONMENT).read_bytes())
             stages = Stages(run, settings, fitter, Tracker())
             stages.model("environment", settings.model, "environment")
     return run
 
 
-def _copy_environment(source: Any, run: Run, wanted: dict[str, Any]) -> None:
-    """Take the model of `source`, if that is a run whose model has the `wanted` facts."""
-    if isinstance(source, str | Path) and (Path(source) / "run.json").is_file():
-        donor = Run(source)
-        if donor.has(_ENVIRONMENT) and wanted.items() <= donor.facts(_ENVIRONMENT).items():
-            write_bytes(run.file(_ENVIRONMENT), donor.file(_ENVIRONMENT).read_bytes())
+def _has(run: Run, model: dict[str, Any]) -> bool:
+    """Whether the run holds a whole environment model with these facts."""
+    facts = run.facts(_ENVIRONMENT) if run.has(_ENVIRONMENT) else {}
+    return not (facts.get("cut_short") or any(differences(facts, model)))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +17,18 @@ from optuna.storages import RDBStorage
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
-from hgru_gym.agent.settings import SPEED_ONLY
 from hgru_gym.errors import InputError, require
+from hgru_gym.runs.settings import require_same
 
 # A trial whose worker has been silent for the grace period is marked as failed.
 _HEARTBEAT_SECONDS, _GRACE_SECONDS = 30, 600
 _CREATION_SECONDS = 10
 _BASIS = "basis"
+DATABASE = "optuna.db"
 
 
 def local_url(folder: Path) -> str:
-    return URL.create("sqlite", database=str(folder.resolve() / "optuna.db")).render_as_string()
+    return URL.create("sqlite", database=str(folder.resolve() / DATABASE)).render_as_string()
 
 
 @contextmanager
@@ -67,22 +70,16 @@ def join_study(
         deadline = time.monotonic() + _CREATION_SECONDS
         while _is_blank(study) and time.monotonic() < deadline:
             time.sleep(0.2)
-    wanted = dict(_flatten(json.loads(json.dumps(basis))))
     if _is_blank(study):
-        study.set_user_attr(_BASIS, wanted)
+        study.set_user_attr(_BASIS, json.loads(json.dumps(basis, default=asdict)))
     stored, way_out = study.user_attrs.get(_BASIS), "or name a new one with --study"
     if stored is None or study.direction != optuna.study.StudyDirection.MAXIMIZE:
         raise InputError(f"The study {name!r} was not made by `hgru tune`: delete it, {way_out}.")
     require(
-        stored["log"] == wanted["log"],
+        stored["log"] == basis["log"],
         f"The study {name!r} is of another log: give its log and data settings, {way_out}.",
     )
-    for key in (key for key in (*wanted, *stored) if not key.endswith(SPEED_ONLY)):
-        require(
-            stored.get(key) == wanted.get(key),
-            f"The study {name!r} has {key}={stored.get(key)!r}, not {wanted.get(key)!r}: repeat "
-            f"its settings, {way_out}.",
-        )
+    require_same(_nested(stored), basis, f"The study {name!r}", f"repeat its settings, {way_out}")
     return study
 
 
@@ -90,12 +87,13 @@ def _is_blank(study: optuna.Study) -> bool:
     return _BASIS not in study.user_attrs and not study.get_trials(deepcopy=False)
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+def _nested(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A study of format 1 holds its basis under dotted keys."""
+    nested: dict[str, Any] = {}
+    for key, value in stored.items():
+        *parents, last = key.split(".")
+        reduce(lambda level, parent: level.setdefault(parent, {}), parents, nested)[last] = value
+    return nested
 
 
 def _parse(url: str) -> URL:

@@ -83,7 +83,7 @@ def test_weights_of_another_catalogue_of_the_same_size_are_refused(tiny_run, tmp
 
 
 def test_an_agent_of_another_model_is_refused(run_copy):
-    run_copy.file("models/hgru4rec").replace(run_copy.file("models/environment"))
+    run_copy.file("models/environment").write_bytes(run_copy.file("models/hgru4rec").read_bytes())
     with pytest.raises(InputError, match="another environment model"):
         Recommender.load(run_copy.path)
 

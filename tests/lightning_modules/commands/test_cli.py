@@ -9,8 +9,8 @@ import yaml
 
 from hgru_gym import Recommender
 from hgru_gym.runs import Run
+from hgru_gym.runs.claim import locked
 from lightning_modules.cli import main
-from lightning_modules.folders import locked
 from tests.support import TINY, tiny_log, write_tiny_inputs
 
 

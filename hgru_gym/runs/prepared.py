@@ -1,0 +1,44 @@
+"""A log that is ready to be stored as a run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hgru_gym.data.log import Log
+from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import require
+from hgru_gym.runs.run import Run
+from hgru_gym.runs.settings import parse_settings
+
+
+@dataclass(frozen=True)
+class Prepared:
+    log: Log
+    counts: dict[str, Any]
+    settings: DataSettings
+
+    @classmethod
+    def of(cls, source: Any, settings: DataSettings) -> "Prepared":
+        """From a log, a frame, a run folder's own log, or None for the synthetic demo."""
+        if run := Run.at(source):
+            stored = parse_settings(DataSettings, run.manifest["data"])
+            require(
+                settings in (stored, DataSettings()),
+                f"{source} was prepared with other data settings: give the log itself instead.",
+            )
+            return cls(run.log, run.read_json("data.json"), stored)
+        from hgru_gym.data.demo import demo_log
+        from hgru_gym.data.prepare import prepare
+
+        log, counts = prepare(demo_log() if source is None else source, settings)
+        return cls(log, {**counts, "synthetic": source is None}, settings)
+
+    def describe(self) -> str:
+        """The counts after each step, and the notices."""
+        columns, steps = ("users", "items", "sessions", "events"), self.counts["steps"]
+        title = "Synthetic demo log" if self.counts["synthetic"] else "Log"
+        width = max(len(title), *(len(step["step"]) for step in steps))
+        lines = [f"{title:<{width}}" + "".join(f"{column:>12}" for column in columns)]
+        for step in steps:
+            cells = ("" if step[column] is None else f"{step[column]:,}" for column in columns)
+            lines.append(f"{step['step']:<{width}}" + "".join(f"{cell:>12}" for cell in cells))
+        return "\n".join([*lines, *(f"Notice: {notice}" for notice in self.counts["notices"])])

@@ -1,0 +1,213 @@
+"""A run. Everything in it is loaded as JSON or safetensors, which execute nothing."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from hgru_gym._support.files import local_path, write_bytes, write_json
+from hgru_gym.data.log import Log
+from hgru_gym.errors import InputError, require
+from hgru_gym.runs.ownership import RUN, STAGES, own_files
+from hgru_gym.runs.settings import parse_settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from hgru_gym.model.frozen import FrozenModel
+
+FORMAT = 1
+DEMO_RUN = Path(__file__).parents[1] / "demo_run"
+_LOG_ARRAYS = ("items", "session_offsets", "user_offsets", "session_splits", "session_times")
+
+
+def catalogue_digest(log: Log) -> str:
+    return hashlib.sha256(json.dumps(log.item_ids).encode()).hexdigest()
+
+
+def log_digest(log: Log) -> str:
+    digest = hashlib.sha256(json.dumps([log.user_ids, log.item_ids]).encode())
+    for name in _LOG_ARRAYS:
+        digest.update(np.ascontiguousarray(getattr(log, name)).data)
+    return digest.hexdigest()
+
+
+def _arrays_digest(arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(arrays):
+        digest.update(arrays[key].data)
+    return digest.hexdigest()
+
+
+class Run:
+    """An existing run folder. A stored thing has a name such as `models/environment`."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = local_path(path).resolve()
+        require(
+            (self.path / RUN).is_file(),
+            f"There is no run at {path}: make one with `hgru run LOG --out {path}`.",
+        )
+        self.manifest = read_manifest(self.path)
+        require(
+            "log" in self.manifest,
+            f"The run at {path} was never finished: repeat the command that began it.",
+        )
+
+    def __str__(self) -> str:
+        return f"The run in {self.path}"
+
+    @classmethod
+    def at(cls, source: object) -> "Run | None":
+        """The run that `source` names, or None if it is something else, such as a log."""
+        named = isinstance(source, str | Path) and Path(source, RUN).expanduser().is_file()
+        return cls(str(source)) if named else None
+
+    @classmethod
+    def create(cls, path: Path, log: Log, counts: Mapping[str, Any], settings: Any) -> "Run":
+        """Store a prepared log. `run.json` comes last: it marks the folder as whole."""
+        arrays = {name: np.ascontiguousarray(getattr(log, name)) for name in _LOG_ARRAYS}
+        write_bytes(path / "log.safetensors", safetensors.numpy.save(arrays))
+        write_json(path / "ids.json", {"users": log.user_ids, "items": log.item_ids})
+        write_json(path / "data.json", counts)
+        manifest = {"format": FORMAT, "log": log_digest(log), "data": asdict(settings)}
+        write_json(path / RUN, manifest)
+        return cls(path)
+
+    @cached_property
+    def log(self) -> Log:
+        ids, arrays = self.read_json("ids.json"), self._read_arrays("log")[0]
+        if set(arrays) == set(_LOG_ARRAYS) and set(ids) == {"users", "items"}:
+            log = Log(**arrays, user_ids=ids["users"], item_ids=ids["items"])
+            if log_digest(log) == self.manifest.get("log"):
+                return log
+        raise _damaged(self.file("log"), "with ids.json, it is not the log that run.json names")
+
+    @cached_property
+    def _catalogue(self) -> str:
+        return catalogue_digest(self.log)
+
+    def file(self, name: str) -> Path:
+        return self.path / f"{name}.safetensors"
+
+    def names(self, folder: str) -> list[str]:
+        """What the run itself stored in `folder`."""
+        own, files = own_files(self.path), (self.path / folder).glob("*.safetensors")
+        return sorted(file.stem for file in files if f"{folder}/{file.name}" in own)
+
+    def has(self, name: str) -> bool:
+        return self.file(name).is_file()
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return _read_json(self.path / name)
+
+    def save(self, name: str, tensors: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+        """Store arrays or tensors, with JSON `facts` about them."""
+        arrays = {
+            key: np.array(
+                value if isinstance(value, np.ndarray) else value.numpy(force=True), order="C"
+            )
+            for key, value in tensors.items()
+        }
+        own = {"catalogue": self._catalogue, "digest": _arrays_digest(arrays)}
+        metadata = {"facts": json.dumps({**facts, **own})}
+        write_bytes(self.file(name), safetensors.numpy.save(arrays, metadata))
+
+    def require(self, name: str) -> None:
+        require(
+            self.has(name),
+            f"The run at {self.path} has no {name}: train it with `hgru run` or `hgru fit`.",
+        )
+
+    def require_finished(self) -> None:
+        """Refuse a run that `hgru run` began and did not finish training.
+
+        That command alone writes `config.json`, and does so before its first stage.
+        """
+        missing = [name for name in STAGES if not self.has(name)]
+        config = self.path / "config.json"
+        require(
+            not (missing and config.exists() and config.name in own_files(self.path)),
+            f"{self} is unfinished, as it has no {' and no '.join(missing)}: repeat the `hgru run` "
+            "that began it. To use it as it is, delete its config.json.",
+        )
+
+    def load(self, name: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        self.require(name)
+        arrays, facts = self._read_arrays(name)
+        require(
+            facts.pop("catalogue", None) == self._catalogue,
+            f"{self.file(name)} was made for another catalogue of items: restore this run's own "
+            "file, or delete it and repeat `hgru run`.",
+        )
+        if facts.get("digest") != _arrays_digest(arrays):
+            raise _damaged(self.file(name), "its checksum does not match")
+        return arrays, facts
+
+    def digest(self, name: str) -> str:
+        return self.facts(name)["digest"]
+
+    def facts(self, name: str) -> dict[str, Any]:
+        self.require(name)
+        return self._read_arrays(name, facts_only=True)[1]
+
+    def save_model(self, name: str, model: "FrozenModel", facts: Mapping[str, Any]) -> None:
+        settings = asdict(model.network.settings)
+        self.save(f"models/{name}", model.state(), {**facts, "settings": settings})
+
+    def load_model(self, name: str, device: "str | torch.device") -> "FrozenModel":
+        # Imported here so that `hgru prepare` starts without torch.
+        from hgru_gym.model.frozen import FrozenModel
+        from hgru_gym.model.settings import ModelSettings
+
+        arrays, facts = self.load(f"models/{name}")
+        try:
+            settings = parse_settings(ModelSettings, facts["settings"])
+            return FrozenModel.from_state(arrays, settings, device)
+        except (KeyError, TypeError) as error:
+            raise _damaged(self.file(f"models/{name}"), repr(error)) from error
+
+    def _read_arrays(
+        self, name: str, facts_only: bool = False
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        try:
+            with safetensors.safe_open(self.file(name), "numpy") as stored:
+                keys = [] if facts_only else stored.keys()
+                facts = json.loads((stored.metadata() or {}).get("facts", "{}"))
+                return {key: stored.get_tensor(key) for key in keys}, facts
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise _damaged(self.file(name), error) from error
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    manifest = _read_json(path / RUN)
+    require(RUN in own_files(path), f"{path / RUN} is damaged, or not hgru's: give a run folder.")
+    require(
+        manifest.get("format") == FORMAT,
+        f"The run at {path} has format {manifest.get('format')}, and this hgru-gym reads format "
+        f"{FORMAT}: upgrade hgru-gym.",
+    )
+    return manifest
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise _damaged(path, error) from error
+    if not isinstance(value, dict):
+        raise _damaged(path, "not a JSON object")
+    return value
+
+
+def _damaged(path: Path, cause: object) -> InputError:
+    return InputError(
+        f"{path} is missing or damaged ({cause}): restore it from a copy, or make the run again."
+    )
