@@ -2,8 +2,11 @@
 
 import argparse
 import importlib
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 # Name: its module in `commands`, and what it does.
 COMMANDS = {
@@ -33,19 +36,40 @@ def main(argv: Sequence[str] | None = None) -> int:
     from hgru_gym.errors import InputError
 
     again = "repeat the command" + " without --overwrite" * ("--overwrite" in arguments)
+    terminations: list[int] = []
     try:
-        module = importlib.import_module(f"lightning_modules.commands.{COMMANDS[command][0]}")
-        module.main(command, arguments[1:])
+        with _sigterm_as_ctrl_c(terminations):
+            module = importlib.import_module(f"lightning_modules.commands.{COMMANDS[command][0]}")
+            module.main(command, arguments[1:])
     except (InputError, argparse.ArgumentError) as error:
         return _fail(command, str(error))
     except BrokenPipeError:
         return 1
     except OSError as error:
         return _fail(command, f"{error}. Earlier files are whole: fix that, and {again}.")
-    except KeyboardInterrupt:
-        _fail(command, f"interrupted. To go on, {again}.")
-        return 130
+    except KeyboardInterrupt as error:
+        cause = "terminated" if terminations else "interrupted"
+        _fail(command, f"{cause}. To go on, {again}{error}.")
+        return 128 + (signal.SIGTERM if terminations else signal.SIGINT)
     return 0
+
+
+@contextmanager
+def _sigterm_as_ctrl_c(terminations: list[int]) -> Iterator[None]:
+    """Every library cleans up after Ctrl-C, so SIGTERM takes the same way out."""
+
+    def stop(number: int, _: object) -> None:
+        terminations.append(number)
+        raise KeyboardInterrupt
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _fail(command: str, message: str) -> int:

@@ -54,6 +54,7 @@ def parse_run(
     command: str, arguments: Sequence[str], add_own_flags: Callable[[ArgumentParser], Any]
 ) -> tuple[Namespace, "RunSettings"]:
     """Parse the flags of a whole run. A preset gives the defaults; a config and flags override."""
+    from lightning_modules.commands.configs import run_config, upgraded
     from lightning_modules.presets import PRESETS, RunSettings
 
     def build(preset: RunSettings) -> ArgumentParser:
@@ -70,6 +71,7 @@ def parse_run(
         parser.add_argument("--agent", type=type(preset.agent), default=preset.agent)
         return parser
 
+    arguments = upgraded(arguments, run_config)
     deciding = [word for word in arguments if not word.startswith("--print_config")]
     parser = build(PRESETS[build(RunSettings()).parse_args(["--out=", *deciding]).preset])
     options = parser.instantiate(parser.parse_args(list(arguments)))

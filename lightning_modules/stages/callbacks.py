@@ -1,4 +1,4 @@
-"""Progress bars and checkpoints for a stage."""
+"""A stage's checkpoints and CSV logs."""
 
 import pickle
 import zipfile
@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from tqdm import tqdm
 
 from hgru_gym._support.files import atomic_write, is_remote, reserve
 from hgru_gym.errors import InputError
 from hgru_gym.runs.ownership import LOGGER_FILES
-from lightning_modules.stages.stage import StageModule
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
     """Replaces a checkpoint atomically, and loads nothing but tensors and plain values."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
+        if is_remote(path):
+            return super().save_checkpoint(checkpoint, path)
         with atomic_write(Path(path)) as partial, partial.open("wb") as file:
             try:
                 torch.save(checkpoint, file)
@@ -72,36 +72,3 @@ class ResumePoint(Checkpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             self.path.unlink(missing_ok=True)
-
-
-class StageBar(Callback):
-    """One bar for a whole stage, with the latest figures on `valid`."""
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, StageModule)
-        self._bar = tqdm(
-            desc=f"{pl_module.name:<19}",
-            total=pl_module.epochs * pl_module.steps_per_epoch,
-            initial=trainer.global_step,
-            disable=not trainer.is_global_zero,
-            mininterval=1,
-            bar_format="{desc} {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}",
-        )
-
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self._bar.update()
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        recall = trainer.callback_metrics.get("valid/recall@5")
-        if recall is not None:
-            self._bar.set_postfix_str(
-                f"epoch {trainer.current_epoch + 1}, valid Recall@5 {recall:.3f}"
-            )
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar.total = self._bar.n  # stopping early is finishing
-        self._bar.close()
-
-    def on_exception(self, *_: Any, **__: Any) -> None:
-        if hasattr(self, "_bar"):
-            self._bar.close()

@@ -1,6 +1,7 @@
 """Fitting one stage with Lightning's Trainer."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from hgru_gym._support.devices import resolve_device
 from hgru_gym.errors import InputError
-from lightning_modules.stages.callbacks import ResumePoint, SafeCheckpointIO, StageBar, StageLogger
+from lightning_modules.stages.callbacks import ResumePoint, SafeCheckpointIO, StageLogger
+from lightning_modules.stages.cluster import NO_ROOT, honest_exits, own_environment
 from lightning_modules.stages.datamodule import RunDataModule
+from lightning_modules.stages.progress import StageBar, StageLines
 from lightning_modules.stages.stage import StageModule
 
 # A stage ends itself, after its settings' epochs.
@@ -52,22 +55,17 @@ class Fitter:
             loggers.append(StageLogger(run.path / "logs", name=module.name))
             callbacks.append(ResumePoint(checkpoint))
         if self.progress:
-            callbacks.append(StageBar())
+            callbacks.append(StageBar() if sys.stderr.isatty() else StageLines())
         trainer = self._trainer(
             logger=loggers or False, callbacks=callbacks, enable_checkpointing=module.store
         )
         resumes = module.store and checkpoint.exists()
-        try:
+        with honest_exits(trainer):
             trainer.fit(
                 module,
                 datamodule=RunDataModule(str(run.path)),
                 ckpt_path=checkpoint if resumes else None,
             )
-        except SystemExit:
-            # Lightning turns Ctrl-C into an exit, which would skip the caller's own handling.
-            if trainer.interrupted:
-                raise KeyboardInterrupt from None
-            raise
 
     def _trainer(self, **options: object) -> Trainer:
         quiet_lightning()
@@ -79,7 +77,8 @@ class Fitter:
                 devices=1,
                 enable_progress_bar=False,
                 enable_model_summary=False,
-                plugins=[SafeCheckpointIO()],
+                plugins=[SafeCheckpointIO(), own_environment()],
+                default_root_dir=NO_ROOT,
                 **{**TRAINER_DEFAULTS, **options},  # type: ignore[arg-type]
             )
         except (ValueError, MisconfigurationException) as error:

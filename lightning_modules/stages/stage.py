@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from lightning import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor, nn
 
 from hgru_gym.errors import DivergenceError, InputError, require
@@ -198,7 +198,8 @@ class StageModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         states = [{**self.rank_state(), "device": self.trainer.strategy.root_device.type}]
         if self.trainer.world_size > 1:
-            own, states = states[0], states * self.trainer.world_size
+            # Unpickled, a CUDA tensor would land on its sender's GPU, from every process.
+            own, states = move_data_to_device(states[0], "cpu"), states * self.trainer.world_size
             torch.distributed.all_gather_object(states, own)
         checkpoint["stage"] = {
             "log": self.run.manifest["log"],

@@ -110,7 +110,8 @@ class FreshSampler(BaseSampler):
     def _candidates(
         self, study: Study, trial: FrozenTrial, space: dict[str, BaseDistribution]
     ) -> Iterator[dict[str, Any]]:
-        if trial.number == 0 and all(map(_holds, self._ranges.values(), self._base.values())):
+        # Offered to every trial, as the first that took them may have failed.
+        if all(map(_holds, self._ranges.values(), self._base.values())):
             yield self._base
         seed = derive_seed(self._seed, trial.number) % 2**32
         tpe = TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True)

@@ -3,10 +3,12 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from lightning_modules.stages.model_module import HGRU4RECModule
 from tests.support import TINY
 
 # Lightning starts the second process by running this script again.
@@ -61,3 +63,17 @@ def test_two_processes_end_with_the_same_weights_and_one_processs_accuracy(
     assert history[-1]["valid/mrr@20"] == pytest.approx(alone["valid/mrr@20"], abs=0.04)
     assert history[-1]["valid/mrr@20"] > history[0]["valid/mrr@20"]
     assert run_copy.has(f"{name.split('/')[0]}/shared")
+
+
+def test_ranks_exchange_their_states_as_cpu_tensors(tiny_run, monkeypatch):
+    class OnGpu:
+        def to(self, device, **_):
+            return torch.ones(1, device=device)
+
+    module, sent = HGRU4RECModule(str(tiny_run.path), TINY.model), []
+    strategy = SimpleNamespace(root_device=torch.device("cuda"))
+    module._trainer = SimpleNamespace(world_size=2, strategy=strategy)
+    monkeypatch.setattr(module, "rank_state", lambda: {"buffer": {"rows": OnGpu()}})
+    monkeypatch.setattr(torch.distributed, "all_gather_object", lambda _, own: sent.append(own))
+    module.on_save_checkpoint({})
+    assert sent == [{"buffer": {"rows": torch.ones(1)}, "device": "cuda"}]

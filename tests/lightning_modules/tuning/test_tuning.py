@@ -114,6 +114,17 @@ def test_the_first_trial_is_the_base_and_other_logs_and_settings_are_refused(tin
     assert len(trials_in(out)) == 1
 
 
+def test_the_base_is_tried_again_after_its_trial_failed():
+    space = ranges_of("default", "model", PRESETS["memory"])
+    base = PRESETS["memory"].model
+    study, drawn = optuna.create_study(sampler=FreshSampler(space, base, 0)), []
+    for ending in ({"state": TrialState.FAIL}, {"values": 1}, {"values": 1}):
+        trial = study.ask()
+        drawn.append(replace(base, **suggest(trial, space)))
+        study.tell(trial, **ending)
+    assert drawn[0] == drawn[1] == base != drawn[2]
+
+
 def test_the_model_of_a_run_folder_is_reused(tiny_run, tmp_path):
     tune(tiny_run.path, tmp_path, QUICK, target="agent", trials=1, fitter=QUIET)
     (run,) = (Run(file.parent) for file in tmp_path.glob("runs/*/run.json"))
