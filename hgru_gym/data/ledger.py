@@ -1,17 +1,40 @@
 """What preparing a log tells its user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from hgru_gym.errors import InputError
+
 
 @dataclass
 class Ledger:
-    """The counts after each step, and the notices. It holds no paths."""
+    """What was skipped, the counts after each step, and the notices. It holds no paths."""
 
     steps: list[dict[str, Any]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    skipped: dict[str, int] = field(default_factory=dict)  # files, sheets and lines, by reason
+
+    def skip(self, reason: str, count: int = 1) -> None:
+        """Count something that is no row of the log. One notice holds each reason's total."""
+        if count:
+            self.skipped[reason] = self.skipped.get(reason, 0) + count
+            start = f"Skipped {reason}: "
+            self.notices[:] = [notice for notice in self.notices if not notice.startswith(start)]
+            self.notice(f"{start}{self.skipped[reason]:,}.")
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Adds the notices so far to a refusal, as they often hold its real cause."""
+        try:
+            yield
+        except InputError as error:
+            if self.notices:
+                error.args = (f"{error} Noticed before that: {' '.join(self.notices)}",)
+            raise
 
     def notice(self, sentence: str) -> None:
         if sentence not in self.notices:  # every part of a folder may give the same one

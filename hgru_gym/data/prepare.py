@@ -10,10 +10,10 @@ from hgru_gym.data.filters import apply_filters
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import check_items
 from hgru_gym.data.log import Log, Split, offsets
+from hgru_gym.data.reading.dates import SECOND
 from hgru_gym.data.reading.events import read_events
 from hgru_gym.data.reading.source import Source
-from hgru_gym.data.reading.times import SECOND
-from hgru_gym.data.sessions import Sessions, cut_sessions
+from hgru_gym.data.sessions import Sessions, cut_sessions, drop_busiest_users
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.data.splits import split_sessions
 
@@ -31,8 +31,14 @@ def prepare(source: Source, settings: DataSettings) -> tuple[Log, dict[str, Any]
         InputError: If the log cannot be read without guessing, or nothing is left of it.
     """
     ledger = Ledger()
+    with ledger.explaining():
+        return _prepare(source, settings, ledger)
+
+
+def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Log, dict[str, Any]]:
     sessions = cut_sessions(read_events(source, settings, ledger), settings, ledger)
     sessions = apply_filters(sessions, settings, ledger)
+    sessions = drop_busiest_users(sessions, settings, ledger)
     sessions, splits = split_sessions(sessions, settings, ledger)
     log, seen_items = _build_log(sessions, splits)
     if _is_sorted_by_item(log):
@@ -99,6 +105,7 @@ def _counts(log: Log, seen_items: int, ledger: Ledger) -> dict[str, Any]:
         "sessions": len(log.session_lengths),
         "events": len(log.items),
         "steps": ledger.steps,
+        "skipped": ledger.skipped,
         "notices": ledger.notices,
         "splits": splits,
         "unseen_test_targets": int(np.count_nonzero(test_targets >= seen_items)),

@@ -9,9 +9,15 @@ import polars as pl
 from hgru_gym.data.blocks import by_blocks, take, tally
 from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.log import offsets, ranges
+from hgru_gym.data.reading.dates import DAY, SECOND
 from hgru_gym.data.reading.events import Events
-from hgru_gym.data.reading.times import DAY, SECOND, resolution
+from hgru_gym.data.reading.formats import FORMATS
+from hgru_gym.data.reading.times import EARLIEST_SECOND, resolution
 from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import require
+
+# Session ids are being reused if sessions of over a day hold more than this share of the events.
+LONG_SESSIONS_SHARE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,14 +71,16 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
     order = stable_order(events.users, events.times, tick)
     users = take(events.users, order)
     if events.sessions is None:
-        times, idle = take(events.times, order), settings.idle_minutes * 60 * SECOND
-        is_idle = by_blocks(lambda block: times[1:][block] - times[block] > idle, len(times) - 1)
-        lengths = _run_lengths(is_idle | (users[1:] != users[:-1]))
+        times = take(events.times, order)
+        lengths = _run_lengths(_is_idle(times, settings) | (users[1:] != users[:-1]))
         label = f"sessions by {settings.idle_minutes:g}-minute gaps"
     else:
         regrouped, lengths = _group_by_session(users, take(events.sessions, order))
+        times = take(events.times, take(order, regrouped))
+        if (visits := _cut_reused_ids(times, lengths, settings, ledger)) is not None:
+            regrouped, lengths = _by_start(regrouped, visits)
+            times = take(events.times, take(order, regrouped))
         order = take(order, regrouped)
-        times = take(events.times, order)
         label = "sessions by id"
     firsts = offsets(lengths)[:-1]
     items = take(events.items, order)
@@ -87,7 +95,49 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
         item_ids=events.item_ids,
     )
     sessions.count(label, ledger)
+    if events.kinds is not None:
+        numbers = np.repeat(np.arange(len(lengths)), lengths)
+        keys = pl.DataFrame({"session": numbers, "item": items, "kind": events.kinds[order]})
+        sessions = sessions.keep_events(keys.to_struct().is_first_distinct().to_numpy())
+        sessions.count("drop repeats of an item and a type", ledger)
     return sessions
+
+
+def drop_busiest_users(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> Sessions:
+    """The last filter of a format whose protocol takes such users for robots."""
+    if (most := FORMATS[settings.format].max_user_sessions) is None:
+        return sessions
+    kept = (np.bincount(sessions.users) <= most)[sessions.users]
+    require(kept.any(), f"Every user has over {most} sessions: read the log without --format.")
+    sessions = sessions.keep_sessions(kept)
+    sessions.count(f"users with at most {most} sessions", ledger)
+    return sessions
+
+
+def _is_idle(times: np.ndarray, settings: DataSettings) -> np.ndarray:
+    """Whether each gap between neighbours is long enough to start a session."""
+    idle = settings.idle_minutes * 60 * SECOND
+    return by_blocks(lambda block: times[1:][block] - times[block] > idle, len(times) - 1)
+
+
+def _cut_reused_ids(
+    times: np.ndarray, lengths: np.ndarray, settings: DataSettings, ledger: Ledger
+) -> np.ndarray | None:
+    """If many sessions last for days: the lengths once those are cut at their idle gaps."""
+    ends = offsets(lengths)[1:] - 1
+    is_long = times[ends] - times[ends - lengths + 1] > DAY
+    is_unit_known = settings.time_unit or times[ends].min() >= EARLIEST_SECOND * SECOND
+    if not is_unit_known or lengths[is_long].sum() <= LONG_SESSIONS_SHARE * len(times):
+        return None
+    breaks = _is_idle(times, settings) & np.repeat(is_long, lengths)[1:]
+    breaks[ends[:-1]] = True
+    if breaks.sum() == len(lengths) - 1:
+        return None
+    ledger.notice(
+        f"{is_long.sum():,} session ids span more than a day, so they are taken to be reused, and "
+        "are cut at idle gaps; a large --data.idle_minutes keeps them whole."
+    )
+    return _run_lengths(breaks)
 
 
 def stable_order(major: np.ndarray, minor: np.ndarray, unit: int = 1) -> np.ndarray:
@@ -141,6 +191,11 @@ def _group_by_session(users: np.ndarray, sessions: np.ndarray) -> tuple[np.ndarr
     by_id = stable_order(users, sessions)
     sorted_ids = take(sessions, by_id)
     lengths = _run_lengths((sorted_ids[1:] != sorted_ids[:-1]) | (users[1:] != users[:-1]))
+    return _by_start(by_id, lengths)
+
+
+def _by_start(by_id: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Runs of positions and their lengths, put in the order of each run's first position."""
     firsts = offsets(lengths)[:-1]
     by_start = np.argsort(by_id[firsts])
     return by_id[ranges(firsts[by_start], lengths[by_start])], lengths[by_start]

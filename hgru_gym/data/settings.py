@@ -17,7 +17,7 @@ FormatName = Literal[
     "recbole",
     "xing",
 ]
-TimeUnit = Literal["s", "ms", "us", "ns", "spreadsheet"]
+TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "d", "spreadsheet"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 SplitRule = Literal["last-session", "time"]
 
@@ -33,7 +33,8 @@ class DataSettings:
 
     Args:
         format: A named layout. Ordinary logs need none.
-        user_column: The column of user ids, if it has none of the usual names.
+        user_column: The column of user ids, if it has none of the usual names. Each column may
+            also be given by its position, counted from 0, and then the file needs no header.
         item_column: The column of item ids, if it has none of the usual names.
         time_column: The column of times, if it has none of the usual names.
         session_column: The column of session ids, if it has none of the usual names.
@@ -45,6 +46,8 @@ class DataSettings:
         encoding: The encoding of a text file that is neither Unicode nor Windows-1252.
         quoted: Whether double quotes enclose fields in a text file, or are plain characters.
         missing_values: The spellings of "no value", besides an empty field.
+        guest_ids: The user ids that stand for many people. By default they are recognised.
+        newest_first: Whether the rows run backwards in time. By default the times tell it.
         ignore_sessions: Cut sessions at idle gaps even if the log has a session column.
         idle_minutes: Without a session column, a longer gap starts a new session.
         min_item_events: Items with fewer events are dropped.
@@ -55,11 +58,11 @@ class DataSettings:
     """
 
     format: FormatName | None = None
-    user_column: str | None = None
-    item_column: str | None = None
-    time_column: str | None = None
-    session_column: str | None = None
-    event_column: str | None = None
+    user_column: str | int | None = None
+    item_column: str | int | None = None
+    time_column: str | int | None = None
+    session_column: str | int | None = None
+    event_column: str | int | None = None
     event_types: tuple[str | int, ...] = ()
     time_unit: TimeUnit | None = None
     date_order: DateOrder | None = None
@@ -67,6 +70,8 @@ class DataSettings:
     encoding: str | None = None
     quoted: bool = True
     missing_values: tuple[str, ...] = MISSING_VALUES
+    guest_ids: tuple[str | int, ...] | None = None
+    newest_first: bool | None = None
     ignore_sessions: bool = False
     idle_minutes: float = 30.0
     min_item_events: int = 20
@@ -86,7 +91,11 @@ class DataSettings:
             self._require(field, getattr(self, field) in choices, f"one of {listed}")
         for field in ("min_item_events", "min_session_events", "min_user_sessions"):
             self._require(field, getattr(self, field) >= 1, "at least 1")
-        for field in ("event_types", "missing_values"):
+        for field, value in vars(self).items():
+            if field.endswith("_column") and value is not None:
+                object.__setattr__(self, field, str(value))
+        guests = () if self.guest_ids is None else ("guest_ids",)
+        for field in ("event_types", "missing_values", *guests):
             self._require(field, isinstance(getattr(self, field), list | tuple), "a list")
             # JSON gives lists, and settings read back from it must equal the originals.
             object.__setattr__(self, field, tuple(getattr(self, field)))

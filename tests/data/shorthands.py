@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+import polars as pl
 import pytest
 
 from hgru_gym.data.ledger import Ledger
@@ -11,6 +12,22 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
 UNFILTERED = {"min_item_events": 1, "min_session_events": 1, "min_user_sessions": 1}
+
+
+def shop(users=6, days=5) -> pl.DataFrame:
+    """A log in time order, in which each user has a session of four events every third day."""
+    rows = [
+        (str(101 + user), str(500 + (user + 3 * day + step**2) % 11), time, f"s{user}-{day}")
+        for day in range(days)
+        for user in range(users)
+        for step in range(4)
+        for time in [1_704_272_875 + 3 * 86_400 * day + 3607 * user + 67 * step]
+    ]
+    return pl.DataFrame(rows, ["user", "item", "time", "session"], orient="row")
+
+
+def spelled(pattern: str) -> pl.Expr:
+    return pl.from_epoch("time").dt.strftime(pattern)
 
 
 def read(source, **settings) -> list[tuple[str, str, float]]:

@@ -24,6 +24,12 @@ def test_counts(name, totals, test_targets, shared_data):
     assert counts["splits"]["test"]["targets"] == test_targets
 
 
+def test_tmall_needs_no_flag(shared_data):
+    _, counts = prepare(shared_data / "tmall_2014.csv.gz", DataSettings(split="last-session"))
+    totals = [counts[total] for total in ("users", "items", "sessions", "events")]
+    assert totals == [652, 1721, 13_508, 125_572]
+
+
 def test_the_original_online_retail_equals_the_clean_file(shared_data):
     clean, _ = prepare(shared_data / "online_retail.csv.gz", DataSettings())
     original, _ = prepare(

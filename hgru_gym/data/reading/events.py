@@ -6,19 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.blocks import take
 from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.reading.formats import FORMATS
+from hgru_gym.data.reading.guests import find_guests, sessions_as_users
 from hgru_gym.data.reading.ids import MISSING, Ids, unpack
+from hgru_gym.data.reading.parts import find_copies, oldest_first
 from hgru_gym.data.reading.source import ID_ROLES, Source, load_table
 from hgru_gym.data.reading.tables import EMPTY_LOG
-from hgru_gym.data.reading.times import parse_times
+from hgru_gym.data.reading.times import TimeParser
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
 class Events:
-    """Events in file order. Codes index the ids, which are sorted as strings."""
+    """Events in file order, oldest first. Codes index the ids, which are sorted as strings."""
 
     users: np.ndarray  # [events] int32
     items: np.ndarray  # [events] int32
@@ -26,15 +29,19 @@ class Events:
     sessions: np.ndarray | None  # [events] int32, if the log names its sessions
     user_ids: pl.Series
     item_ids: pl.Series
+    kinds: np.ndarray | None = None  # [events], if a session keeps each (item, kind) only once
 
 
 def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Events:
     """The rows that have a user, an item and a time, and are of a wanted kind."""
     table = load_table(source, settings, ledger)
     ids = _take_ids(table, settings, ledger)
-    user_ids, item_ids = ids["user"].names, ids["item"].names
     if "session" in ids and ids["session"].names.is_empty():
         del ids["session"]
+    has_users = "user" in ids and not ("session" in ids and ids["user"].names.is_empty())
+    if not has_users:
+        ids["user"] = _stand_in_for_users(ids.get("session"), settings, ledger)
+    user_ids, item_ids = ids["user"].names, ids["item"].names
     table = table.with_columns(**{role: pl.Series(column.codes) for role, column in ids.items()})
 
     def drop(rows: pl.Series, what: str, way_out: str) -> None:
@@ -49,6 +56,7 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
             ledger.step(f"drop {what}", users, items, None, len(table))
 
     is_blank = (table["user"] == MISSING) & (table["item"] == MISSING) & table["time"].is_null()
+    ledger.skip("blank rows", int(is_blank.sum()))
     table = table.filter(~is_blank)
     if table.is_empty():
         raise InputError(EMPTY_LOG)
@@ -61,13 +69,54 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
     if settings.event_types:
         wanted = _event_codes(ids.get("event"), settings)
         drop(~table["event"].is_in(wanted), "other event types", "change --data.event_types")
-    dates = table.get_column("date", default=None)
-    table = table.with_columns(time=parse_times(table["time"], dates, settings, ledger))
+    parser = TimeParser(
+        settings, ledger, table.get_column("part", default=None), "session" not in ids
+    )
+    times = parser.parse(table["time"], table.get_column("date", default=None))
+    table = table.with_columns(time=times)
     drop(table["time"].is_null(), "rows with no time", "check --data.time_column")
+    if "part" in table:
+        drop(find_copies(table), "copies of another part", "remove them")
+    table = oldest_first(table, settings, ledger)
 
-    users, items, times = (table[role].to_numpy() for role in ("user", "item", "time"))
-    sessions = table["session"].to_numpy() if "session" in ids else None
-    return Events(users, items, times, sessions, user_ids, item_ids)
+    users = Ids(table["user"].to_numpy(), user_ids)
+    if has_users and (is_guest := find_guests(users.codes, user_ids, settings)).any():
+        guest_rows = pl.Series(take(is_guest, users.codes))
+        if "session" in ids:
+            sessions = Ids(table["session"].to_numpy(), ids["session"].names)
+            users = sessions_as_users(users, sessions, is_guest)
+            table, user_ids = table.with_columns(user=pl.Series(users.codes)), users.names
+            ledger.notice(
+                f"{guest_rows.sum():,} rows have a guest's id, so each of their sessions is a user "
+                "with no past; --data.guest_ids names the guests."
+            )
+        else:  # nothing tells one guest's events from another's
+            drop(guest_rows, "rows of guests with no session", "pass --data.guest_ids '[]'")
+
+    def optional(role: str | None) -> np.ndarray | None:
+        return table[role].to_numpy() if role and role in table else None
+
+    return Events(
+        users=table["user"].to_numpy(),
+        items=table["item"].to_numpy(),
+        times=table["time"].to_numpy(),
+        sessions=optional("session") if "session" in ids else None,
+        user_ids=user_ids,
+        item_ids=item_ids,
+        kinds=optional(FORMATS[settings.format].unique_with),
+    )
+
+
+def _stand_in_for_users(sessions: Ids | None, settings: DataSettings, ledger: Ledger) -> Ids:
+    if sessions is None:
+        raise InputError("The log has neither users nor sessions: check --data.user_column.")
+    if settings.split != "time":
+        raise InputError(
+            "The log has sessions but no users, so each session would be its user's last: "
+            "name the users with --data.user_column, or pass --data.split time."
+        )
+    ledger.notice("The log has no users, so each session is a user with no past.")
+    return sessions
 
 
 def _take_ids(table: pl.DataFrame, settings: DataSettings, ledger: Ledger) -> dict[str, Ids]:

@@ -16,27 +16,35 @@ class Format:
 
     Args:
         columns: The header's name for each role.
-        parse_lines: For a file with no header: from its lines to one column per role. A true
-            `malformed` column refuses the log.
+        parse_lines: For a file with no header: from its lines to one column per role. A line's
+            number in the column `malformed` refuses the log.
         convert: Turns the format's own columns into the usual roles.
         dropped: What the rows are that `convert` marks in an `unwanted` column.
+        unique_with: A column such that a session keeps only the first event with each pair of
+            an item and its value.
+        max_user_sessions: Users who have more sessions after the filters are dropped.
     """
 
     columns: Mapping[str, str] = field(default_factory=dict)
     parse_lines: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None
     convert: Callable[[pl.LazyFrame], pl.LazyFrame] = lambda frame: frame
     dropped: str = ""
+    unique_with: str | None = None
+    max_user_sessions: int | None = None
 
 
 def scan_lines(path: Path) -> pl.LazyFrame:
-    """The lines of a UTF-8 file that are not blank, in the column `line`."""
-    return pl.scan_lines(path, glob=False).filter(pl.col("line").str.contains(r"\S"))
+    """Each `line` of a UTF-8 file, null if it is blank, and its `number`."""
+    lines = pl.scan_lines(path, glob=False, row_index_name="number", row_index_offset=1)
+    return lines.with_columns(pl.when(pl.col("line").str.contains(r"\S")).then("line"))
 
 
 def _fields(lines: pl.LazyFrame, *names: str) -> pl.LazyFrame:
     """Tab-separated fields, with quotes as plain characters. The last takes the line's rest."""
     fields = pl.col("line").str.splitn("\t", len(names)).struct.rename_fields(names)
-    return lines.select(fields.struct.unnest()).with_columns(malformed=pl.col(names[-1]).is_null())
+    return lines.with_columns(fields.struct.unnest()).with_columns(
+        malformed=pl.when(pl.col("line").is_not_null() & pl.col(names[-1]).is_null()).then("number")
+    )
 
 
 def _tianchi(frame: pl.LazyFrame) -> pl.LazyFrame:
@@ -56,14 +64,16 @@ def _thirty_music(lines: pl.LazyFrame) -> pl.LazyFrame:
     second_object = pl.col("rest").str.extract(r"\}[ \t]+(\{.*)")
     return (
         _fields(lines, "kind", "session", "start", "rest")
-        .select("session", "start", second_object.str.json_decode(relations).struct.unnest())
+        .with_columns(second_object.str.json_decode(relations).struct.unnest())
         .explode("objects")
         .select(
             "session",
             user=pl.col("subjects").list.first().struct["id"],
             item=pl.col("objects").struct["id"],
             time=pl.col("start").cast(pl.Float64) + pl.col("objects").struct["playstart"],
-            malformed=pl.col("subjects").is_null(),
+            malformed=pl.when(pl.col("line").is_not_null() & pl.col("subjects").is_null()).then(
+                "number"
+            ),
         )
     )
 
@@ -96,14 +106,14 @@ def _diginetica(frame: pl.LazyFrame) -> pl.LazyFrame:
 def _movielens(lines: pl.LazyFrame) -> pl.LazyFrame:
     # The later editions have commas and a header.
     line = pl.col("line")
-    tabbed = lines.filter(~line.str.starts_with("userId")).select(
-        line.str.replace_all("::|,", "\t")
+    tabbed = lines.with_columns(line.str.replace_all("::|,", "\t"))
+    return _fields(tabbed, "user", "item", "rating", "time").select(
+        "user", "item", "time", "malformed", header=line.str.starts_with("userId").fill_null(False)
     )
-    return _fields(tabbed, "user", "item", "rating", "time")
 
 
 def _xing(frame: pl.LazyFrame) -> pl.LazyFrame:
-    return frame.with_columns(unwanted=pl.col("interaction").cast(pl.Int8) == 4)
+    return frame.cast({"interaction": pl.Int8}).with_columns(unwanted=pl.col("interaction") == 4)
 
 
 FORMATS: dict[FormatName | None, Format] = {
@@ -127,5 +137,7 @@ FORMATS: dict[FormatName | None, Format] = {
         {"time": "created_at", "interaction": "interaction_type"},
         convert=_xing,
         dropped="deleted recommendations",
+        unique_with="interaction",
+        max_user_sessions=199,
     ),
 }

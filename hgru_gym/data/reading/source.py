@@ -4,18 +4,19 @@ import errno
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import polars as pl
 
-from hgru_gym.data.columns import Columns
+from hgru_gym.data.columns import Columns, MissingColumnsError
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import check_rows
 from hgru_gym.data.reading import ids
-from hgru_gym.data.reading.files import list_parts
+from hgru_gym.data.reading.files import LIKE_A_NOTE, content_suffix, list_parts
 from hgru_gym.data.reading.formats import FORMATS, scan_lines
-from hgru_gym.data.reading.tables import EMPTY_LOG, TableReader
+from hgru_gym.data.reading.tables import EMPTY_LOG, Part, TableReader, count_rows
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
@@ -25,26 +26,34 @@ if TYPE_CHECKING:
 Source: TypeAlias = "str | Path | pl.DataFrame | pl.LazyFrame | pd.DataFrame"
 
 ID_ROLES = ("user", "item", "session", "event")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".xlsx")
 
 
 def load_table(source: Source, settings: DataSettings, ledger: Ledger) -> pl.DataFrame:
-    """The log's rows in file order, with one column per role and the ids packed."""
+    """The log's rows in file order, with one column per role and the ids packed.
+
+    If there are several parts, the column `part` names each row's.
+    """
     layout = FORMATS[settings.format]
     name = repr(str(source)) if isinstance(source, str | Path) else "the frame"
     with _explained(name, settings), tempfile.TemporaryDirectory() as scratch:
         columns = Columns.wanted(settings, layout.columns)
-        parts = _open_parts(source, TableReader(settings, columns, Path(scratch), ledger))
-        check_rows(sum(part.select(pl.len()).collect().item() for part in parts))
+        parts = open_parts(source, TableReader(settings, columns, Path(scratch), ledger))
+        check_rows(sum(part.rows for part in parts))
         frame = layout.convert(_join(parts))
-        if settings.ignore_sessions:
+        if settings.ignore_sessions and "user" in frame.collect_schema():
             frame = frame.drop("session", strict=False)
         packed = [ids.pack(role) for role in ID_ROLES if role in frame.collect_schema()]
         table = frame.with_columns(packed).collect(engine="streaming")
-    _check_layout(table, settings)
-    return table
+        flags = [flag for flag in ("overflow", "malformed") if flag in table]
+        is_flagged = any(table[flag].cast(pl.Boolean).any() for flag in flags)
+        if is_flagged or len(table) != sum(part.rows for part in parts):
+            for part in parts:
+                _audit(part, settings, ledger)
+    return table.drop(flags)
 
 
-def _open_parts(source: Source, reader: TableReader) -> list[pl.LazyFrame]:
+def open_parts(source: Source, reader: TableReader) -> list[Part]:
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
         return [reader.frame(source.lazy())]
     if not isinstance(source, str | Path):
@@ -54,27 +63,42 @@ def _open_parts(source: Source, reader: TableReader) -> list[pl.LazyFrame]:
             )
         return [reader.pandas_frame(source)]
     path = Path(source).expanduser()
-    parse_lines = FORMATS[reader.settings.format].parse_lines
+    files = list_parts(path, reader.scratch, reader.ledger)
+    notes = {file for file in files if file != path and LIKE_A_NOTE.match(file.name)}
+    suffixes = {*TABLE_SUFFIXES, *(content_suffix(file) for file in set(files) - notes)} - {""}
     parts = []
-    for file in list_parts(path, reader.scratch):
+    for file in files:
+        name = str(file.relative_to(path)) if path in file.parents else file.name
         try:
-            parts.append(
-                parse_lines(scan_lines(reader.text(file))) if parse_lines else reader.file(file)
-            )
+            if file in notes and content_suffix(file) not in suffixes:
+                raise MissingColumnsError
+            for part in _open_file(file, reader):
+                parts.append(replace(part, name=f"{name}: {part.name}" if part.name else name))
         except InputError as error:
-            raise error if file == path else InputError(f"In {file.name!r}: {error}") from None
+            if file not in notes or not isinstance(error, MissingColumnsError):
+                raise error if file == path else InputError(f"In {name!r}: {error}") from None
+            reader.ledger.skip("notes and markers without the log's columns")
     if not parts:
         raise InputError(EMPTY_LOG)
     return parts
 
 
-def _join(parts: list[pl.LazyFrame]) -> pl.LazyFrame:
-    """The parts end to end, with their ids as text."""
-    schemas = [part.collect_schema() for part in parts]
-    if len({"session" in schema for schema in schemas}) > 1:
-        raise InputError(
-            "Only some parts of the log have a session column: give them all the same columns."
-        )
+def _open_file(file: Path, reader: TableReader) -> list[Part]:
+    if (parse_lines := FORMATS[reader.settings.format].parse_lines) is None:
+        return reader.file(file)
+    frame = parse_lines(scan_lines(reader.text(file)))
+    return [Part(frame, count_rows(frame))]
+
+
+def _join(parts: list[Part]) -> pl.LazyFrame:
+    """The parts end to end, without repeated headers, and with their ids as text."""
+    frames = [part.frame for part in parts]
+    schemas = [frame.collect_schema() for frame in frames]
+    for role in ("user", "session"):
+        if len({role in schema for schema in schemas}) > 1:
+            raise InputError(
+                f"Only some parts of the log have a {role} column: give them all the same columns."
+            )
     for role, dtype in (column for schema in schemas for column in schema.items()):
         if dtype.is_nested() or dtype == pl.Object:
             raise InputError(
@@ -83,29 +107,41 @@ def _join(parts: list[pl.LazyFrame]) -> pl.LazyFrame:
             )
     # A common type for numbers and dates would read the one as the other.
     times_differ = len({schema["time"] for schema in schemas}) > 1
-    return pl.concat(
-        [
-            part.with_columns(
-                *(ids.as_text(part, role) for role in ID_ROLES if role in schema),
-                pl.col("time").cast(pl.String) if times_differ else pl.col("time"),
-            )
-            for part, schema in zip(parts, schemas, strict=True)
-        ],
-        how="diagonal_relaxed",
-    )
+    names = pl.Enum(list(dict.fromkeys(part.name for part in parts)))
+    for at, (frame, schema) in enumerate(zip(frames, schemas, strict=True)):
+        if "header" in schema:
+            frame = frame.filter(~pl.col("header")).drop("header")
+        frames[at] = frame.with_columns(
+            *(ids.as_text(frame, role) for role in ID_ROLES if role in schema),
+            pl.col("time").cast(pl.String) if times_differ else pl.col("time"),
+            *([pl.lit(parts[at].name, names).alias("part")] if len(parts) > 1 else []),
+        )
+    return pl.concat(frames, how="diagonal_relaxed")
 
 
-def _check_layout(table: pl.DataFrame, settings: DataSettings) -> None:
-    if "overflow" in table and table["overflow"].any():
+def _audit(part: Part, settings: DataSettings, ledger: Ledger) -> None:
+    """Counts a part's repeated headers, and refuses it if any other row went astray."""
+    flags = pl.col("^(row|header|overflow|malformed)$")
+    rows = part.frame.with_row_index("row").select(flags).collect(engine="streaming")
+    if "overflow" in rows and rows["overflow"].any():
+        row = rows["overflow"].arg_true()[0]
+        line = "" if part.first_line is None else f" (line {part.first_line + row:,})"
         raise InputError(
-            f"Row {table['overflow'].arg_true()[0] + 1:,} below the header has more fields than "
-            "the header: put quotes around values that hold the separator."
+            f"Row {row + 1:,} of {part.name!r}{line} has more fields than the header: "
+            "put quotes around values that hold the separator."
         )
-    if "malformed" in table and table["malformed"].any():
+    if "malformed" in rows and (count := rows["malformed"].count()):
         raise InputError(
-            f"{table['malformed'].sum():,} of {len(table):,} rows do not have the layout of "
-            f"--format {settings.format}: correct them, or choose another format."
+            f"Line {rows['malformed'].drop_nulls().sort()[0]:,} of {part.name!r}, and {count:,} in "
+            f"all, lack the layout of --format {settings.format}: correct them, or choose another."
         )
+    if len(rows) != part.rows:
+        raise InputError(
+            f"{part.name!r} has {part.rows:,} rows, but {len(rows):,} were read: check its quotes "
+            "and its line ends or, if quotes are plain characters, pass --data.quoted false."
+        )
+    if "header" in rows:
+        ledger.skip("header lines among the rows", int(rows["header"].sum()))
 
 
 @contextmanager

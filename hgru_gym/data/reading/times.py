@@ -1,68 +1,177 @@
-"""From a column of times, in any common spelling, to epoch microseconds."""
+"""From a column of times, in any common spelling, to epoch microseconds that are plausible."""
 
-import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
 import polars as pl
 
 from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.reading.dates import (
+    DAY,
+    SECOND,
+    all_parsed,
+    parse_dates,
+    parse_pattern,
+    to_epoch,
+)
 from hgru_gym.data.settings import DataSettings, DateOrder, TimeUnit
 from hgru_gym.errors import InputError
 
-SECOND = 1_000_000
-DAY = 86_400 * SECOND
+MINUTE, HOUR = 60 * SECOND, 3600 * SECOND
+UNITS = {"ns": 0.001, "us": 1, "ms": 1000, "s": SECOND, "min": MINUTE, "h": HOUR, "d": DAY}
 SPREADSHEET_EPOCH = 25_569  # the serial number of 1970-01-01
+EARLIEST_SECOND = 10**8  # in 1973: smaller numbers count from some other start
 LATEST_SECOND = 10**11  # in the year 5138; as milliseconds, in 1973
-
-# A spelling's shape tells its strftime pattern. {0} to {2} stand for the fields of a date order.
-DATE_SHAPES = {
-    r"\d{4}([-/.])\d\d?\1\d\d?": r"%Y\1%m\1%d",
-    r"\d\d?([-/.])\d\d?\1\d{4}": r"{0}\1{1}\1%Y",
-    r"\d\d?([-/.])\d\d?\1\d\d": r"{0}\1{1}\1{2}",
-    r"\d\d?([-/ ])[a-z]{3,9}(,? |[-/])\d{4}": r"%d\1%B\2%Y",
-    r"\d\d?([-/ ])[a-z]{3,9}\1\d\d": r"%d\1%B\1%y",
-    r"[a-z]{3,9} \d\d?(,? )\d{4}": r"%B %d\1%Y",
-    r"\d{8}": "%Y%m%d",
-}
-CLOCK_SHAPES = {
-    "": "",
-    r"(T|,? +|:)\d\d?:\d\d": r"\1%H:%M",
-    r"(T|,? +|:)\d\d?:\d\d:\d\d(\.\d+)?": r"\1%H:%M:%S%.f",
-    r"(,? +)\d\d?:\d\d(\s?)[ap]m": r"\1%I:%M\2%p",
-    r"(,? +)\d\d?:\d\d:\d\d(?:\.\d+)?(\s?)[ap]m": r"\1%I:%M:%S%.f\2%p",
-    r"(T?)\d{6}": r"\1%H%M%S",
-}
-ZONE_SHAPES = {"": "", r"( ?)(Z|[+-]\d\d(:?\d\d)?)": r"\1%#z", r"( ?(UTC|GMT))": r"\1"}
-WEEKDAY = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +"
+RECENT_SECONDS = (7 * 10**8, 2 * 10**9)  # 1992 to 2033
+# Numbers that count from an unknown start are seconds only if the log then lasts this long.
+SHORTEST_SPAN, LONGEST_SPAN = 7 * 86_400, 20 * 365 * 86_400
+TELLING_ROWS = 20  # fewer rows may look like anything by chance
+SAMPLE_ROWS = 10_000
+# By their digits. The first are read, and the others are too like a count to be sure of.
+COMPACT_DATES = {8: "", 10: "%H", 12: "%H%M", 14: "%H%M%S", 17: "%H%M%S%3f"}
+SHORT_DATES = {4: "%m%d", 6: "%y%m%d", 8: "%y%m%d%H", 10: "%y%m%d%H%M", 12: "%y%m%d%H%M%S"}
 # Spreadsheets put a bare time of day on their day zero.
 TIME_OF_DAY = r"^(?:1899-12-3[01] )?(\d\d?:\d\d.*)"
 
 
-def parse_times(
-    times: pl.Series, dates: pl.Series | None, settings: DataSettings, ledger: Ledger
-) -> pl.Series:
-    """Int64 epoch microseconds, null where there is no time. Times with no zone count as UTC.
+@dataclass(frozen=True, eq=False)
+class TimeParser:
+    """Gives Int64 epoch microseconds, null where there is no time. With no zone, times are UTC.
 
-    `dates` completes `times` if those are only times of day.
+    Args:
+        parts: The name of each row's part, if the log has several.
+        cuts_sessions: Whether the gaps between times will be used, and not only their order.
     """
-    if times.dtype in (pl.Datetime, pl.Date):
-        return times.dt.epoch("us")
-    if times.dtype == pl.Duration:
-        return times.dt.total_microseconds()
-    if not times.dtype.is_numeric() or settings.time_format:
-        text = times.cast(pl.String).str.strip_chars()
-        text = text.set(text.is_in(["", *settings.missing_values]), None)
-        if settings.time_format:
-            return _all_parsed(text, _to_epoch(text, settings.time_format))
-        if dates is not None and text.drop_nulls().head(1).str.contains(TIME_OF_DAY).any():
-            days = dates.cast(pl.String).str.strip_chars().str.replace(r" 00:00:00[.0]*$", "")
-            text = days + " " + text.str.extract(TIME_OF_DAY).fill_null(text)
-        numbers = _as_numbers(text)
-        if numbers is None:
-            return _parse_dates(text, settings.date_order)
-        times = numbers
-    return _parse_numbers(times, settings.time_unit, ledger)
+
+    settings: DataSettings
+    ledger: Ledger
+    parts: pl.Series | None = None
+    cuts_sessions: bool = True
+
+    def parse(self, times: pl.Series, dates: pl.Series | None = None) -> pl.Series:
+        """`dates` completes `times` if those are only times of day."""
+        if times.dtype in (pl.Datetime, pl.Date):
+            return _without_placeholders(times.dt.epoch("us"), SECOND)
+        if times.dtype == pl.Duration:
+            return times.dt.total_microseconds()
+        pattern = self.settings.time_format
+        if not times.dtype.is_numeric() or pattern:
+            text = times.cast(pl.String).str.strip_chars()
+            text = text.set(text.is_in(["", *self.settings.missing_values]), None)
+            first = text.drop_nulls().head(1)
+            if dates is not None and first.str.contains(TIME_OF_DAY).any():
+                days = dates.cast(pl.String).str.strip_chars().str.replace(r" 00:00:00[.0]*$", "")
+                text = days + " " + text.str.extract(TIME_OF_DAY).fill_null(text)
+            if pattern:
+                return parse_pattern(text, pattern, self.ledger)
+            if (numbers := _as_numbers(text)) is None:
+                spelled = parse_dates(text, self.settings.date_order, self.parts, self.ledger)
+                return _without_placeholders(spelled, SECOND)
+            times = numbers
+        is_single = times.dtype == pl.Float32
+        numbers = times.cast(pl.Int64) if times.dtype.is_integer() else times.cast(pl.Float64)
+        numbers = numbers.fill_nan(None) if numbers.dtype.is_float() else numbers
+        if numbers.null_count() == len(numbers):
+            return numbers.cast(pl.Int64)
+        if dates is not None and dates.count() and _range(numbers)[1] < 240_000:
+            return self._add_clock(numbers, dates)
+        return self._parse_numbers(_without_placeholders(numbers, 1), is_single)
+
+    def _add_clock(self, clock: pl.Series, dates: pl.Series) -> pl.Series:
+        """The times that a date and a small number give together."""
+        unit = self.settings.time_unit
+        is_serial = unit == "spreadsheet"
+        own = replace(self.settings, time_unit=unit if is_serial else None)
+        days = replace(self, settings=own).parse(dates)
+        low, high = _range(clock)
+        if (days % DAY != 0).any():
+            return days  # the dates have a time of day of their own
+        if unit or (low >= 0 and 0 < high < 1):
+            return days + (clock * UNITS.get(unit or "d", DAY) / 1000).round().cast(pl.Int64) * 1000
+        digits = clock.cast(pl.Int64) * (10_000 if high < 24 else 100 if high < 2400 else 1)
+        hours, minutes, seconds = digits // 10_000, digits // 100 % 100, digits % 100
+        if low < 0 or ((minutes > 59) | (seconds > 59) | (clock % 1 != 0)).any():
+            raise InputError(
+                f"Times such as {high} beside a date are neither hhmmss, hhmm nor hours: pass "
+                "--data.time_unit if they count from midnight, or choose with --data.time_column."
+            )
+        return days + hours * HOUR + minutes * MINUTE + seconds * SECOND
+
+    def _parse_numbers(self, numbers: pl.Series, is_single: bool) -> pl.Series:
+        low, high = _range(numbers)
+        sample = numbers.drop_nulls().gather_every(len(numbers) // SAMPLE_ROWS + 1)
+        if (unit := self.settings.time_unit) is None:
+            if (compact := _parse_compact_dates(numbers, sample, low, high)) is not None:
+                _refuse_single_floats(is_single)
+                return compact
+            unit = self._guess_unit(sample, low, high)
+        per_unit = UNITS.get(unit, DAY)
+        if max(-low, high) * per_unit >= LATEST_SECOND * SECOND:
+            raise InputError(
+                f"The time {max(low, high, key=abs)} is out of range in the unit {unit!r}: "
+                "correct it, or pass another --data.time_unit."
+            )
+        if (sample % (MINUTE / per_unit) != 0).any() or unit == "spreadsheet":
+            _refuse_single_floats(is_single and (high >= 2**24 or unit == "spreadsheet"))
+            if self.settings.time_unit is None and low >= EARLIEST_SECOND:
+                _refuse_rounded(sample, numbers.head(SAMPLE_ROWS))
+        if unit == "spreadsheet":  # whose fractions of a day are too coarse for less than a second
+            return ((numbers - SPREADSHEET_EPOCH) * 86_400).round().cast(pl.Int64) * SECOND
+        return (numbers // 1000 if unit == "ns" else numbers * per_unit).round().cast(pl.Int64)
+
+    def _guess_unit(self, sample: pl.Series, low: float, high: float) -> TimeUnit:
+        """The unit that puts the times after 1973."""
+        if SPREADSHEET_EPOCH < low <= high < 3 * SPREADSHEET_EPOCH:
+            raise InputError(
+                f"Times such as {low} may be a spreadsheet's serial dates, or seconds: "
+                "pass --data.time_unit spreadsheet or --data.time_unit s."
+            )
+        if low > 0 and high < 10**12:
+            _refuse_short_dates(sample, high)
+        units: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+        for unit, scale in units.items():
+            if EARLIEST_SECOND * scale <= low and high < LATEST_SECOND * scale:
+                return unit
+        is_brief = high - low < SHORTEST_SPAN and self.cuts_sessions and len(sample) >= TELLING_ROWS
+        if is_brief or high - low > LONGEST_SPAN or high >= LATEST_SECOND:
+            raise InputError(
+                f"Times run from {low} to {high}, which does not tell their unit: "
+                f"correct them, or pass --data.time_unit, one of {', '.join(UNITS)}."
+            )
+        self.ledger.notice(
+            f"Times start at {low}, too early for a real date, and are read as seconds; "
+            "--data.time_unit names another unit."
+        )
+        return "s"
+
+
+def finer_column(
+    chosen: pl.Series,
+    others: Sequence[int],
+    sample: Callable[[int], pl.Series],
+    settings: DataSettings,
+) -> int | None:
+    """If `chosen` holds only dates: the first other column with times of day on those dates."""
+
+    def readings(values: pl.Series) -> list[pl.Series]:
+        found = []
+        for order in [settings.date_order] if settings.date_order else get_args(DateOrder):
+            parser = TimeParser(replace(settings, date_order=order), Ledger())
+            with suppress(InputError, pl.exceptions.PolarsError):
+                found.append(parser.parse(values))
+        return found
+
+    dates = [days for days in readings(chosen) if (days % DAY == 0).all()]
+    for at in others if dates else ():
+        for times in readings(sample(at)):
+            # The two may be in different time zones.
+            is_near = ((times - days).is_between(-14 * HOUR, 38 * HOUR).all() for days in dates)
+            if times.count() >= dates[0].count() and (times % DAY != 0).any() and any(is_near):
+                return at
+    return None
 
 
 def resolution(times: np.ndarray) -> int:
@@ -73,6 +182,11 @@ def resolution(times: np.ndarray) -> int:
     return 1
 
 
+def _range(numbers: pl.Series) -> tuple[float, float]:
+    low, high = numbers.to_frame("n").select(low=pl.min("n"), high=pl.max("n")).row(0)
+    return low, high
+
+
 def _as_numbers(text: pl.Series) -> pl.Series | None:
     """The numbers in `text`, or None if it does not start with one."""
     if text.drop_nulls().head(1).cast(pl.Float64, strict=False).has_nulls():
@@ -80,131 +194,74 @@ def _as_numbers(text: pl.Series) -> pl.Series | None:
     integers = text.cast(pl.Int64, strict=False)
     if integers.null_count() == text.null_count():
         return integers
-    return _all_parsed(text, text.cast(pl.Float64, strict=False))
+    return all_parsed(text, text.cast(pl.Float64, strict=False))
 
 
-def _parse_numbers(numbers: pl.Series, unit: TimeUnit | None, ledger: Ledger) -> pl.Series:
-    numbers = numbers.cast(pl.Int64) if numbers.dtype.is_integer() else numbers.cast(pl.Float64)
-    numbers = numbers.fill_nan(None) if numbers.dtype.is_float() else numbers
-    if numbers.null_count() == len(numbers):
-        return numbers.cast(pl.Int64)
-    low, high = numbers.to_frame("n").select(low=pl.min("n"), high=pl.max("n")).row(0)
-    if unit is None:
-        for scale in (1, 10**6):  # 20240131 and 20240131235959
-            if 1900_00_00 * scale < low <= high < 2100_00_00 * scale:
-                return _parse_compact_dates(numbers)
-        unit = _guess_unit(low, high, ledger)
-    per_unit = {"s": SECOND, "ms": 1000, "us": 1, "ns": 0.001, "spreadsheet": DAY}[unit]
-    if max(-low, high) * per_unit >= LATEST_SECOND * SECOND:
-        raise InputError(
-            f"The time {max(low, high, key=abs)} is out of range in the unit {unit!r}: "
-            "correct it, or pass another --data.time_unit."
-        )
-    if unit == "spreadsheet":  # whose fractions of a day are too coarse for less than a second
-        return ((numbers - SPREADSHEET_EPOCH) * 86_400).round().cast(pl.Int64) * SECOND
-    return (numbers // 1000 if unit == "ns" else numbers * per_unit).round().cast(pl.Int64)
+def _without_placeholders(times: pl.Series, second: int) -> pl.Series:
+    """Null for 0, -1 or 1900-01-01 in a log whose other times are all recent."""
+    if not times.count() or _range(times)[0] > 0:
+        return times
+    rest = times.set(times <= 0, None)
+    return rest if rest.count() and _range(rest)[0] > RECENT_SECONDS[0] * second else times
 
 
-def _parse_compact_dates(numbers: pl.Series) -> pl.Series:
-    try:
-        return _parse_dates(numbers.cast(pl.Int64).cast(pl.String), None)
-    except InputError as error:
-        raise InputError(
-            f"Times such as {numbers.min()!r} look like yyyymmdd dates, but not all are: "
-            "correct them or, if they count seconds, pass --data.time_unit s."
-        ) from error
+def _digits(numbers: pl.Series, width: int) -> pl.Series:
+    return numbers.cast(pl.Int64).cast(pl.String).str.zfill(width)
 
 
-def _guess_unit(low: float, high: float, ledger: Ledger) -> TimeUnit:
-    """The unit that puts the times after 1973."""
-    if SPREADSHEET_EPOCH < low <= high < 3 * SPREADSHEET_EPOCH:
-        raise InputError(
-            f"Times such as {low} may be a spreadsheet's serial dates, or seconds: "
-            "pass --data.time_unit spreadsheet or --data.time_unit s."
-        )
-    if high < LATEST_SECOND:
-        if low < LATEST_SECOND / 1000:
-            ledger.notice(
-                f"Times start at {low}, too early for a real date, and are read as seconds; "
-                "--data.time_unit names another unit."
-            )
-        return "s"
-    units: dict[TimeUnit, int] = {"ms": 1, "us": 10**3, "ns": 10**6}
-    for unit, scale in units.items():
-        if LATEST_SECOND * scale <= low and high < LATEST_SECOND * scale * 1000:
-            return unit
-    raise InputError(
-        f"Times run from {low} to {high}, which fits no one epoch unit: "
-        "correct them, or pass --data.time_unit."
-    )
-
-
-def _parse_dates(text: pl.Series, order: DateOrder | None) -> pl.Series:
-    if text.drop_nulls().head(1).str.contains(WEEKDAY).any():
-        text = text.str.replace(WEEKDAY, "")
-    readings: dict[str, pl.Series] = {}
-    for candidate in [order] if order else get_args(DateOrder):
-        readings[candidate], order_matters = _read_in_order(text, candidate)
-        if not order_matters:
-            break
-    best = min(readings.values(), key=pl.Series.null_count)
-    _all_parsed(text, best)
-    orders = [name for name, times in readings.items() if times.null_count() == best.null_count()]
-    for name in orders:
-        if len(doubtful := text.filter(readings[name] != best)):
+def _parse_compact_dates(
+    numbers: pl.Series, sample: pl.Series, low: float, high: float
+) -> pl.Series | None:
+    """The times, if the numbers are dates such as 20240131 or 202401311405."""
+    for width, clock in COMPACT_DATES.items():
+        if not 1900 * 10 ** (width - 4) < low <= high < 2100 * 10 ** (width - 4):
+            continue
+        pattern = "%Y%m%d" + clock
+        # Ten digits may also be the epoch seconds of the 2030s, of which few read as a date.
+        if width == 10 and to_epoch(_digits(sample, width), pattern).count() < 0.9 * len(sample):
+            return None
+        times = to_epoch(_digits(numbers, width), pattern)
+        if times.count() < numbers.count():
             raise InputError(
-                f"The order of day and month in {doubtful[0]!r} is ambiguous: "
-                f"pass --data.date_order {' or '.join(orders)}."
+                f"Times such as {low} look like yyyymmdd dates, but "
+                f"{numbers.filter(times.is_null()).drop_nulls()[0]} is none: correct it or, if "
+                "they count seconds, pass --data.time_unit s."
             )
-    return best
+        return times
+    return None
 
 
-def _read_in_order(text: pl.Series, order: DateOrder) -> tuple[pl.Series, bool]:
-    """The times, up to the first that cannot be read, and whether `order` played a part.
-
-    Each round takes its pattern from the first unread value, as a log may mix spellings.
-    """
-    times = pl.Series(dtype=pl.Int64).extend_constant(None, len(text))
-    fields = [f"%{letter}" for letter in order]
-    patterns: set[str] = set()
-    unread = text
-    while (first := unread.is_not_null().arg_max()) is not None and unread[first] is not None:
-        pattern = _pattern(unread[first])
-        if pattern is None or pattern in patterns:
-            break
-        patterns.add(pattern)
-        if order == "ymd" and pattern.startswith("{") and "%Y" in pattern:
-            break
-        times = times.fill_null(_to_epoch(unread, pattern.format(*fields)))
-        unread = unread.set(times.is_not_null(), None)
-    return times, any(pattern.startswith("{") for pattern in patterns)
+def _refuse_short_dates(sample: pl.Series, high: float) -> None:
+    """Refuses numbers that all read as dates with a short year or none, and as no recent time."""
+    width = (len(str(int(high))) + 1) // 2 * 2
+    distinct = sample.unique()
+    if RECENT_SECONDS[0] < high / (1000 if width == 12 else 1) < RECENT_SECONDS[1]:
+        return
+    if width in SHORT_DATES and len(distinct) > 2 and (distinct % 1 == 0).all():
+        pattern = SHORT_DATES[width]
+        if not to_epoch(_digits(distinct, width), pattern).has_nulls():
+            raise InputError(
+                f"Times such as {high} may be dates, or a count: "
+                f"pass --data.time_format '{pattern}' or --data.time_unit."
+            )
 
 
-def _pattern(value: str) -> str | None:
-    """The strftime pattern of one spelled time."""
-
-    def translate(rest: str, parts: list[dict[str, str]]) -> str | None:
-        if not parts:
-            return None if rest else ""
-        for shape, pattern in parts[0].items():
-            match = re.match(shape, rest, re.IGNORECASE)
-            if match and (tail := translate(rest[match.end() :], parts[1:])) is not None:
-                return match.expand(pattern) + tail
-        return None
-
-    return translate(value, [DATE_SHAPES, CLOCK_SHAPES, ZONE_SHAPES])
-
-
-def _to_epoch(text: pl.Series, pattern: str) -> pl.Series:
-    times = text.str.to_datetime(pattern, time_unit="us", time_zone="UTC", strict=False)
-    # %Y also takes "24", as the year 24.
-    return times.dt.epoch("us").set(times.dt.year() < 1000, None)
-
-
-def _all_parsed(text: pl.Series, parsed: pl.Series) -> pl.Series:
-    if parsed.null_count() > text.null_count():
+def _refuse_single_floats(are_too_coarse: bool) -> None:
+    if are_too_coarse:
         raise InputError(
-            f"Cannot read the time {text.filter(parsed.is_null()).drop_nulls()[0][:60]!r}: correct "
-            "it, or give the spelling with --data.time_format, such as '%d/%m/%Y %H:%M'."
+            "The times are Float32, whose precision has rounded them, so order and sessions are "
+            "lost: load the time column again as integers, Float64 or datetimes."
         )
-    return parsed
+
+
+def _refuse_rounded(sample: pl.Series, head: pl.Series) -> None:
+    """Refuses epoch times with no more digits than a Float32 or a spreadsheet's cell keeps."""
+    singles = sample.cast(pl.Float32)
+    is_short = (singles.cast(pl.String).cast(pl.Float64) == sample).all()
+    is_single = (singles.cast(pl.Float64) == sample).all()
+    if len(sample) >= TELLING_ROWS and (is_single or (is_short and head.is_duplicated().any())):
+        raise InputError(
+            f"Times such as {sample[0]:.7g} were rounded to a few digits, by a spreadsheet or a "
+            "Float32, so order and sessions are lost: export the time column again in full or, "
+            "if they are exact, pass --data.time_unit."
+        )

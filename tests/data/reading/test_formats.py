@@ -109,3 +109,19 @@ def test_a_log_of_another_layout_is_refused(name, tmp_path):
 def test_a_tianchi_day_that_does_not_exist_is_refused(tmp_path):
     (tmp_path / "log").write_text("user_id,item_id,time_stamp\n1,2,1341\n")
     assert "--format tianchi" in refusal(tmp_path / "log", format="tianchi")
+
+
+def test_a_malformed_line_is_named(tmp_path):
+    (tmp_path / "log").write_text("7::9::3::881250949\n\n7::9\n")
+    assert "Line 3 " in refusal(tmp_path / "log", format="movielens")
+
+
+def test_xing_drops_repeats_within_a_session_and_users_with_200_sessions(tmp_path):
+    rows = [(7, 1, 1, 0), (7, 1, 2, 1), (7, 2, 1, 2), (7, 1, 1, 3), (7, 1, 1, 9000)]
+    rows += [(user, 5, 1, 7200 * visit) for user in (199, 200) for visit in range(user)]
+    lines = [f"{user}\t{item}\t{kind}\t{1_440_000_000 + at}\n" for user, item, kind, at in rows]
+    (tmp_path / "log").write_text("user_id\titem_id\tinteraction_type\tcreated_at\n")
+    with (tmp_path / "log").open("a") as file:
+        file.writelines(lines)
+    expected = [("199", ["5"])] * 199 + [("7", ["1", "1", "2"]), ("7", ["1"])]
+    assert sessions_of(tmp_path / "log", format="xing") == expected

@@ -100,7 +100,7 @@ def test_workbook_with_a_title_notes_and_two_sheets(tmp_path):
             for number, row in enumerate([["Sales"], [], HEADER, [], *events]):
                 sheet.write_row(number, 1, row)
     assert read(tmp_path / "log.xlsx") == EVENTS
-    assert "2 of the workbook's 4 sheets" in notices(tmp_path / "log.xlsx")
+    assert "sheets without the log's columns: 2" in notices(tmp_path / "log.xlsx")
 
 
 def test_frames():

@@ -1,0 +1,184 @@
+"""Times that are spelled as dates."""
+
+import re
+from typing import get_args
+
+import numpy as np
+import polars as pl
+
+from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.settings import DateOrder
+from hgru_gym.errors import InputError
+
+SECOND = 1_000_000
+DAY = 86_400 * SECOND
+MONTH = 28 * DAY  # the least by which swapping a day and a month moves a date
+FIXED_YEAR = 2000  # for dates with none: a leap year holds them all
+YEAR = 366 * DAY
+
+# A spelling's shape tells its strftime pattern. {0} to {2} stand for the fields of a date order.
+DATE_SHAPES = {
+    r"\d{4}([-/.])\d\d?\1\d\d?": r"%Y\1%m\1%d",
+    r"\d\d?([-/.])\d\d?\1\d{4}": r"{0}\1{1}\1%Y",
+    r"\d\d?([-/.])\d\d?\1\d\d": r"{0}\1{1}\1{2}",
+    r"\d\d?([-/ ])[a-z]{3,9}(,? |[-/])\d{4}": r"%d\1%B\2%Y",
+    r"\d\d?([-/ ])[a-z]{3,9}\1\d\d": r"%d\1%B\1%y",
+    r"[a-z]{3,9} \d\d?(,? )\d{4}": r"%B %d\1%Y",
+    r"\d{8}": "%Y%m%d",
+    r"\d\d?([-/])\d\d?": r"{0}\1{1}",
+    r"\d\d?([- ])[a-z]{3,9}": r"%d\1%B",
+    r"[a-z]{3,9} \d\d?": "%B %d",
+}
+CLOCK_SHAPES = {
+    "": "",
+    r"(T|,? +|:)\d\d?:\d\d": r"\1%H:%M",
+    r"(T|,? +|:)\d\d?:\d\d:\d\d(\.\d+)?": r"\1%H:%M:%S%.f",
+    r"(,? +)\d\d?:\d\d(\s?)[ap]m": r"\1%I:%M\2%p",
+    r"(,? +)\d\d?:\d\d:\d\d(?:\.\d+)?(\s?)[ap]m": r"\1%I:%M:%S%.f\2%p",
+    r"([T _]?)\d{9}": r"\1%H%M%S%3f",
+    r"([T _]?)\d{6}": r"\1%H%M%S",
+    r"([T _]?)\d{4}": r"\1%H%M",
+    r"([T _]?)\d\d?": r"\1%H",
+}
+ZONE_SHAPES = {"": "", r"( ?)(Z|[+-]\d\d(:?\d\d)?)": r"\1%#z", r"( ?(UTC|GMT))": r"\1"}
+WEEKDAY = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +"
+GIVES_YEAR = re.compile(r"%[-_0]?[YyGgFDxcsv+]|\{2\}")
+
+
+def parse_dates(
+    text: pl.Series, order: DateOrder | None, parts: pl.Series | None, ledger: Ledger
+) -> pl.Series:
+    """Epoch microseconds, in the one order of day and month that fits. `parts` names each row's."""
+    if text.drop_nulls().head(1).str.contains(WEEKDAY).any():
+        text = text.str.replace(WEEKDAY, "")
+    readings: dict[str, pl.Series] = {}
+    patterns: set[str] = set()
+    for candidate in [order] if order else get_args(DateOrder):
+        readings[candidate], used = _read_in_order(text, candidate)
+        patterns |= used
+        if not any(pattern.startswith("{") for pattern in used):
+            break
+    best = min(readings.values(), key=pl.Series.null_count)
+    if len(readings) > 1 and parts is not None:
+        _refuse_mixed_orders(readings, parts)
+    all_parsed(text, best)
+    orders = [name for name, times in readings.items() if times.null_count() == best.null_count()]
+    if yearless := [pattern for pattern in patterns if not GIVES_YEAR.search(pattern)]:
+        if len(yearless) < len(patterns):
+            raise InputError("Only some of the dates have a year: give them all one.")
+        # With 3-8 to 3-12, five days in a row are far likelier than the 3rd of five months.
+        closest = min((_in_one_run(readings[name]) for name in orders), key=_span)
+        return _noting_no_year(closest, ledger)
+    for name in orders:
+        if len(doubtful := text.filter(readings[name] != best)):
+            raise InputError(
+                f"The order of day and month in {doubtful[0]!r} is ambiguous: "
+                f"pass --data.date_order {' or '.join(orders)}."
+            )
+    return best
+
+
+def parse_pattern(text: pl.Series, pattern: str, ledger: Ledger) -> pl.Series:
+    """Epoch microseconds, by a strftime pattern."""
+    times = all_parsed(text, to_epoch(text, pattern))
+    return times if GIVES_YEAR.search(pattern) else _noting_no_year(_in_one_run(times), ledger)
+
+
+def _span(times: pl.Series) -> int:
+    return int(np.ptp(times.drop_nulls().to_numpy()))
+
+
+def _in_one_run(times: pl.Series) -> pl.Series:
+    """Dates of one year, with December's before January's if the log runs over New Year."""
+    days = times.drop_nulls().unique().sort().to_numpy()
+    gaps = np.diff(days)
+    if not len(gaps) or gaps.max() <= max(YEAR - (days[-1] - days[0]), MONTH):
+        return times
+    return times - (times > days[gaps.argmax()]).cast(pl.Int64) * YEAR
+
+
+def _noting_no_year(times: pl.Series, ledger: Ledger) -> pl.Series:
+    if times.count():
+        ends = pl.Series([times.min(), times.max()])
+        first, last = pl.from_epoch(ends, "us").dt.strftime("%-d %B %Y")
+        ledger.notice(f"The dates have no year, and are read as {first} to {last}.")
+    return times
+
+
+def _refuse_mixed_orders(readings: dict[str, pl.Series], parts: pl.Series) -> None:
+    """Refuses a part that the others' order cannot read, or scatters over far more months."""
+    best = min(readings, key=lambda name: readings[name].null_count())
+    table = pl.DataFrame(readings).with_columns(part=parts)
+    for other in sorted(readings.keys() & {"dmy", "mdy"} - {best}):
+        ours, theirs = pl.col(best), pl.col(other)
+        is_tighter = 2 * (theirs.max() - theirs.min()) + MONTH < ours.max() - ours.min()
+        is_odd = (theirs.count() > ours.count()) | ((theirs.count() == ours.count()) & is_tighter)
+        by_part = table.group_by("part", maintain_order=True).agg(is_odd=is_odd)
+        odd = by_part.filter("is_odd")["part"]
+        if 0 < len(odd) < len(by_part):
+            raise InputError(
+                f"The dates in {odd[0]!r} seem to have the order {other}, and those of other parts "
+                f"{best}: write day and month in one order or, if they already are, pass "
+                f"--data.date_order {best}."
+            )
+
+
+def _read_in_order(text: pl.Series, order: DateOrder) -> tuple[pl.Series, set[str]]:
+    """The times, up to the first that cannot be read, and the patterns that were tried.
+
+    Each round takes its pattern from the first unread value, as a log may mix spellings.
+    """
+    times = pl.Series(dtype=pl.Int64).extend_constant(None, len(text))
+    patterns: set[str] = set()
+    unread = text
+    while (first := unread.is_not_null().arg_max()) is not None and unread[first] is not None:
+        pattern = _pattern(unread[first])
+        if pattern is None or pattern in patterns:
+            break
+        patterns.add(pattern)
+        if order == "ymd" and pattern.startswith("{") and "%Y" in pattern:
+            break
+        letters = order if "{2}" in pattern else order.replace("y", "")
+        times = times.fill_null(to_epoch(unread, pattern.format(*(f"%{x}" for x in letters))))
+        unread = unread.set(times.is_not_null(), None)
+    return times, patterns
+
+
+def _pattern(value: str) -> str | None:
+    """The strftime pattern of one spelled time."""
+
+    def translate(rest: str, parts: list[dict[str, str]]) -> str | None:
+        if not parts:
+            return None if rest else ""
+        for shape, pattern in parts[0].items():
+            match = re.match(shape, rest, re.IGNORECASE)
+            if match and (tail := translate(rest[match.end() :], parts[1:])) is not None:
+                return match.expand(pattern) + tail
+        return None
+
+    return translate(value, [DATE_SHAPES, CLOCK_SHAPES, ZONE_SHAPES])
+
+
+def to_epoch(text: pl.Series, pattern: str) -> pl.Series:
+    """Epoch microseconds, or null where `pattern` does not fit."""
+    # Polars takes no hour without a minute, and no date without a year.
+    if re.search("%[-_0]?[HIkl]", pattern) and not re.search("%[-_0]?M", pattern):
+        text, pattern = text + " 00", pattern + " %M"
+    if not GIVES_YEAR.search(pattern):
+        text, pattern = text + f" {FIXED_YEAR}", pattern + " %Y"
+    try:
+        times = text.str.to_datetime(pattern, time_unit="us", time_zone="UTC", strict=False)
+    except pl.exceptions.PolarsError as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise InputError(f"Cannot use --data.time_format ({cause}): correct it.") from error
+    # %Y also takes "24", as the year 24.
+    return times.dt.epoch("us").set(times.dt.year() < 1000, None)
+
+
+def all_parsed(text: pl.Series, parsed: pl.Series) -> pl.Series:
+    if parsed.null_count() > text.null_count():
+        raise InputError(
+            f"Cannot read the time {text.filter(parsed.is_null()).drop_nulls()[0][:60]!r}: correct "
+            "it, or give the spelling with --data.time_format, such as '%d/%m/%Y %H:%M'."
+        )
+    return parsed

@@ -1,0 +1,81 @@
+"""Checks on each part's events: that none is read twice, and which way they run."""
+
+import numpy as np
+import polars as pl
+
+from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import InputError
+
+TELLING_EVENTS = 10  # fewer may recur in another part by chance
+ORDER_SAMPLE = 50_000  # how many rows of a part show its direction
+LEAST_FALLS, FALLS_PER_RISE = 3, 20
+
+
+def find_copies(table: pl.DataFrame) -> pl.Series:
+    """Which rows are in a part that has just the events of an earlier one, in whatever format.
+
+    Raises:
+        InputError: If parts share more events than the log's own repeats explain.
+    """
+    roles = [role for role in ("user", "item", "time", "session", "event") if role in table]
+    events = table.select("part", key=pl.struct(roles).hash())
+    prints = events.group_by("part", maintain_order=True).agg(
+        pl.len(), (pl.col("key") // 2**32).sum()
+    )
+    copies = prints.filter(~pl.struct("len", "key").is_first_distinct())["part"].implode()
+    _refuse_overlap(events.filter(~pl.col("part").is_in(copies)))
+    return table["part"].is_in(copies)
+
+
+def _refuse_overlap(events: pl.DataFrame) -> None:
+    keys = np.sort(events["key"].to_numpy())
+    recurring = pl.Series(keys[1:][keys[1:] == keys[:-1]]).implode()
+    counts = events.filter(pl.col("key").is_in(recurring)).group_by("key", "part").len()
+    shared = counts.filter(pl.col("key").is_duplicated())
+    across = len(shared) - shared["key"].n_unique()
+    if across < TELLING_EVENTS // 2:
+        return
+    sizes = events["part"].value_counts()
+    by_part = shared.group_by("part").agg(pl.sum("len")).join(sizes, "part")
+    part, held, size = by_part.sort(-(pl.col("len") / pl.col("count")), "part").row(0)
+    # Had the log's own repeats been dealt out at random, a share would have stayed together.
+    within = counts.select((pl.col("len") - 1).sum()).item()
+    if across > 2 * len(by_part) * within or held == size >= TELLING_EVENTS:
+        own = shared.filter(pl.col("part") == part)["key"].implode()
+        other = shared.filter(pl.col("key").is_in(own), pl.col("part") != part)["part"].min()
+        raise InputError(
+            f"{held:,} of the {size:,} events in {part!r} are also in other parts, such as "
+            f"{other!r}, and would be read twice: remove the overlap or, if they are different "
+            "events, join the parts into one file."
+        )
+
+
+def oldest_first(table: pl.DataFrame, settings: DataSettings, ledger: Ledger) -> pl.DataFrame:
+    """The rows, with each part that runs newest first turned round, as ties keep their order."""
+    sizes = table["part"].rle().struct["len"] if "part" in table else pl.Series([len(table)])
+    parts = [
+        table.slice(end - size, size) for end, size in zip(sizes.cum_sum(), sizes, strict=True)
+    ]
+    backwards = [
+        _is_newest_first(part) if settings.newest_first is None else settings.newest_first
+        for part in parts
+    ]
+    if not any(backwards):
+        return table
+    ledger.notice(
+        "Rows that run newest first are read from the end, so that tied events are too; "
+        "--data.newest_first false keeps the file's order."
+    )
+    parts = [part.reverse() if turn else part for part, turn in zip(parts, backwards, strict=True)]
+    return pl.concat(parts[::-1] if all(backwards) and _is_newest_first(table) else parts)
+
+
+def _is_newest_first(part: pl.DataFrame) -> bool:
+    """Whether times nearly always fall: within a user or, if that shows little, down the file."""
+    sample = part.select("user", "time").gather_every(len(part) // ORDER_SAMPLE + 1)
+    for step in (pl.col("time").diff().over("user"), pl.col("time").diff()):
+        falls, rises = sample.select(falls=(step < 0).sum(), rises=(step > 0).sum()).row(0)
+        if falls + rises >= LEAST_FALLS:
+            return bool(falls > FALLS_PER_RISE * rises)
+    return False

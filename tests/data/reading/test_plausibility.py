@@ -1,0 +1,186 @@
+"""Readings that parse but cannot be right are mended or refused, and sound logs are left alone."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.data.shorthands import epoch, notices, read, refusal, sessions_of, shop, spelled
+
+SESSIONS = shop()
+LOG = SESSIONS.drop("session")
+EVENTS = LOG.rows()
+TIME = pl.col("time")
+
+
+def floored(seconds):
+    return LOG.with_columns(TIME // seconds * seconds)
+
+
+@pytest.mark.parametrize("dtype", [pl.String, pl.Int64])
+@pytest.mark.parametrize(
+    ("pattern", "tick"), [("%Y%m%d%H", 3600), ("%Y%m%d%H%M", 60), ("%Y%m%d%H%M%S%3f", 1)]
+)
+def test_compact_times(pattern, tick, dtype):
+    assert read(LOG.with_columns(spelled(pattern).cast(dtype))) == floored(tick).rows()
+
+
+def test_epoch_seconds_of_the_2030s_are_not_compact_hours():
+    log = LOG.with_columns(TIME + 320_000_000)
+    assert read(log) == log.rows()
+
+
+@pytest.mark.parametrize("pattern", ["%m%d", "%y%m%d", "%y%m%d%H", "%y%m%d%H%M%S"])
+def test_numbers_that_may_be_short_dates_are_refused_with_their_pattern(pattern):
+    log = LOG.with_columns(spelled(pattern))
+    assert f"--data.time_format '{pattern}'" in refusal(log)
+    assert len(sessions_of(log, time_format=pattern)) == 30
+
+
+@pytest.mark.parametrize("pattern", [None, "%Y-%m-%d %H"])
+def test_hours_without_minutes(pattern):
+    log = LOG.with_columns(spelled("%Y-%m-%d %H"))
+    assert read(log, time_format=pattern) == floored(3600).rows()
+
+
+@pytest.mark.parametrize("pattern", ["%-m-%-d", "%d/%m", "%-d-%b", "%b %-d"])
+@pytest.mark.parametrize("days", [3, 5])
+def test_dates_without_a_year(pattern, days):
+    log = shop(days=days).with_columns(spelled(pattern))
+    assert sorted({time for *_, time in read(log)}) == [
+        epoch(2000, 1, 3 + 3 * day) for day in range(days)
+    ]
+    assert "no year" in notices(log)
+
+
+def test_dates_without_a_year_may_run_over_new_year():
+    log = pl.DataFrame({"user": "u", "item": ["b", "a"], "time": ["1-2", "12-30"]})
+    assert sessions_of(log) == [("u", ["a"]), ("u", ["b"])]
+
+
+@pytest.mark.parametrize("dtype", [pl.String, pl.Int64])
+@pytest.mark.parametrize(("clock", "tick"), [("%H%M%S", 1), ("%H%M", 60), ("%H", 3600)])
+def test_a_date_beside_a_clock_in_digits(clock, tick, dtype):
+    log = LOG.with_columns(date=spelled("%Y%m%d").cast(dtype), time=spelled(clock).cast(dtype))
+    assert read(log) == floored(tick).rows()
+
+
+def test_a_date_beside_seconds_from_midnight_needs_the_unit():
+    log = LOG.with_columns(date=spelled("%F"), time=TIME % 86_400)
+    assert "--data.time_unit" in refusal(log)
+    assert read(log, time_unit="s") == EVENTS
+
+
+@pytest.mark.parametrize("name", ["time_ms", "served"])
+def test_a_finer_time_beats_the_date(name):
+    log = LOG.with_columns(date=spelled("%Y%m%d"), joined=TIME - 10**7, watch_time=TIME % 977)
+    assert read(log.with_columns((TIME * 1000).alias(name)).drop("time")) == EVENTS
+    assert read(log.drop("time")) == floored(86_400).rows()
+
+
+def test_minutes_need_their_unit():
+    log = LOG.with_columns((TIME - TIME.min()) // 60)
+    assert "--data.time_unit" in refusal(log)
+    assert sessions_of(log, time_unit="min") == sessions_of(LOG)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        pl.Series([f"{time:.3E}" for time in LOG["time"]]),
+        pl.Series([f"{time * 1000:.5E}" for time in LOG["time"]]),
+        TIME.cast(pl.Float32),
+        TIME.cast(pl.Float32).cast(pl.Int64),
+        TIME.cast(pl.Float32).cast(pl.String),
+    ],
+    ids=["seconds", "milliseconds", "Float32", "once Float32", "Float32 as text"],
+)
+def test_rounded_times_are_refused(times):
+    assert "rounded" in refusal(LOG.with_columns(time=times))
+
+
+@pytest.mark.parametrize("tick", [60, 3600, 86_400])
+def test_a_coarse_clock_is_not_rounding(tick):
+    assert read(floored(tick)) == floored(tick).rows()
+
+
+def test_time_zero_among_real_times_is_no_time():
+    assert read(LOG.with_columns(TIME.shift(fill_value=0))[:3]) == [
+        (*event[:2], time) for event, time in zip(EVENTS[1:3], LOG["time"], strict=False)
+    ]
+
+
+@pytest.mark.parametrize("days", [3, 5], ids=["either order fits", "one order fits"])
+def test_parts_with_different_date_orders_are_refused(days, tmp_path):
+    LOG.with_columns(spelled("%d/%m/%Y %T")).write_csv(tmp_path / "uk.csv")
+    other = shop(days=days).drop("session").with_columns(user="x" + pl.col("user"))
+    other.with_columns(spelled("%m/%d/%Y %T")).write_csv(tmp_path / "us.csv")
+    assert "--data.date_order" in refusal(tmp_path)
+    other.with_columns(spelled("%d/%m/%Y %T")).write_csv(tmp_path / "us.csv")
+    assert read(tmp_path) == EVENTS + other.rows()
+
+
+@pytest.mark.parametrize("by", ["time", "user"])
+def test_ties_in_a_log_that_runs_newest_first(by):
+    log = floored(3600).sort(by, maintain_order=True)
+    assert sessions_of(log.reverse()) == sessions_of(log)
+    assert sessions_of(log.reverse(), newest_first=False) != sessions_of(log)
+
+
+def test_each_part_has_its_own_direction(tmp_path):
+    floored(3600)[:48].write_csv(tmp_path / "1.csv")
+    floored(3600)[48:].reverse().write_csv(tmp_path / "2.csv")
+    assert read(tmp_path) == floored(3600).rows()
+
+
+def test_sessions_listed_newest_first_keep_their_own_order():
+    log = pl.concat(SESSIONS.partition_by("session")[::-1]).with_columns(TIME // 120 * 120)
+    assert sessions_of(log) == sessions_of(SESSIONS)
+
+
+def with_guests(name, copies=3):
+    guests = (
+        SESSIONS.with_columns(user=pl.lit(name), session=f"g{copy}" + pl.col("session"))
+        for copy in range(copies)
+    )
+    return pl.concat([SESSIONS, *guests])
+
+
+@pytest.mark.parametrize("name", ["0", "-1", "guest", "Anonymous", "(not set)"])
+def test_each_session_of_a_guest_is_a_user_with_no_past(name):
+    sessions = sessions_of(with_guests(name))
+    guests = [user for user, _ in sessions if user.startswith(f"{name}/")]
+    assert len(guests) == len(set(guests)) == 90
+    assert [session for session in sessions if session[0] not in guests] == sessions_of(SESSIONS)
+    assert sessions == sorted(sessions, key=lambda session: session[0])
+    assert read(with_guests(name).drop("session")) == EVENTS
+
+
+def test_a_busy_real_user_with_id_zero_stays():
+    log = SESSIONS.with_columns(pl.col("user").replace(["101", "102", "103"], "0"))
+    assert [user for user, _ in sessions_of(log)].count("0") == 15
+    assert {user for user, _ in sessions_of(SESSIONS.with_columns(user=0))} == {"0"}
+
+
+def test_an_ordinary_id_that_holds_most_of_the_log_needs_the_flag():
+    log = with_guests("9999")
+    assert "--data.guest_ids" in refusal(log)
+    assert len({user for user, _ in sessions_of(log, guest_ids=[9999])}) == 6 + 90
+    assert len({user for user, _ in sessions_of(log, guest_ids=[])}) == 6 + 1
+
+
+def test_sessions_without_users():
+    log = SESSIONS.drop("user")
+    assert [user for user, _ in sessions_of(log, split="time")] == sorted(set(log["session"]))
+    assert "--data.split time" in refusal(log, split="last-session")
+    assert "--data.user_column 'ref'" in refusal(SESSIONS.rename({"user": "ref"}), split="time")
+
+
+def test_reused_session_ids_are_cut():
+    log = SESSIONS.with_columns(session=pl.Series(np.arange(120) // 24 % 2))
+    assert sessions_of(log) == sessions_of(SESSIONS)
+    assert len(sessions_of(log, idle_minutes=10**6)) == 12
+
+
+def test_a_session_with_a_pause_of_hours_stays_whole():
+    log = SESSIONS.with_columns(TIME + 7200 * (pl.int_range(pl.len()) % 4))
+    assert sessions_of(log) == sessions_of(SESSIONS)
