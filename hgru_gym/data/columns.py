@@ -69,11 +69,16 @@ def look_alike(row: Sequence[str], other: Sequence[str], position: int) -> bool:
     """Whether two rows have digits at `position`, laid out in one way, as two times would be."""
     if position >= min(len(row), len(other)):
         return False
-    shapes = {
-        re.sub(r"[^\W\d]+", "a", re.sub(r"\d+(\.\d+)?", "0", cells[position].strip(' "\r\n')))
-        for cells in (row, other)
-    }
-    return len(shapes) == 1 and "0" in shapes.pop()
+    shape = _shape(row[position])
+    return "0" in shape and shape == _shape(other[position])
+
+
+def _shape(cell: str) -> str:
+    """`00-0-0 0:0` for 2024-01-31 14:05: which runs are letters, short numbers and long ones."""
+    numbers = re.sub(
+        r"\d\d?(\d)?\d*(\.\d+)?", lambda run: "00" if run[1] else "0", cell.strip(' "')
+    )
+    return re.sub(r"[^\W\d]+", "a", numbers)
 
 
 @dataclass(frozen=True)

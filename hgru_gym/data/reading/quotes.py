@@ -54,11 +54,9 @@ class Quoting:
                 if '"' not in line or self._regular.match(line.rstrip("\r\n")):
                     target.write(line)
                     continue
-                fields = self._split(line)
-                if fields is None and (joined := self._split_lines(line, lines, ahead)):
-                    fields, taken = joined
-                    number += taken
+                fields, taken = self._read_row(line, lines, ahead)
                 writer.writerow(fields or self._split_leniently(line, number))
+                number += taken
         return rows, number - start
 
     @cached_property
@@ -77,45 +75,47 @@ class Quoting:
             for inside, _ in DIALECTS
         ]
 
-    def _readings(self, text: str) -> Iterator[tuple[list[str], list[int]]]:
-        """In each dialect: the fields, and which of them open a quote or a line in error."""
-        for field, (_, escape) in zip(self._fields, DIALECTS, strict=True):
-            found = field.findall(self.separator + text.rstrip("\r\n"))
-            broken = [at for at, (_, plain) in enumerate(found) if re.search('^ *"|\n', plain)]
-            yield [plain or escape.sub(r"\1", quoted) for quoted, plain in found], broken
+    def _split(self, text: str, dialect: int = 0) -> tuple[list[str], list[int]]:
+        """The fields, and which of them open a quote or a line in error."""
+        found = self._fields[dialect].findall(self.separator + text.rstrip("\r\n"))
+        broken = [at for at, (_, plain) in enumerate(found) if re.search('^ *"|\n', plain)]
+        _, escape = DIALECTS[dialect]
+        return [plain or escape.sub(r"\1", quoted) for quoted, plain in found], broken
 
-    def _split(self, text: str) -> list[str] | None:
-        """The fields, if `text` is one row in some dialect."""
-        for fields, broken in self._readings(text):
-            if not broken and not any(map(str.strip, fields[self.width :])):
-                return fields
-        return None
+    def _overflows(self, fields: list[str]) -> bool:
+        return any(map(str.strip, fields[self.width :]))
 
-    def _split_lines(
+    def _are_both_rows(self, first: str, line: str) -> bool:
+        (one, _), (other, _) = self._split(first), self._split(line)
+        return min(len(one), len(other)) >= self.width and look_alike(one, other, self.key)
+
+    def _read_row(
         self, first: str, lines: Iterator[str], ahead: deque[str]
-    ) -> tuple[list[str], int] | None:
-        """The fields of a row with quoted line breaks, and how many more lines it takes.
+    ) -> tuple[list[str] | None, int]:
+        """The row that `first` starts in some dialect, and how many more lines it takes.
 
         Lines that were looked at and not taken are left in `ahead`.
         """
-        alone, _ = next(self._readings(first))
-        taken: list[str] = []
-        while line := ahead.popleft() if ahead else next(lines, ""):
-            taken.append(line)
-            cells, _ = next(self._readings(line))
-            if min(len(alone), len(cells)) >= self.width and look_alike(alone, cells, self.key):
-                break  # both are rows in their own right
-            if '"' in line and (fields := self._split(first + "".join(taken))):
-                return fields, len(taken)
-            if len(taken) > MAX_LINES_IN_A_ROW:
-                break
-        ahead.extendleft(reversed(taken))
-        return None
+        for dialect in range(len(DIALECTS)):
+            taken, line = list[str](), first
+            while line and len(taken) < MAX_LINES_IN_A_ROW:
+                if '"' in line:
+                    text = first + "".join(taken)
+                    fields, broken = self._split(text, dialect)
+                    if not broken and not self._overflows(fields):
+                        return fields, len(taken)
+                    if self._split(text + '"', dialect)[1]:
+                        break  # no later quote can mend it
+                taken.append(line := ahead.popleft() if ahead else next(lines, ""))
+                if self._are_both_rows(first, line):
+                    break
+            ahead.extendleft(reversed(taken))
+        return None, 0
 
     def _split_leniently(self, line: str, number: int) -> list[str]:
         """The fields, with stray quotes as plain characters where that changes nothing we read."""
-        fields, broken = next(self._readings(line))
-        is_whole = len(fields) >= self.width and not any(map(str.strip, fields[self.width :]))
+        fields, broken = self._split(line)
+        is_whole = len(fields) >= self.width and not self._overflows(fields)
         if not is_whole or set(broken) & set(self.used):
             raise InputError(
                 f"Line {number:,} has a stray quote, or more fields than the header: correct it "
