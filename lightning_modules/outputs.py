@@ -4,7 +4,7 @@ from typing import Any
 
 from hgru_gym._support.files import write_json
 from hgru_gym.agent.stored import served_model
-from hgru_gym.evaluation.results import results_of, write_ranks
+from hgru_gym.evaluation.results import results_of, verdict_text, write_ranks
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.report import write_report
@@ -12,7 +12,7 @@ from hgru_gym.runs import Run
 from lightning_modules.scoring import stored_ranks
 
 
-def write_outputs(run: Run) -> dict[str, Any]:
+def write_outputs(run: Run, show_ids: bool = False) -> dict[str, Any]:
     """Write `ranks.parquet`, `results.json` and `report.html` from the stored ranks."""
     ranks, targets = stored_ranks(run), Targets.of(run.log, run.log.sessions("test"))
     served = served_model(run) + "+agent" * run.has("agents/agent")
@@ -21,10 +21,11 @@ def write_outputs(run: Run) -> dict[str, Any]:
         name: {key: run.facts(f"agents/{name}")[key] for key in ("neutral", "best_epoch")}
         for name in run.names("agents")
     }
+    results["verdict_text"] = verdict_text(results)
     chosen = {method: run.facts(f"ranks/{method}")["chosen"] for method in ranks}
     results["chosen"] = {method: values for method, values in chosen.items() if values}
     results["slices"] = slice_results(ranks, targets, run.log)
     write_ranks(run.path / "ranks.parquet", ranks, targets, run.log)
     write_json(run.path / "results.json", results)
-    write_report(run.path / "report.html", [run], results, ranks, targets)
+    write_report(run.path / "report.html", [run], results, ranks, targets, show_ids)
     return results

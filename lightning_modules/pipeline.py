@@ -39,6 +39,7 @@ def run_pipeline(
     fitter: Fitter | None = None,
     tracker: Tracker | None = None,
     overwrite: bool = False,
+    show_ids: bool = False,
 ) -> dict[str, Any]:
     """What `hgru run` does. Finished stages in `out` are reused. Returns `results.json`.
 
@@ -51,6 +52,7 @@ def run_pipeline(
         fitter: Where to train.
         tracker: Who is told of each stage and of the results.
         overwrite: Replace a run that is in `out`.
+        show_ids: Put a test session, and the notices that may quote ids, in the report.
     """
     settings, fitter, out = settings or RunSettings(), fitter or Fitter(), free_folder(out)
     tracker = tracker or Tracker()
@@ -88,7 +90,7 @@ def run_pipeline(
             scorer.control(name, settings.seed)
         for name in (*CHEAP, *(name for name in TUNED if name in methods)):
             scorer.baseline(name, settings.seed)
-        results = write_outputs(run)
+        results = write_outputs(run, show_ids)
         tracker.results(run.path, results, asdict(settings))
         return results
 

@@ -10,7 +10,7 @@ import numpy as np
 from hgru_gym._support.files import require_unused, write_json
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
-from hgru_gym.evaluation.results import results_of
+from hgru_gym.evaluation.results import results_of, verdict_text
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.statistics import summarise
 from hgru_gym.evaluation.targets import Targets
@@ -47,6 +47,7 @@ def run_study(
     fitter: Fitter | None = None,
     tracker: Tracker | None = None,
     overwrite: bool = False,
+    show_ids: bool = False,
 ) -> dict[str, Any]:
     """What `hgru study` does. Finished stages are reused. Returns `study.json`.
 
@@ -61,6 +62,7 @@ def run_study(
         fitter: Where to train.
         tracker: Who is told of each stage and of the results.
         overwrite: Replace the runs of these seeds.
+        show_ids: Put a test session, and the notices that may quote ids, in the report.
     """
     settings, out = settings or RunSettings(), free_folder(out, STUDY)
     tracker = tracker or Tracker()
@@ -79,10 +81,11 @@ def run_study(
                 fitter=fitter,
                 tracker=tracker,
                 overwrite=overwrite,
+                show_ids=show_ids,
             )
             # Later seeds take the prepared log from this one.
             source = folder
-        results = write_study(out, [Run(folder) for folder in folders.values()])
+        results = write_study(out, [Run(folder) for folder in folders.values()], show_ids)
         tracker.results(out, results, {**asdict(settings), "seeds": list(folders)})
         return results
 
@@ -96,7 +99,7 @@ def seed_ranks(runs: Sequence[Run]) -> dict[str, np.ndarray]:
 
 
 def combine(runs: Sequence[Run], ranks: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """`results.json` for several seeds: each target is averaged over them, then paired by user."""
+    """`results.json` for several seeds: means over them, and intervals that count their spread."""
     log, singles = runs[0].log, [run.read_json("results.json") for run in runs]
     targets = Targets.of(log, log.sessions("test"))
     results = results_of(ranks, targets, singles[0]["served"])
@@ -109,15 +112,16 @@ def combine(runs: Sequence[Run], ranks: Mapping[str, np.ndarray]) -> dict[str, A
     for name in singles[0]["agents"]:
         neutral = [one["agents"][name]["neutral"] for one in singles if name in one["agents"]]
         results["agents"][name] = {"neutral": all(neutral), "neutral_seeds": sum(neutral)}
+    results["verdict_text"] = verdict_text(results)
     return results
 
 
-def write_study(out: Path, runs: Sequence[Run]) -> dict[str, Any]:
+def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[str, Any]:
     ranks = seed_ranks(runs)
     results = combine(runs, ranks)
     log = runs[0].log
     targets = Targets.of(log, log.sessions("test"))
     results["slices"] = slice_results(ranks, targets, log)
     write_json(out / "study.json", results)
-    write_report(out / "report.html", runs, results, ranks, targets)
+    write_report(out / "report.html", runs, results, ranks, targets, show_ids)
     return results

@@ -14,6 +14,8 @@ from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
 
+_TITLES = dict(zip(HEADLINE, ("Recall@5", "MRR@5"), strict=True))
+
 
 def base_of(method: str) -> str:
     """`hgru4rec` for `hgru4rec+agent`. A method with no plus sign is its own base."""
@@ -61,7 +63,33 @@ def write_ranks(path: Path, ranks: Mapping[str, np.ndarray], targets: Targets, l
 
 
 def verdict_text(results: Mapping[str, Any]) -> str:
-    """Whether the agent helped, in a sentence."""
+    """Whether the agent helped and, whatever the answer, whether a baseline is ahead."""
+    leads = filter(None, (_rival_text(results, metric) for metric in HEADLINE))
+    if ahead := "; ".join(leads):
+        return f"{_agent_text(results)} A baseline is ahead of {results['served']}: {ahead}."
+    return _agent_text(results)
+
+
+def _rival_text(results: Mapping[str, Any], metric: str) -> str | None:
+    """The best method ahead of the served one that is not one of its own models or agents."""
+    served = results["served"]
+    leads = {
+        method: subsets["all"][metric]
+        for method, subsets in results["paired"].get(served, {}).items()
+        if method not in ("environment", "hgru4rec")
+        and method.partition("+")[2].removesuffix("-last") not in results["agents"]
+        and round(subsets["all"][metric]["gain"], 12) < 0
+    }
+    if not leads:
+        return None
+    clear = [method for method, lead in leads.items() if (lead["high"] or 0) < 0]
+    best = min(clear or leads, key=lambda method: leads[method]["gain"])
+    theirs, ours = (results["test"][method]["all"][metric] for method in (best, served))
+    doubt = "" if clear else ", which may be noise"
+    return f"{best} on {_TITLES[metric]} ({theirs:.4f} against {ours:.4f}{doubt})"
+
+
+def _agent_text(results: Mapping[str, Any]) -> str:
     served, base = results["served"], base_of(results["served"])
     if served == base:
         return "No agent has been trained in this run."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hgru_gym.data.log import Log
-from hgru_gym.evaluation.statistics import METRICS, target_values
+from hgru_gym.evaluation.statistics import means
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
 
@@ -26,18 +26,13 @@ def slice_results(
     one's `high` is null. Every target lies in one bin of each kind.
     """
     capped = {method: np.minimum(x, CUTOFF + 1).astype(np.uint8) for method, x in ranks.items()}
-    worth = target_values(np.arange(CUTOFF + 2))
-
-    def metrics(some_ranks: np.ndarray) -> dict[str, float]:
-        shares = np.bincount(some_ranks.ravel(), minlength=len(worth)) / some_ranks.size
-        return dict(zip(METRICS, (shares[:, None] * worth).sum(0).tolist(), strict=True))
 
     def figures(chosen: np.ndarray) -> dict[str, Any]:
         return {
             "targets": len(chosen),
             "sessions": len(np.unique(targets.sessions[chosen])),
             "users": len(np.unique(targets.users[chosen])),
-            "methods": {method: metrics(x.take(chosen, -1)) for method, x in capped.items()},
+            "methods": {method: means(x.take(chosen, -1)) for method, x in capped.items()},
         }
 
     return {

@@ -14,12 +14,15 @@ from hgru_gym.evaluation.results import base_of, verdict_text
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
 from hgru_gym.evaluation.targets import LATE_POSITION, Targets
 from hgru_gym.ranking import CUTOFF
+from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.charts import learning_charts, position_charts
 from hgru_gym.report.comparisons import Comparisons
 from hgru_gym.report.dataset import dataset_statistics
 from hgru_gym.report.positions import gains_by_position
-from hgru_gym.report.walkthrough import DEEPEST_RANK, walkthroughs
+from hgru_gym.report.walkthrough import DEEPEST_RANK, shown_agents, walkthrough
 from hgru_gym.runs import Run
+
+_NO_IDS = '<meta name="ids" content="none">'
 
 
 def write_report(
@@ -28,9 +31,16 @@ def write_report(
     results: Mapping[str, Any],
     ranks: Mapping[str, np.ndarray],
     targets: Targets,
+    show_ids: bool = False,
 ) -> None:
-    """`results` is the `results.json` of one run, or the `study.json` of several."""
+    """`results` is the `results.json` of one run, or the `study.json` of several.
+
+    Only with `show_ids`, or for a synthetic log, does the page hold anything that can quote an id.
+    """
     run = runs[0]
+    data = run.read_json("data.json")
+    holds_ids = show_ids and not data.get("synthetic")
+    detailed = show_ids or bool(data.get("synthetic"))
     ablated = {
         name: run.facts(f"agents/{name}")["settings"]["ablate"] for name in results["agents"]
     }
@@ -41,6 +51,7 @@ def write_report(
         for method in comparisons.featured
         if method != base_of(method)
     }
+    shown = shown_agents(run, agents)
     page = _template().render(
         results=results,
         served=results["served"],
@@ -48,14 +59,22 @@ def write_report(
         seeds=results.get("seeds"),
         verdict=verdict_text(results),
         comparisons=comparisons,
-        data=run.read_json("data.json"),
+        data=data,
+        detailed=detailed,
+        ids_mark="" if holds_ids else _NO_IDS,
         dataset=dataset_statistics(run.log),
         position_gains=gains,
         position_charts=position_charts(gains),
         learning_charts=learning_charts(runs, agents),
-        walkthroughs=walkthroughs(run, agents),
+        mean_actions=[mean_actions(agent) for agent in shown],
+        walkthroughs=[walkthrough(agent) for agent in shown if detailed],
     )
     write_bytes(path, page.encode(errors="backslashreplace"))
+
+
+def holds_no_ids(report: Path) -> bool:
+    """Whether `write_report` marked this page as holding no real id."""
+    return _NO_IDS.encode() in report.read_bytes()
 
 
 @cache

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -41,51 +42,55 @@ class Decision:
 
 @dataclass(frozen=True)
 class Walkthrough:
-    """If the agent fell back to `neutral`, these are the decisions of its last checkpoint."""
+    """For an agent that fell back to neutral, these are the decisions of its last checkpoint."""
 
-    method: str
     settings: EnvSettings
-    neutral: bool
     user: str
     earlier_sessions: int
     length: int
     decisions: list[Decision]
 
 
-def walkthroughs(run: Run, agents: Sequence[str]) -> list[Walkthrough]:
-    """One for each of `agents` that has a decision to take on `test`."""
+class Shown(NamedTuple):
+    """An agent that the report shows, and the model that it acts on."""
+
+    method: str
+    agent: StoredAgent
+    replay: Replay
+
+
+def shown_agents(run: Run, names: Sequence[str]) -> list[Shown]:
+    """Those of the agents `names` that have a decision to take on `test`."""
     log, found = run.log, []
     replay = cache(lambda model: Replay(run.load_model(model, "cpu"), log))
-    for name in agents:
+    for name in names:
         agent = StoredAgent.load(run, name, "cpu")
-        settings = agent.settings.env
-        session = shown_session(log, settings)
-        if session is None:
-            continue
-        model = served_model(run) if name == "agent" else "environment"
-        core = Core(replay(model), np.array([session]), settings)
-        decisions = _decisions(core, actor_policy(agent.best or agent.last))
-        found.append(
-            Walkthrough(
-                f"{model}+{name}",
-                settings,
-                agent.best is None,
-                log.user_ids[log.session_users[session]],
-                int(log.session_numbers[session]),
-                int(log.session_lengths[session]),
-                list(islice(decisions, _DECISIONS)),
-            )
-        )
+        if agent.settings.env.decisions(log, log.sessions("test")).any():
+            model = served_model(run) if name == "agent" else "environment"
+            found.append(Shown(f"{model}+{name}", agent, replay(model)))
     return found
 
 
-def shown_session(log: Log, settings: EnvSettings) -> int | None:
+def walkthrough(shown: Shown) -> Walkthrough:
+    _, agent, replay = shown
+    log, settings = replay.log, agent.settings.env
+    session = shown_session(log, settings)
+    core = Core(replay, np.array([session]), settings)
+    decisions = _decisions(core, actor_policy(agent.best or agent.last))
+    return Walkthrough(
+        settings,
+        log.user_ids[log.session_users[session]],
+        int(log.session_numbers[session]),
+        int(log.session_lengths[session]),
+        list(islice(decisions, _DECISIONS)),
+    )
+
+
+def shown_session(log: Log, settings: EnvSettings) -> int:
     """Of the test sessions with nearest to ten decisions, the one with the median number of
     earlier sessions. The choice looks at no result."""
     sessions = log.sessions("test")
     sessions = sessions[settings.decisions(log, sessions) > 0]
-    if not len(sessions):
-        return None
     distances = np.abs(settings.decisions(log, sessions) - _DECISIONS)
     nearest = sessions[distances == distances.min()]
     return int(nearest[np.argsort(log.session_numbers[nearest], kind="stable")[len(nearest) // 2]])
@@ -103,13 +108,13 @@ def _decisions(core: Core, policy: Policy) -> Iterator[Decision]:
                 seen,
                 ids[items[seen - 1]],
                 ids[items[seen]],
-                _weights(core.settings, actions[row], cursor.state[row], moved[row]),
+                action_weights(core.settings, actions[row], cursor.state[row], moved[row]),
                 before=rankings[row],
                 after=rankings[rows + row],
             )
 
 
-def _weights(
+def action_weights(
     settings: EnvSettings, action: Tensor, state: Tensor, moved: Tensor
 ) -> dict[str, float]:
     """The memory action itself. The others have a value per hidden unit, and are summed up."""

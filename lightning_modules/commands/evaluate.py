@@ -6,13 +6,14 @@ from functools import partial
 
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import locked
-from lightning_modules.commands.parsing import new_parser
+from lightning_modules.commands.parsing import add_show_ids_flag, new_parser
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
     parser = new_parser(command)
     parser.add_argument("run", help="The run folder.")
     parser.add_argument("--device", default="auto", help="A torch device.")
+    add_show_ids_flag(parser)
     options = parser.parse_args(list(arguments))
     run = Run(options.run)
     run.require("models/environment")
@@ -29,4 +30,4 @@ def main(command: str, arguments: Sequence[str]) -> None:
         scorer.networks(afresh=True)
         for name in CHEAP:
             scorer.baseline(name, seed=0)
-        print(results_table(write_outputs(run)))
+        print(results_table(write_outputs(run, options.show_ids)))

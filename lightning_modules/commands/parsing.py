@@ -44,6 +44,14 @@ def data_settings(options: Namespace) -> DataSettings:
     return replace(options.data, format=options.format) if options.format else options.data
 
 
+def add_show_ids_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--show-ids",
+        action="store_true",
+        help="Put one test session, with its user and items, and the log's notices in the report.",
+    )
+
+
 def add_accelerator_flag(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--accelerator", default="auto", help="Lightning's. `auto` takes a GPU if there is one."

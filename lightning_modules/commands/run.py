@@ -5,7 +5,7 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from lightning_modules.commands.parsing import parse_run
+from lightning_modules.commands.parsing import add_show_ids_flag, parse_run
 
 
 def add_pipeline_flags(parser: ArgumentParser) -> None:
@@ -18,8 +18,14 @@ def add_pipeline_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--wandb",
         action="store_true",
-        help="Send curves, results and the run folder, with its prepared log, to Weights & Biases.",
+        help="Send curves and results to Weights & Biases. They hold no id and no event.",
     )
+    parser.add_argument(
+        "--wandb-run-folder",
+        action="store_true",
+        help="As --wandb, and send the run folder too, with your users' ids and events.",
+    )
+    add_show_ids_flag(parser)
     parser.add_argument(
         "--overwrite", action="store_true", help="Replace the runs in --out that this would write."
     )
@@ -31,15 +37,16 @@ def pipeline_arguments(options: Namespace) -> dict[str, Any]:
     from lightning_modules.stages.fitter import Fitter
 
     tracker = None
-    if options.wandb:
+    if options.wandb or options.wandb_run_folder:
         from lightning_modules.tracking.wandb_tracker import WandbTracker
 
-        tracker = WandbTracker(options.out, options.quiet)
+        tracker = WandbTracker(options.out, options.quiet, options.wandb_run_folder)
     return {
         "methods": OPTIONAL_METHODS if options.all_methods else options.methods,
         "fitter": Fitter(options.accelerator, progress=not options.quiet),
         "tracker": tracker,
         "overwrite": options.overwrite,
+        "show_ids": options.show_ids,
     }
 
 

@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from hgru_gym.errors import InputError, require
 from hgru_gym.evaluation.results import base_of
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
+from hgru_gym.report import holds_no_ids
 from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking import tracker
 
@@ -23,10 +24,15 @@ _STAGE_AXES = {"models": "epoch", "agents": "env_steps"}
 _GAIN_FIGURES = ("gain", "low", "high", "p")
 _SLICE_FIGURES = ("label", "low", "high", "targets", "sessions", "users")
 # Named, so that nothing else that a user keeps in the folder is uploaded.
-_ARTIFACT_FILES = (
-    *("run.json", "config.json", "data.json", "ids.json", "log.safetensors", "results.json"),
-    *("study.json", "ranks.parquet", "report.html", "logs/*/*/metrics.csv"),
+_RESULT_FILES = ("results.json", "study.json", "logs/*/*/metrics.csv")
+_PRIVATE_FILES = (
+    *("run.json", "config.json", "data.json", "ids.json", "log.safetensors", "ranks.parquet"),
     *("models/*.safetensors", "agents/*.safetensors", "ranks/*.safetensors"),
+)
+# The other data settings describe the user's file, and can quote what is in it.
+_DATA_SETTINGS = (
+    *("format", "ignore_sessions", "idle_minutes", "split", "test_share"),
+    *("min_item_events", "min_session_events", "min_user_sessions"),
 )
 
 
@@ -41,6 +47,22 @@ def wandb_errors() -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def _staged_in_wandb_dir() -> Iterator[None]:
+    """W&B would keep copies of tables and artifacts under the user's home."""
+    folder = Path(os.environ.get("WANDB_DIR", "")).expanduser().resolve() / "wandb"
+    before = {name: os.environ.get(name) for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR")}
+    os.environ.update(dict.fromkeys(before, str(folder / "staged")))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
 def is_online() -> bool:
     return wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
 
@@ -51,16 +73,21 @@ def project_name() -> str:
 
 def require_login(other_way: str = "") -> None:
     require(
-        wandb.login(prompt=False),
+        # While a run is active, `login` answers False without looking.
+        wandb.run is not None or wandb.login(prompt=False),
         f"W&B has no login: run `wandb login` or set WANDB_API_KEY{other_way}.",
     )
 
 
 class WandbTracker(tracker.Tracker):
-    """Tracks the job that writes to `out`. Making one checks the login."""
+    """Tracks the job that writes to `out`. Making one checks the login.
 
-    def __init__(self, out: str | Path, quiet: bool = False) -> None:
-        with wandb_errors():
+    Only with `run_folder` does it send anything that holds an id or an event.
+    """
+
+    def __init__(self, out: str | Path, quiet: bool = False, run_folder: bool = False) -> None:
+        self._run_folder = run_folder
+        with wandb_errors(), _staged_in_wandb_dir():
             if is_online():
                 require_login(", or set WANDB_MODE=offline to keep the runs on disk")
         self._out, self._quiet = Path(out).expanduser().resolve(), quiet
@@ -79,17 +106,17 @@ class WandbTracker(tracker.Tracker):
     def results(self, folder: Path, results: Mapping[str, Any], config: Mapping[str, Any]) -> None:
         kind = "study" if "seeds" in results else "run"
         with self._run(folder, "results", f"{kind}-results") as run:
-            run.config.update(dict(config))
+            data = {name: config["data"][name] for name in _DATA_SETTINGS}
+            run.config.update(dict(config) if self._run_folder else {**config, "data": data})
             table = {tracker.RESULTS_TABLE: _results_table(results)}
             run.log({**_headline(results), **table, **_slice_charts(results)})
-            run.summary.update({"served": results["served"], "verdict": results["verdict"]})
+            run.summary.update({key: results[key] for key in ("served", "verdict", "verdict_text")})
             run.log_artifact(self._artifact(folder, kind))
 
     @contextmanager
     def _run(self, folder: Path, name: str, job_type: str) -> Iterator[wandb.Run]:
-        with (
-            wandb_errors(),
-            wandb.init(
+        with wandb_errors(), _staged_in_wandb_dir():
+            run = wandb.init(
                 project=project_name(),
                 group=wandb.setup().settings.run_group or self._job,
                 name=f"{folder.resolve().name}/{name}",
@@ -97,17 +124,32 @@ class WandbTracker(tracker.Tracker):
                 # Left to WANDB_RUN_ID, every stage would be the same run.
                 id=secrets.token_hex(6),
                 reinit="create_new",
-                settings=wandb.Settings(quiet=True, silent=self._quiet, console="off"),
-            ) as run,
-        ):
-            yield run
+                settings=wandb.Settings(
+                    quiet=True,
+                    silent=self._quiet,
+                    console="off",
+                    # These would send the command line, paths, code and uncommitted changes.
+                    x_disable_meta=True,
+                    disable_git=True,
+                    save_code=False,
+                ),
+            )
+            # Not `with run`, which prints a traceback above our one-line errors.
+            exit_code = 1
+            try:
+                yield run
+                exit_code = 0
+            finally:
+                run.finish(exit_code)
 
     def _artifact(self, folder: Path, kind: str) -> wandb.Artifact:
         seed = "" if folder.resolve() == self._out else f"-{_plain(folder.name)}"
         artifact = wandb.Artifact(self._job + seed, type=f"hgru-{kind}")
-        for pattern in _ARTIFACT_FILES:
-            for file in folder.glob(pattern):
-                artifact.add_file(str(file), file.relative_to(folder).as_posix())
+        patterns = [*_RESULT_FILES, *(_PRIVATE_FILES if self._run_folder else ())]
+        if self._run_folder or holds_no_ids(folder / "report.html"):
+            patterns.append("report.html")
+        for file in (file for pattern in patterns for file in folder.glob(pattern)):
+            artifact.add_file(str(file), file.relative_to(folder).as_posix(), skip_cache=True)
         return artifact
 
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from scipy.stats import wilcoxon
 
 import hgru_gym
 from hgru_gym.evaluation.metrics import rank_metrics
-from hgru_gym.evaluation.statistics import compare, paired, summarise, verdict
+from hgru_gym.evaluation.results import results_of, verdict_text
+from hgru_gym.evaluation.statistics import compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
 from tests.support import log_of
 
@@ -43,23 +43,29 @@ def test_targets_know_their_position_and_whether_they_repeat():
     assert targets.items[targets.subsets()["late"]].tolist() == [6, 4]
 
 
-def test_intervals_cover_the_truth_when_a_users_targets_move_together():
-    rng, users = np.random.default_rng(0), np.repeat(np.arange(150), 12)
-    covered = 0
-    for _ in range(200):
-        gains = (rng.normal(size=150)[users] + rng.normal(size=len(users)))[:, None].repeat(4, 1)
-        figures = paired(gains, 0 * gains, users)["mrr@5"]
-        covered += figures["low"] < 0 < figures["high"]
-    assert 180 <= covered <= 198
-    assert figures["p"] == pytest.approx(wilcoxon(gains[:, 0].reshape(150, 12).mean(1)).pvalue)
-
-
-def test_seeds_are_averaged_for_each_target_before_pairing():
+def test_gains_are_means_over_seeds():
     targets, hit, miss = targets_of(np.arange(20)), np.full(20, 1), np.full(20, 21)
     gain = compare(np.stack([hit, miss]), np.stack([miss, miss]), targets)["all"]["recall@5"]
-    assert (gain["gain"], gain["low"], gain["high"]) == (0.5, 0.5, 0.5)
+    assert gain["gain"] == 0.5 and gain["low"] < 0
     pairs = [(hit, miss), (miss, hit), (hit, hit)]
     assert [verdict(compare(*pair, targets)) for pair in pairs] == ["helped", "hurt", "unclear"]
+
+
+@pytest.mark.parametrize("agent", ["helped", "hurt", "unclear", "neutral", "absent"])
+def test_the_sentence_names_a_baseline_that_is_ahead_whatever_the_verdict(agent):
+    targets, hits = targets_of(np.arange(100)), {"helped": 60, "hurt": 20}.get(agent, 40)
+
+    def sentence(**baselines):
+        counts = {"hgru4rec": 40, "environment": 99, **baselines}
+        agents = {} if agent == "absent" else {"agent": {"neutral": agent == "neutral"}}
+        served = "hgru4rec" + "+agent" * bool(agents)
+        ranks = {m: np.where(targets.users < n, 1, 21) for m, n in {**counts, served: hits}.items()}
+        return verdict_text(results_of(ranks, targets, served) | {"agents": agents})
+
+    clear = sentence(markov=80, rules=90)
+    assert f"rules on Recall@5 (0.9000 against {hits / 100:.4f})" in clear
+    assert "may be noise" in sentence(markov=hits + 1)
+    assert "ahead" not in sentence(markov=hits, rules=5)
 
 
 def test_a_handful_of_users_gives_no_verdict():

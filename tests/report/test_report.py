@@ -4,16 +4,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scipy.stats import ttest_1samp
 
 from hgru_gym._support.files import write_json
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.evaluation.results import verdict_text
+from hgru_gym.evaluation.statistics import compare
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
-from hgru_gym.report.positions import clustered_gain
-from hgru_gym.report.walkthrough import shown_session, walkthroughs
+from hgru_gym.report.actions import mean_actions
+from hgru_gym.report.positions import gains_by_position
+from hgru_gym.report.walkthrough import shown_agents, shown_session, walkthrough
 from hgru_gym.runs import Run
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import thesis_agent
@@ -124,7 +125,7 @@ def test_ids_stay_text(visit, study):
 def test_a_study_hides_no_fallback_and_no_loss(visit, study):
     page = visit(study)
     verdict = page.inner_text("#verdict")
-    for words in ("synthetic", "neutral policy in 1 of 2 seeds", "on Recall@5: oracle (1.0000)"):
+    for words in ("synthetic", "neutral policy in 1 of 2 seeds", "oracle on Recall@5 (1.0000"):
         assert words in verdict
     leader = page.locator("#results .gains tr").nth(1).inner_text()
     assert leader.startswith("oracle") and "better" in leader and "\N{MINUS SIGN}" not in leader
@@ -162,20 +163,30 @@ def test_a_run_with_one_model_alone_has_a_report(run_copy):
 @pytest.mark.parametrize("name", ["agent", "gate"])
 def test_a_walkthrough_shows_the_ranks_that_were_scored(name, tiny_run, study):
     run = tiny_run if name == "agent" else Run(study / "seed-0")
-    (walk,) = walkthroughs(run, [name])
+    (shown,) = shown_agents(run, [name])
+    walk = walkthrough(shown)
     targets = Targets.of(run.log, run.log.sessions("test"))
     in_session = targets.sessions == shown_session(run.log, walk.settings)
-    ranks = stored_ranks(run)[walk.method][in_session]
+    ranks = stored_ranks(run)[shown.method][in_session]
     assert walk.decisions
     for step in walk.decisions:
-        scored = step.before if walk.neutral else step.after
+        scored = step.before if shown.agent.best is None else step.after
         assert min(scored.target_rank, CUTOFF + 1) == ranks[step.seen - 1]
         assert (step.target in scored.top) == (scored.target_rank <= 5)
 
 
-def test_a_position_interval_counts_users_and_not_targets():
-    gains = np.random.default_rng(0).normal(size=12)
-    expected = ttest_1samp(gains, 0).confidence_interval()
-    found = clustered_gain(np.repeat(gains, 7), np.repeat(3 * np.arange(12), 7))
-    assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
-    assert clustered_gain(gains, np.zeros(12, int))["low"] is None
+def test_mean_actions_count_the_ranks_that_were_scored(tiny_run):
+    (shown,) = shown_agents(tiny_run, ["agent"])
+    stretches, ranks = mean_actions(shown).stretches, stored_ranks(tiny_run)
+    climbs = ranks["hgru4rec"] - ranks["hgru4rec+agent"]
+    assert sum(one.decisions for one in stretches) == len(climbs)
+    assert round(sum(one.decisions * one.raised for one in stretches)) == (climbs > 0).sum() > 0
+    assert round(sum(one.decisions * one.lowered for one in stretches)) == (climbs < 0).sum()
+
+
+def test_a_position_has_the_interval_of_the_tables():
+    ranks, base = np.random.default_rng(0).integers(1, 22, (2, 3, 84))
+    users = np.repeat(np.arange(12), 7)
+    targets = Targets(users, users, np.full(84, 2), users, np.zeros(84, bool))
+    (row,) = gains_by_position(ranks, base, targets)
+    assert row["mrr@5"] == compare(ranks, base, targets)["all"]["mrr@5"]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import struct
 import subprocess
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import polars as pl
 import pytest
 import wandb
 import yaml
@@ -17,11 +19,13 @@ from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 from wandb_workspaces.workspaces import Workspace
 
+from hgru_gym.data.ledger import Ledger
+from hgru_gym.errors import InputError
 from hgru_gym.runs import Run
 from lightning_modules.cli import main
 from lightning_modules.stages.stage import CHOICE_METRIC
 from lightning_modules.tracking import dashboard, wandb_tracker
-from tests.support import TINY, write_tiny_inputs
+from tests.support import TINY, tiny_log, write_tiny_inputs
 
 ROOT = Path(__file__).parents[3]
 AGENT = replace(TINY.agent, epochs=2, steps=1600, updates=2, critic_warmup=2)
@@ -75,6 +79,7 @@ class Sent:
 
 
 def sent_runs(folder):
+    wandb.finish()
     wandb.teardown()
     runs = [Sent(file.parent, list(records(file))) for file in folder.glob("wandb/off*/*.wandb")]
     return {one.run.display_name: one for one in runs}
@@ -103,7 +108,7 @@ def tracked(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         go_offline(patch, folder)
         inputs = write_tiny_inputs(folder, QUICK)
-        assert main(["run", *inputs, "--out", str(folder / "my shop"), "--wandb"]) == 0
+        assert main(["run", *inputs, "--out", str(folder / "my shop"), "--wandb-run-folder"]) == 0
         return Run(folder / "my shop"), sent_runs(folder)
 
 
@@ -147,6 +152,78 @@ def test_tables_hold_the_results_and_the_artifact_is_a_whole_run(tracked, tmp_pa
     copy = Run(tmp_path)
     assert copy.log.item_ids == run.log.item_ids and copy.read_json("results.json") == results
     assert copy.load("agents/agent") and copy.load("models/hgru4rec")
+
+
+def files_with(text, folder):
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file.name for file in files if text.encode() in file.read_bytes()}
+
+
+@pytest.mark.usefixtures("offline")
+def test_no_id_reaches_wandb_or_the_report_unless_asked(tmp_path, monkeypatch):
+    mark, sent, home, out = "zq7x", tmp_path / "sent", tmp_path / "home", tmp_path / "run"
+    for folder in (sent, home):
+        folder.mkdir()
+    for name in ("DATA_DIR", "CACHE_DIR", "ARTIFACT_DIR"):
+        monkeypatch.delenv(f"WANDB_{name}")
+    for name in ("HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(name, str(home))
+    monkeypatch.setenv("WANDB_DIR", str(sent))
+    log, path = tiny_log(), tmp_path / f"{mark}.csv"
+    users, items = (pl.format(mark + "{}", name).alias(name) for name in log.columns[:2])
+    log.with_columns(users, items).write_csv(path)
+    command = ["run", str(path), *write_tiny_inputs(tmp_path, QUICK)[1:], "--out", str(out)]
+    command += ["--data.missing_values", f"[{mark}-guest]"]
+    monkeypatch.setattr(sys, "argv", ["hgru", *command])
+    describe = Ledger.step
+
+    def step(ledger, label, *counts, **more):
+        ledger.notice(f"User {mark}1 is odd.")
+        describe(ledger, f"{label} {mark}", *counts, **more)
+
+    monkeypatch.setattr(Ledger, "step", step)
+    assert main([*command, "--wandb"]) == 0
+    results = sent_runs(sent)["run/results"]
+    assert all(one.startswith(mark) for one in Run(out).log.user_ids + Run(out).log.item_ids)
+    assert "data.json" in files_with(mark, out) and "report.html" not in files_with(mark, out)
+    assert "The mean action of" in (out / "report.html").read_text()
+    (artifact,) = (one for one in results.all("artifact") if one.type == "hgru-run")
+    names = {Path(entry.path).name for entry in artifact.manifest.contents}
+    assert names == {"results.json", "report.html", "metrics.csv"}
+    assert results.config["data"]["min_item_events"] == 3
+    summary = values_of(item for one in results.all("summary") for item in one.update)
+    assert summary["verdict_text"] == Run(out).read_json("results.json")["verdict_text"]
+
+    assert main([*command, "--wandb", "--show-ids"]) == 0
+    wandb.teardown()
+    assert "report.html" in files_with(f"User {mark}", out)
+    assert files_with(mark, sent) == set()
+    assert main([*command, "--wandb-run-folder"]) == 0
+    wandb.teardown()
+    assert files_with(mark, sent)
+    assert not list(home.rglob("wandb")) and "WANDB_DATA_DIR" not in os.environ
+    assert main(["evaluate", str(out), "--device", "cpu", "--show-ids"]) == 0
+    assert "report.html" in files_with(mark, out)
+
+
+@pytest.mark.usefixtures("offline")
+def test_an_error_in_a_stage_prints_no_traceback_and_fails_the_run(tiny_run, tmp_path, capfd):
+    module = SimpleNamespace(folder="models", name="environment", run=tiny_run)
+    with pytest.raises(InputError), wandb_tracker.WandbTracker("run").stage(module):
+        raise InputError("One line.")
+    (sent,) = sent_runs(tmp_path).values()
+    assert sent.all("exit")[0].exit_code == 1
+    assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.usefixtures("offline")
+def test_a_notebooks_active_run_counts_as_a_login_and_stays_open(tiny_run, monkeypatch):
+    monkeypatch.setattr(wandb_tracker, "is_online", lambda: True)
+    module = SimpleNamespace(folder="models", name="environment", run=tiny_run)
+    with wandb.init() as own:
+        with wandb_tracker.WandbTracker("run").stage(module):
+            pass
+        assert wandb.run is own
 
 
 def test_every_key_of_the_dashboard_is_logged(tracked):

@@ -1,0 +1,59 @@
+"""What an agent does on average over many test decisions. It names no user, item or session."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.rollout import actor_policy, play
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.evaluation.slices import bins
+from hgru_gym.report.walkthrough import Shown, action_weights
+
+_EVENTS = 4000
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The decisions taken after some numbers of events, which `label` gives."""
+
+    label: str
+    decisions: int
+    weights: dict[str, float]
+    raised: float  # the share that ranked the next item higher than the neutral policy
+    lowered: float
+
+
+@dataclass(frozen=True)
+class MeanActions:
+    """If the agent fell back to `neutral`, these are the actions of its last checkpoint."""
+
+    method: str
+    settings: EnvSettings
+    neutral: bool
+    stretches: list[Stretch]
+
+
+def mean_actions(shown: Shown) -> MeanActions:
+    """Over sessions that are spread evenly over `test`."""
+    method, agent, replay = shown
+    log, settings = replay.log, agent.settings.env
+    core = Core(replay, log.thin(settings.playable(log, "test"), _EVENTS), settings)
+    rows, seen, moves = [], [], []
+    for cursor, actions, outcome in play(core, actor_policy(agent.best or agent.last)):
+        for parts in zip(actions, cursor.state, core.perturb(cursor, actions), strict=True):
+            rows.append(action_weights(settings, *parts))
+        seen += cursor.seen.tolist()
+        moves += (outcome.neutral_ranks - outcome.ranks)[:, 0].tolist()
+    weights, climbs = np.array([list(row.values()) for row in rows]), np.array(moves)
+    stretches = [
+        Stretch(
+            row["label"],
+            len(chosen),
+            dict(zip(rows[0], weights[chosen].mean(0).tolist(), strict=True)),
+            raised=float((climbs[chosen] > 0).mean()),
+            lowered=float((climbs[chosen] < 0).mean()),
+        )
+        for row, chosen in bins(np.array(seen))
+    ]
+    return MeanActions(method, settings, agent.best is None, stretches)
