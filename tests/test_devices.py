@@ -31,8 +31,8 @@ from lightning_modules.pipeline import run_pipeline
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.datamodule import RunDataModule
 from lightning_modules.stages.fitter import TRAINER_DEFAULTS, Fitter
+from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.model_module import HGRU4RECModule
-from lightning_modules.stages.stage import CHOICE_METRIC
 from tests.support import NO_DROPOUT, QUIET, TINY, random_replay, tiny_log
 
 STRATEGIES = ["noise", "gate", "memory"]

@@ -20,7 +20,8 @@ from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.errors import require
 from hgru_gym.model.frozen import Replay
 from lightning_modules.stages.distributed import average_dense
-from lightning_modules.stages.stage import CHOICE_METRIC, StageModule, copy_weights
+from lightning_modules.stages.judging import CHOICE_METRIC
+from lightning_modules.stages.stage import StageModule
 
 _TRAIN_KEYS = ("train/reward", "train/critic_loss", "train/actor_loss")
 
@@ -127,7 +128,7 @@ class DDPGModule(StageModule):
         )
 
     def keep_best(self) -> None:
-        copy_weights(self.networks.actor, self.best)
+        self.best.load_state_dict(self.networks.actor.state_dict())
 
     def save_to_run(self) -> None:
         self.agent().save(self.run, self.name, self.facts())

@@ -18,7 +18,7 @@ from hgru_gym.model.hgru4rec.training import Backward
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
 from lightning_modules.stages.distributed import sum_dense, sum_rows
-from lightning_modules.stages.stage import StageModule, copy_weights
+from lightning_modules.stages.stage import StageModule
 
 
 class HGRU4RECModule(StageModule):
@@ -127,7 +127,7 @@ class HGRU4RECModule(StageModule):
         return Replay(model, self.run.log).ranks(sessions)
 
     def keep_best(self) -> None:
-        copy_weights(self.averaged, self.best)
+        self.best.load_state_dict(self.averaged.state_dict())
 
     def save_to_run(self) -> None:
         rules = RuleTables.of(self.run.log, self.sessions)

@@ -28,8 +28,9 @@ from lightning_modules.pipeline import Stages, require_trainable
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.fitter import Fitter
+from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.model_module import HGRU4RECModule
-from lightning_modules.stages.stage import CHOICE_METRIC, StageModule
+from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking.tracker import Tracker
 from lightning_modules.tuning.ranges import FreshSampler, Ranges, ranges_of, suggest
 from lightning_modules.tuning.storage import DATABASE, join_study, local_url, opened

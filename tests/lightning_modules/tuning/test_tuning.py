@@ -17,7 +17,7 @@ from hgru_gym.errors import InputError
 from hgru_gym.runs import Run
 from lightning_modules.cli import main
 from lightning_modules.presets import PRESETS
-from lightning_modules.stages.stage import CHOICE_METRIC
+from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.tuning import ranges as tuning_ranges
 from lightning_modules.tuning import tune
 from lightning_modules.tuning.ranges import FreshSampler, ranges_of, suggest
