@@ -35,7 +35,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     from lightning_modules.stages.fitter import Fitter
     from lightning_modules.tuning import tune
 
-    outcome = tune(
+    result = tune(
         options.log,
         options.out,
         settings,
@@ -47,4 +47,4 @@ def main(command: str, arguments: Sequence[str]) -> None:
         name=options.study,
         fitter=Fitter(options.accelerator, progress=not options.quiet),
     )
-    print(outcome.describe())
+    print(result.describe())

@@ -97,10 +97,10 @@ def test_two_workers_share_a_study_and_a_killed_one_loses_only_its_trial(tmp_pat
 
 def test_the_first_trial_is_the_base_and_other_logs_and_settings_are_refused(tiny_run, tmp_path):
     out = tmp_path / "100% {of} trials?"
-    outcome = tune_model(tiny_run, out, trials=1)
+    result = tune_model(tiny_run, out, trials=1)
     history = tiny_run.facts("models/environment")["history"]
-    assert outcome.best.value == pytest.approx(max(row[CHOICE_METRIC] for row in history))
-    assert json.loads(outcome.config.read_text()) == json.loads(json.dumps(asdict(QUICK)))
+    assert result.best.value == pytest.approx(max(row[CHOICE_METRIC] for row in history))
+    assert json.loads(result.config.read_text()) == json.loads(json.dumps(asdict(QUICK)))
     assert not list(out.glob("runs/*/models"))
 
     with pytest.raises(InputError, match=r"model\.epochs=3, not 2.*--study"):
@@ -141,12 +141,12 @@ def test_a_bad_trial_ends_early_and_the_study_goes_on(
     space = {"learning_rate": CategoricalDistribution([*good_rates, other_rate, 0.06])}
     monkeypatch.setitem(tuning_ranges.RANGES["default"], "model", space)
     monkeypatch.setattr(FreshSampler, "sample_relative", lambda *_: {"learning_rate": next(rates)})
-    outcome = tune(tiny_run.path, tmp_path, QUICK, trials=len(good_rates) + 2, fitter=QUIET)
+    result = tune(tiny_run.path, tmp_path, QUICK, trials=len(good_rates) + 2, fitter=QUIET)
     bad, _ = trials_in(tmp_path)[-2:]
     assert bad.state == TrialState.PRUNED and bad.params["learning_rate"] == other_rate
     assert bad.user_attrs.get("diverged", False) == diverges
     assert len(bad.intermediate_values) < QUICK.model.epochs
-    assert outcome.trials == len(good_rates) + 2 and outcome.best.number != bad.number
+    assert result.trials == len(good_rates) + 2 and result.best.number != bad.number
 
 
 @pytest.mark.parametrize("target", ["model", "agent"])
