@@ -20,7 +20,7 @@ from hgru_gym._support.devices import resolve_device
 from hgru_gym._support.files import is_remote, local_path
 from hgru_gym._support.threads import sleeping_threads
 from hgru_gym.errors import InputError, require
-from hgru_gym.runs.claim import locked
+from hgru_gym.runs.claim import locked, take
 from lightning_modules.commands.configs import fit_config, upgraded
 from lightning_modules.stages.agent_module import DDPGModule  # noqa: F401  (found by name in --model)
 from lightning_modules.stages.callbacks import SafeCheckpointIO, StageLogger
@@ -84,6 +84,8 @@ class _CLI(LightningCLI):
 
     def instantiate_trainer(self, **options: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
+        if self.subcommand == "fit" and self.model.store:
+            take(self.model.run.path)  # before the logger starts, so that its files are entered
         root = config.default_root_dir or self.model.run.path / "logs"
         loggers = [StageLogger(root, name=self.model.name), *_listed(config.logger)]
         plugins, callbacks = _listed(config.plugins), _listed(config.callbacks)
@@ -142,6 +144,7 @@ def _resolve_urls(config: Namespace) -> None:
 def main(command: str, arguments: Sequence[str]) -> None:
     quiet_lightning()
     warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
+    warnings.filterwarnings("ignore", message="The dirpath has changed")  # as on every resume
     # Lightning's own use of jsonargparse is deprecated, which is nothing a user can act on.
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning")
     with ExitStack() as stack:

@@ -10,6 +10,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
 from hgru_gym import InputError
+from hgru_gym._support.files import INVENTORY
 from hgru_gym.runs import Run
 from hgru_gym.runs.prepared import Prepared
 from lightning_modules.cli import main
@@ -59,6 +60,13 @@ def test_seed_everything_is_the_modules_seed(hgru, run_copy, capsys):
     output = capsys.readouterr()
     assert "only one" in output.err
     assert "\r" not in output.out + output.err
+
+
+def test_what_fit_adds_to_a_run_of_format_1_is_the_runs_own(hgru, run_copy):
+    (run_copy.path / INVENTORY).unlink()
+    assert hgru("fit", *MODEL, "--model.name=a") == 0
+    assert main(["prepare", str(run_copy.path), "--out", str(run_copy.path), "--overwrite"]) == 0
+    assert not (run_copy.path / "logs").exists()
 
 
 def test_slurm_changes_nothing_for_one_process(hgru, run_copy, tmp_path):
