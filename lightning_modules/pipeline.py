@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import require_one_gpu
-from hgru_gym._support.threads import sleeping_threads
+from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
@@ -70,7 +70,7 @@ def run_pipeline(
         if fitter.progress:
             print(text, file=sys.stderr)
 
-    with claimed(out, prepared, overwrite) as run, sleeping_threads():
+    with claimed(out, prepared, overwrite) as run, sharing_cores():
         if (run.path / "config.json").exists():
             require_same(run.read_json("config.json"), settings, str(run), SAME_SETTINGS)
         stages = Stages(run, settings, fitter, tracker)

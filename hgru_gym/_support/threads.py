@@ -2,48 +2,78 @@
 
 import ctypes
 import os
-import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 _USERS_CHOICES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
+_CPU_TIMES = Path("/proc/stat")
+_WATCH_SECONDS = 0.25
+_TOLERATED_CORES = 0.3  # other work may take this much of a core that a thread needs
 
 
 @contextmanager
-def sleeping_threads() -> Iterator[None]:
-    """Have torch's idle threads sleep, not spin. The number of threads, and so results, stay.
+def sharing_cores() -> Iterator[None]:
+    """While other work takes their cores, have torch's threads sleep as they wait, not spin.
 
-    GNU OpenMP spins for milliseconds at each barrier, which is ruinous when the awaited thread
-    has lost its core. It reads OMP_WAIT_POLICY only as torch is imported, but it also stops
-    spinning while it has more threads than there are cores. So a second team is kept asleep.
+    Spinning makes a run on an idle machine faster, and ruins one whose awaited thread has lost
+    its core. GNU OpenMP reads its policy only as torch is imported, but it also stops spinning
+    while it has more threads than there are cores. So a second team is kept, asleep, for as long
+    as cores are short. The number of working threads stays, and so do the results.
     """
-    openmp = _gnu_openmp()
-    if openmp is None or torch.get_num_threads() == 1 or os.environ.keys() & _USERS_CHOICES:
+    openmp, threads = _gnu_openmp(), torch.get_num_threads()
+    if openmp is None or threads == 1 or os.environ.keys() & _USERS_CHOICES:
         yield
         return
     done = threading.Event()
 
-    def keep_team() -> None:
-        # Each member does one trivial call. The team then lasts as long as this thread.
-        members = openmp.omp_get_num_procs() + 1
-        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, members, 0)
-        done.wait()
+    def crowded() -> bool:
+        return _available_cores(done) < threads - _TOLERATED_CORES and not done.is_set()
 
-    keeper = threading.Thread(target=keep_team, daemon=True)
-    keeper.start()
+    def keep_team() -> None:
+        # Each member makes one trivial call. The team then lasts as long as this thread.
+        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, openmp.omp_get_num_procs() + 1, 0)
+        while crowded():
+            pass
+
+    def watch() -> None:
+        while not done.is_set():
+            if crowded():
+                keeper = threading.Thread(target=keep_team, daemon=True)
+                keeper.start()
+                keeper.join()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         done.set()
-        keeper.join()
+        watcher.join()
+
+
+def _available_cores(done: threading.Event) -> float:
+    """Wait a moment. How many of this process's cores were idle, or working for it?"""
+    start, before = time.monotonic(), _idle_seconds() + time.process_time()
+    done.wait(_WATCH_SECONDS)
+    return (_idle_seconds() + time.process_time() - before) / (time.monotonic() - start)
+
+
+def _idle_seconds() -> float:
+    cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    rows = (line.split() for line in _CPU_TIMES.read_text().splitlines())
+    # The columns are name, user, nice, system, idle and waiting for a disk.
+    ticks = sum(int(row[4]) + int(row[5]) for row in rows if row[0] in cores)
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _gnu_openmp() -> ctypes.CDLL | None:
     """The OpenMP that torch uses, if it is GNU's, as in its builds for Linux."""
-    if sys.platform != "linux":
+    if not os.access(_CPU_TIMES, os.R_OK):
         return None
     # Looking up a name in a library also searches those that it is linked to.
     library = ctypes.CDLL(torch._C.__file__)

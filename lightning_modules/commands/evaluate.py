@@ -19,13 +19,13 @@ def main(command: str, arguments: Sequence[str]) -> None:
     run.require("models/environment")
 
     from hgru_gym._support.devices import resolve_device
-    from hgru_gym._support.threads import sleeping_threads
+    from hgru_gym._support.threads import sharing_cores
     from hgru_gym.evaluation.results import results_table
     from lightning_modules.baseline_search import CHEAP
     from lightning_modules.outputs import write_outputs
     from lightning_modules.scoring import Scorer
 
-    with locked(run.path), sleeping_threads():
+    with locked(run.path), sharing_cores():
         scorer = Scorer(run, resolve_device(options.device), partial(print, file=sys.stderr))
         scorer.networks(afresh=True)
         for name in CHEAP:

@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment
 
 from hgru_gym._support.devices import resolve_device
 from hgru_gym._support.files import is_remote, local_path
-from hgru_gym._support.threads import sleeping_threads
+from hgru_gym._support.threads import sharing_cores
 from hgru_gym.errors import InputError, require
 from hgru_gym.runs.claim import locked, take
 from lightning_modules.commands.configs import fit_config, upgraded
@@ -104,7 +104,7 @@ class _CLI(LightningCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         try:
-            with honest_exits(self.trainer), sleeping_threads():
+            with honest_exits(self.trainer), sharing_cores():
                 super()._run_subcommand(subcommand)
         except KeyboardInterrupt:
             folder = getattr(self.trainer.checkpoint_callback, "dirpath", None) or ""

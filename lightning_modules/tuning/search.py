@@ -17,7 +17,7 @@ from lightning import Callback, LightningModule, Trainer
 from optuna.trial import FrozenTrial, TrialState
 
 from hgru_gym._support.files import require_unused, reserve, write_bytes, write_json
-from hgru_gym._support.threads import sleeping_threads
+from hgru_gym._support.threads import sharing_cores
 from hgru_gym.errors import DivergenceError, InputError, require
 from hgru_gym.runs.claim import LOCK, claimed, free_folder, take
 from hgru_gym.runs.ownership import TUNING
@@ -112,7 +112,7 @@ def tune(
                 reserve(out / DATABASE)
             database = stack.enter_context(opened(storage or local_url(out)))
             study = join_study(database, name, basis, sampler, pruner)
-        stack.enter_context(sleeping_threads())
+        stack.enter_context(sharing_cores())
         run = _shared_run(out, source, prepared, settings, target, fitter)
         worker = _Worker(study, run, settings, target, space, fitter, lock)
         return worker.work(trials, config)
