@@ -38,7 +38,7 @@ USUAL_NAMES = {
         *_names("created occurred clicked viewed played purchased", "at"),
         *_names("time timestamp ts epoch", "ms millis us ns s sec seconds utc"),
         *(name for name in _names(_ACTS, "timestamp datetime time ts") if "eventtime" not in name),
-        *("epoch", "timeofday", "hourmin", "hour"),
+        *("epoch", "timeofday", "hhmmss", "hourmin", "hour"),
         *_DATES,
     ],
     "date": _DATES,  # completes a time column that holds only the time of day
@@ -146,10 +146,18 @@ class Columns:
             return rows[at], at + 1
         # Positions alone give the columns, so there may be no header.
         key = self.candidates(nameless)[self.key][0]
+        full = [at for at, row in enumerate(rows) if any(row) and not self.missing([""] * len(row))]
         for at, row in enumerate(rows):
-            if not self.missing([""] * len(row)) and any(row):
-                is_name = row[key] == str(key) or re.fullmatch(r"\D{4,}\d?|ts|t", row[key])
+            is_event = (
+                any(look_alike(row, rows[full[-1]], cell) for cell in range(len(row)))
+                if full
+                else False
+            )
+            if at in full:
+                is_name = row[key] == str(key) or not (is_event or re.search(r"\d\d", row[key]))
                 return (row, at + 1) if is_name else (nameless, at)
+            if is_event and len(row) > 1:  # cut short, or by a quoted line break
+                return nameless, at
         return nameless, 0
 
     def find(self, header: Sequence[str]) -> tuple[dict[str, int], list[str]]:

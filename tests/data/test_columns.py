@@ -5,7 +5,7 @@ import pytest
 
 from hgru_gym.runs import Run
 from lightning_modules.commands import prepare as command
-from tests.data.shorthands import read, refusal, shop
+from tests.data.shorthands import notices, read, refusal, shop
 
 LOG = shop().drop("session")
 POSITIONS = {"user_column": 0, "item_column": 1, "time_column": 2}
@@ -32,6 +32,13 @@ def test_columns_by_position(top, separator, tmp_path):
     text = top + log.write_csv(include_header=False)
     (tmp_path / "log.csv").write_text(text.replace(",", separator))
     assert read(tmp_path / "log.csv", **POSITIONS) == read(log)
+
+
+def test_an_odd_first_row_is_not_taken_for_a_header(tmp_path):
+    (tmp_path / "log.csv").write_text('1,5,"a\nb",1700000000\n1,6,c,1700000001\n')
+    assert len(read(tmp_path / "log.csv", **POSITIONS | {"time_column": 3})) == 2
+    (tmp_path / "log.csv").write_text("1,5,null\n1,6,1700000001\n")
+    assert "no time: 1 of 2 rows" in notices(tmp_path / "log.csv", **POSITIONS)
 
 
 def test_positions_on_the_command_line(tmp_path):

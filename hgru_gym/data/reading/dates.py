@@ -15,6 +15,10 @@ DAY = 86_400 * SECOND
 MONTH = 28 * DAY  # the least by which swapping a day and a month moves a date
 FIXED_YEAR = 2000  # for dates with none: a leap year holds them all
 YEAR = 366 * DAY
+RECENT_SECONDS = (7 * 10**8, 2 * 10**9)  # 1992 to 2033
+# By their digits. The first are read, and the others are too like a count to be sure of.
+COMPACT_DATES = {8: "", 10: "%H", 12: "%H%M", 14: "%H%M%S", 17: "%H%M%S%3f"}
+SHORT_DATES = {4: "%m%d", 6: "%y%m%d", 8: "%y%m%d%H", 10: "%y%m%d%H%M", 12: "%y%m%d%H%M%S"}
 
 # A spelling's shape tells its strftime pattern. {0} to {2} stand for the fields of a date order.
 DATE_SHAPES = {
@@ -43,6 +47,7 @@ CLOCK_SHAPES = {
 ZONE_SHAPES = {"": "", r"( ?)(Z|[+-]\d\d(:?\d\d)?)": r"\1%#z", r"( ?(UTC|GMT))": r"\1"}
 WEEKDAY = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +"
 GIVES_YEAR = re.compile(r"%[-_0]?[YyGgFDxcsv+]|\{2\}")
+GIVES_DAY = re.compile(r"%[-_0]?[YyGgdejFDxcsv+]")
 
 
 def parse_dates(
@@ -82,6 +87,47 @@ def parse_pattern(text: pl.Series, pattern: str, ledger: Ledger) -> pl.Series:
     """Epoch microseconds, by a strftime pattern."""
     times = all_parsed(text, to_epoch(text, pattern))
     return times if GIVES_YEAR.search(pattern) else _noting_no_year(_in_one_run(times), ledger)
+
+
+def _digits(numbers: pl.Series, width: int) -> pl.Series:
+    return numbers.cast(pl.Int64).cast(pl.String).str.zfill(width)
+
+
+def parse_compact_dates(
+    numbers: pl.Series, sample: pl.Series, low: float, high: float
+) -> pl.Series | None:
+    """The times, if the numbers are dates such as 20240131 or 202401311405."""
+    for width, clock in COMPACT_DATES.items():
+        if not 1900 * 10 ** (width - 4) < low <= high < 2100 * 10 ** (width - 4):
+            continue
+        pattern = "%Y%m%d" + clock
+        # Ten digits may also be the epoch seconds of the 2030s, of which few read as a date.
+        if width == 10 and to_epoch(_digits(sample, width), pattern).count() < 0.9 * len(sample):
+            return None
+        times = to_epoch(_digits(numbers, width), pattern)
+        if times.count() < numbers.count():
+            raise InputError(
+                f"Times such as {low} look like yyyymmdd dates, but "
+                f"{numbers.filter(times.is_null()).drop_nulls()[0]} is none: correct it or, if "
+                "they count seconds, pass --data.time_unit s."
+            )
+        return times
+    return None
+
+
+def refuse_short_dates(sample: pl.Series, high: float) -> None:
+    """Refuses numbers that all read as dates with a short year or none, and as no recent time."""
+    width = (len(str(int(high))) + 1) // 2 * 2
+    distinct = sample.unique()
+    if RECENT_SECONDS[0] < high / (1000 if width == 12 else 1) < RECENT_SECONDS[1]:
+        return
+    if width in SHORT_DATES and len(distinct) > 2 and (distinct % 1 == 0).all():
+        pattern = SHORT_DATES[width]
+        if not to_epoch(_digits(distinct, width), pattern).has_nulls():
+            raise InputError(
+                f"Times such as {high} may be dates, or a count: "
+                f"pass --data.time_format '{pattern}' or --data.time_unit."
+            )
 
 
 def _span(times: pl.Series) -> int:

@@ -9,7 +9,7 @@ import polars as pl
 from hgru_gym.data.blocks import take
 from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.reading.formats import FORMATS
-from hgru_gym.data.reading.guests import find_guests, sessions_as_users
+from hgru_gym.data.reading.guests import find_crowds, find_guests, sessions_as_users
 from hgru_gym.data.reading.ids import MISSING, Ids, unpack
 from hgru_gym.data.reading.parts import find_copies, oldest_first
 from hgru_gym.data.reading.source import ID_ROLES, Source, load_table
@@ -79,19 +79,20 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
         drop(find_copies(table), "copies of another part", "remove them")
     table = oldest_first(table, settings, ledger)
 
-    users = Ids(table["user"].to_numpy(), user_ids)
-    if has_users and (is_guest := find_guests(users.codes, user_ids, settings)).any():
-        guest_rows = pl.Series(take(is_guest, users.codes))
-        if "session" in ids:
-            sessions = Ids(table["session"].to_numpy(), ids["session"].names)
+    if has_users and (is_guest := find_guests(table["user"].to_numpy(), user_ids, settings)).any():
+        table = table.with_columns(guest=take(is_guest, table["user"].to_numpy()))
+        crowds = find_crowds(table, table["guest"])
+        drop(crowds, "rows of guests with no session of their own", "pass --data.guest_ids '[]'")
+        if guest_rows := table["guest"].sum():
+            users, sessions = (
+                Ids(table[role].to_numpy(), ids[role].names) for role in ("user", "session")
+            )
             users = sessions_as_users(users, sessions, is_guest)
-            table, user_ids = table.with_columns(user=pl.Series(users.codes)), users.names
+            table, user_ids = table.with_columns(user=users.codes), users.names
             ledger.notice(
-                f"{guest_rows.sum():,} rows have a guest's id, so each of their sessions is a user "
+                f"{guest_rows:,} rows have a guest's id, so each of their sessions is a user "
                 "with no past; --data.guest_ids names the guests."
             )
-        else:  # nothing tells one guest's events from another's
-            drop(guest_rows, "rows of guests with no session", "pass --data.guest_ids '[]'")
 
     def optional(role: str | None) -> np.ndarray | None:
         return table[role].to_numpy() if role and role in table else None
@@ -100,7 +101,7 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
         users=table["user"].to_numpy(),
         items=table["item"].to_numpy(),
         times=table["time"].to_numpy(),
-        sessions=optional("session") if "session" in ids else None,
+        sessions=optional("session"),
         user_ids=user_ids,
         item_ids=item_ids,
         kinds=optional(FORMATS[settings.format].unique_with),

@@ -80,7 +80,7 @@ def _thirty_music(lines: pl.LazyFrame) -> pl.LazyFrame:
 
 def _lastfm(lines: pl.LazyFrame) -> pl.LazyFrame:
     # Many tracks have no id. Doubled bars keep different pairs of names different.
-    names = pl.col("artist", "track").str.replace_all("|", "||", literal=True)
+    names = pl.col("artist", "track").str.strip_chars().str.replace_all("|", "||", literal=True)
     return (
         _fields(lines, "user", "time", "artist_id", "artist", "track_id", "track")
         .select("user", "time", "malformed", item=pl.concat_str(names, separator=" | "))

@@ -1,11 +1,13 @@
 """Rows that belong to no one person: those of guests, and those of logs with no users."""
 
+import json
 from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import take, tally
+from hgru_gym.data.reading.dates import DAY
 from hgru_gym.data.reading.ids import Ids
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
@@ -15,9 +17,10 @@ PLACEHOLDER = (
     r"|(not[ _]logged[ _]in)|logged[ _]out|-|0{8}(-0+)+)([ _]?user)?[)>\]]?$"
 )
 ZERO = r"^0+$"  # as often the first real user as a placeholder
-# An id stands out if it has this many events, among this many users, and so many times the next's.
-MANY_EVENTS, MANY_USERS, ZERO_RATIO, OTHER_RATIO = 50, 5, 5, 10
-LARGE_SHARE = 0.25  # of the log, which an ordinary id must also hold
+# Up to three ids stand out, if each has this many events and so many times those of the next user.
+MANY_EVENTS, MOST_STANDING_OUT, ZERO_RATIO, OTHER_RATIO = 50, 3, 5, 10
+# Ordinary ids must also hold this share of the log, beside at least so many other users.
+LARGE_SHARE, FEW_USERS = 0.25, 4
 
 
 def find_guests(users: np.ndarray, names: pl.Series, settings: DataSettings) -> np.ndarray:
@@ -26,22 +29,33 @@ def find_guests(users: np.ndarray, names: pl.Series, settings: DataSettings) -> 
         return names.is_in([str(name) for name in settings.guest_ids]).to_numpy()
     is_guest = names.str.contains(PLACEHOLDER).to_numpy(writable=True)
     events = tally(users, len(names)) * ~is_guest
-    if np.count_nonzero(events) < MANY_USERS:
-        return is_guest
-    top = int(events.argmax())
-    second, most = np.partition(events, -2)[-2:]
-    if most < MANY_EVENTS:
-        return is_guest
-    if names.str.contains(ZERO)[top] and most >= ZERO_RATIO * second:
-        is_guest[top] = True
-    elif most >= OTHER_RATIO * second and most >= LARGE_SHARE * len(users):
-        listed = ", ".join(f'"{name}"' for name in [names[top], *names.filter(is_guest)])
-        raise InputError(
-            f"The user {names[top]!r} has {most / len(users):.0%} of the events, "
-            f"{most // second} times as many as the next: pass --data.guest_ids '[{listed}]' if "
-            "the id stands for many people, or --data.guest_ids '[]' if it is one person's."
-        )
+    busiest = pl.Series(events).arg_sort(descending=True).head(2 * MOST_STANDING_OUT + 1).to_numpy()
+    for count in range(1, MOST_STANDING_OUT + 1):
+        top, rest = busiest[:count], events[busiest[count:]]
+        if np.count_nonzero(rest) <= count or events[top[-1]] < MANY_EVENTS:
+            break
+        ratio = events[top[-1]] // rest[0]
+        if ratio >= (ZERO_RATIO if count == 1 else OTHER_RATIO):
+            is_guest[top] |= names.gather(top).str.contains(ZERO).to_numpy()
+        doubtful = top[~is_guest[top]]
+        share = events[doubtful].sum() / len(users)
+        if ratio >= OTHER_RATIO and share >= LARGE_SHARE and np.count_nonzero(rest) >= FEW_USERS:
+            who, guests = names.gather(doubtful).to_list(), names.filter(is_guest).to_list()
+            raise InputError(
+                f"The user {' or '.join(map(repr, who))} has {share:.0%} of the events, {ratio} "
+                f"times as many as the next: pass --data.guest_ids '{json.dumps(who + guests)}' if "
+                f"it stands for many people, or --data.guest_ids '{json.dumps(guests)}' if not."
+            )
     return is_guest
+
+
+def find_crowds(table: pl.DataFrame, is_guest: pl.Series) -> pl.Series:
+    """The guests' rows that no session tells apart: it is absent, or it lasts over a day."""
+    if "session" not in table:
+        return is_guest
+    span = (pl.max("time") - pl.min("time")).over("user", "session")
+    is_long = table.filter(is_guest).select(span > DAY).to_series()
+    return is_guest.clone().scatter(is_guest.arg_true(), is_long)
 
 
 def sessions_as_users(users: Ids, sessions: Ids, is_guest: np.ndarray) -> Ids:

@@ -14,6 +14,7 @@ MISSING = -1
 # Plain integers below this index a table, which is several times faster than hashing them.
 SMALL_IDS = 10_000_000
 WHOLE_NUMBER = r"^-?(0|[1-9]\d*)([.,]0)?$"
+SHORTENED = r"^\d(\.\d{1,5})?[eE]\+[1-9]\d$"  # six digits of an id with more than ten
 THOUSANDS = r"^\d{1,3}([,. ]\d{3})+$"
 
 
@@ -92,6 +93,11 @@ def _notice_spoiled(names: pl.Series, ledger: Ledger) -> None:
     role = names.name
     unusual = names.filter(names.str.contains(r"[.,+ [:^ascii:]]"))
     if len(rounded := unusual.filter(unusual.str.contains(r"^\d(\.\d+)?[eE]\+\d+$"))):
+        if len(cut := rounded.filter(rounded.str.contains(SHORTENED))) > 1:
+            raise InputError(
+                f"A spreadsheet has rounded {role} ids to such as {cut.min()!r}, so different ids "
+                "may have merged: export them again as text."
+            )
         ledger.notice(
             f"Some {role} ids, such as {rounded.min()!r}, are in exponent notation. They are kept "
             "as written, but a spreadsheet may have rounded different ids to one."

@@ -8,7 +8,7 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
 TELLING_EVENTS = 10  # fewer may recur in another part by chance
-ORDER_SAMPLE = 50_000  # how many rows of a part show its direction
+SAMPLE_RUNS, RUN_ROWS = 50, 1000  # the stretches of a part that show its direction
 LEAST_FALLS, FALLS_PER_RISE = 3, 20
 
 
@@ -73,7 +73,8 @@ def oldest_first(table: pl.DataFrame, settings: DataSettings, ledger: Ledger) ->
 
 def _is_newest_first(part: pl.DataFrame) -> bool:
     """Whether times nearly always fall: within a user or, if that shows little, down the file."""
-    sample = part.select("user", "time").gather_every(len(part) // ORDER_SAMPLE + 1)
+    starts = range(0, len(part), max(len(part) // SAMPLE_RUNS, RUN_ROWS))
+    sample = pl.concat([part.slice(start, RUN_ROWS)["user", "time"] for start in starts])
     for step in (pl.col("time").diff().over("user"), pl.col("time").diff()):
         falls, rises = sample.select(falls=(step < 0).sum(), rises=(step > 0).sum()).row(0)
         if falls + rises >= LEAST_FALLS:

@@ -18,7 +18,7 @@ from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.files import as_utf8, content_suffix, new_file, uncompressed
 from hgru_gym.data.reading.guests import refuse_overlooked_users
 from hgru_gym.data.reading.quotes import Quoting
-from hgru_gym.data.reading.times import finer_column
+from hgru_gym.data.reading.times import finer_columns
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
@@ -93,11 +93,11 @@ class TableReader:
         positions, notices = self.columns.find(header)
         others = [at for at in range(len(header)) if at not in positions.values()]
         if others and "time" in positions and not self.columns.is_named("time"):
-            finer = finer_column(sample(positions["time"]), others, sample, self.settings)
-            if finer is not None:
-                positions["time"] = finer
+            clocks = self.columns.candidates(header)["time"]
+            if finer := finer_columns(positions["time"], others, clocks, sample, self.settings):
+                positions |= finer
                 notices = [notice for notice in notices if "--data.time_column" not in notice]
-                notices.append(f"The time is read from column {header[finer]!r}, not the date.")
+                notices.append(f"The time of day is read from column {header[finer['time']]!r}.")
         if "user" in self.columns.required and "user" not in positions:
             rest = {header[at]: sample(at) for at in others if at != positions["time"]}
             session = positions["session"]

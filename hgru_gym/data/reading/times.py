@@ -1,5 +1,6 @@
 """From a column of times, in any common spelling, to epoch microseconds that are plausible."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,10 +12,14 @@ import polars as pl
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.dates import (
     DAY,
+    GIVES_DAY,
+    RECENT_SECONDS,
     SECOND,
     all_parsed,
+    parse_compact_dates,
     parse_dates,
     parse_pattern,
+    refuse_short_dates,
     to_epoch,
 )
 from hgru_gym.data.settings import DataSettings, DateOrder, TimeUnit
@@ -25,14 +30,11 @@ UNITS = {"ns": 0.001, "us": 1, "ms": 1000, "s": SECOND, "min": MINUTE, "h": HOUR
 SPREADSHEET_EPOCH = 25_569  # the serial number of 1970-01-01
 EARLIEST_SECOND = 10**8  # in 1973: smaller numbers count from some other start
 LATEST_SECOND = 10**11  # in the year 5138; as milliseconds, in 1973
-RECENT_SECONDS = (7 * 10**8, 2 * 10**9)  # 1992 to 2033
+YEAR_9999 = 253_370_764_800
 # Numbers that count from an unknown start are seconds only if the log then lasts this long.
 SHORTEST_SPAN, LONGEST_SPAN = 7 * 86_400, 20 * 365 * 86_400
 TELLING_ROWS = 20  # fewer rows may look like anything by chance
 SAMPLE_ROWS = 10_000
-# By their digits. The first are read, and the others are too like a count to be sure of.
-COMPACT_DATES = {8: "", 10: "%H", 12: "%H%M", 14: "%H%M%S", 17: "%H%M%S%3f"}
-SHORT_DATES = {4: "%m%d", 6: "%y%m%d", 8: "%y%m%d%H", 10: "%y%m%d%H%M", 12: "%y%m%d%H%M%S"}
 # Spreadsheets put a bare time of day on their day zero.
 TIME_OF_DAY = r"^(?:1899-12-3[01] )?(\d\d?:\d\d.*)"
 
@@ -61,6 +63,11 @@ class TimeParser:
         if not times.dtype.is_numeric() or pattern:
             text = times.cast(pl.String).str.strip_chars()
             text = text.set(text.is_in(["", *self.settings.missing_values]), None)
+            if pattern and not GIVES_DAY.search(pattern):
+                if dates is None:
+                    raise InputError("--data.time_format gives no date: add one, such as %F.")
+                clock = all_parsed(text, to_epoch("01-01 " + text, "%m-%d " + pattern)) % DAY
+                return self._days(dates) + clock
             first = text.drop_nulls().head(1)
             if dates is not None and first.str.contains(TIME_OF_DAY).any():
                 days = dates.cast(pl.String).str.strip_chars().str.replace(r" 00:00:00[.0]*$", "")
@@ -80,12 +87,15 @@ class TimeParser:
             return self._add_clock(numbers, dates)
         return self._parse_numbers(_without_placeholders(numbers, 1), is_single)
 
+    def _days(self, dates: pl.Series) -> pl.Series:
+        """The date column, to which the settings of the time column do not apply."""
+        unit = self.settings.time_unit if self.settings.time_unit == "spreadsheet" else None
+        own = replace(self.settings, time_unit=unit, time_format=None)
+        return replace(self, settings=own).parse(dates)
+
     def _add_clock(self, clock: pl.Series, dates: pl.Series) -> pl.Series:
         """The times that a date and a small number give together."""
-        unit = self.settings.time_unit
-        is_serial = unit == "spreadsheet"
-        own = replace(self.settings, time_unit=unit if is_serial else None)
-        days = replace(self, settings=own).parse(dates)
+        days, unit = self._days(dates), self.settings.time_unit
         low, high = _range(clock)
         if (days % DAY != 0).any():
             return days  # the dates have a time of day of their own
@@ -104,7 +114,7 @@ class TimeParser:
         low, high = _range(numbers)
         sample = numbers.drop_nulls().gather_every(len(numbers) // SAMPLE_ROWS + 1)
         if (unit := self.settings.time_unit) is None:
-            if (compact := _parse_compact_dates(numbers, sample, low, high)) is not None:
+            if (compact := parse_compact_dates(numbers, sample, low, high)) is not None:
                 _refuse_single_floats(is_single)
                 return compact
             unit = self._guess_unit(sample, low, high)
@@ -130,7 +140,7 @@ class TimeParser:
                 "pass --data.time_unit spreadsheet or --data.time_unit s."
             )
         if low > 0 and high < 10**12:
-            _refuse_short_dates(sample, high)
+            refuse_short_dates(sample, high)
         units: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
         for unit, scale in units.items():
             if EARLIEST_SECOND * scale <= low and high < LATEST_SECOND * scale:
@@ -148,30 +158,48 @@ class TimeParser:
         return "s"
 
 
-def finer_column(
-    chosen: pl.Series,
+def finer_columns(
+    chosen: int,
     others: Sequence[int],
+    clocks: Sequence[int],
     sample: Callable[[int], pl.Series],
     settings: DataSettings,
-) -> int | None:
-    """If `chosen` holds only dates: the first other column with times of day on those dates."""
+) -> dict[str, int]:
+    """If the column `chosen` holds only dates: the roles that give their times of day too.
 
-    def readings(values: pl.Series) -> list[pl.Series]:
-        found = []
+    Those come from any of `others` that agrees with the dates, or from one of `clocks`, which
+    are named like times.
+    """
+
+    def readings(at: int, dates: pl.Series | None = None) -> list[pl.Series]:
+        found, values = [], sample(at)
         for order in [settings.date_order] if settings.date_order else get_args(DateOrder):
             parser = TimeParser(replace(settings, date_order=order), Ledger())
             with suppress(InputError, pl.exceptions.PolarsError):
-                found.append(parser.parse(values))
+                found.append(parser.parse(values, dates))
         return found
 
-    dates = [days for days in readings(chosen) if (days % DAY == 0).all()]
-    for at in others if dates else ():
-        for times in readings(sample(at)):
-            # The two may be in different time zones.
-            is_near = ((times - days).is_between(-14 * HOUR, 38 * HOUR).all() for days in dates)
-            if times.count() >= dates[0].count() and (times % DAY != 0).any() and any(is_near):
-                return at
-    return None
+    def refines(times: pl.Series) -> bool:
+        # The two may be in different time zones.
+        is_near = ((times - days).is_between(-14 * HOUR, 38 * HOUR).all() for days in dates)
+        return times.count() >= dates[0].count() and (times % DAY != 0).any() and any(is_near)
+
+    if not (dates := [days for days in readings(chosen) if (days % DAY == 0).all()]):
+        return {}
+    for at in others:
+        if any(map(refines, readings(at))):
+            return {"time": at}
+    for at in others:
+        if at in clocks and any(map(refines, readings(at, sample(chosen)))):
+            return {"time": at, "date": chosen}
+        if (values := sample(at)).dtype in (pl.String, pl.Time):
+            hours = values.drop_nulls().cast(pl.String).str.extract(r"^(\d\d?):\d\d:\d\d")
+            if not hours.has_nulls() and hours.cast(pl.Int8).is_between(6, 23).any():  # no duration
+                raise InputError(
+                    f"Column {at} seems to hold the times of day: pass --data.time_column {at} "
+                    f"if it does, or --data.time_column {chosen} to read the dates alone."
+                )
+    return {}
 
 
 def resolution(times: np.ndarray) -> int:
@@ -198,52 +226,12 @@ def _as_numbers(text: pl.Series) -> pl.Series | None:
 
 
 def _without_placeholders(times: pl.Series, second: int) -> pl.Series:
-    """Null for 0, -1 or 1900-01-01 in a log whose other times are all recent."""
-    if not times.count() or _range(times)[0] > 0:
+    """Null for 0, -1, 1900-01-01 or 9999-12-31 in a log whose other times are all recent."""
+    last = YEAR_9999 * SECOND if second == SECOND else math.inf  # as a number, it may be in ms
+    if not times.count() or 0 < _range(times)[0] <= _range(times)[1] < last:
         return times
-    rest = times.set(times <= 0, None)
+    rest = times.set((times <= 0) | (times.is_finite() & (times >= last)), None)
     return rest if rest.count() and _range(rest)[0] > RECENT_SECONDS[0] * second else times
-
-
-def _digits(numbers: pl.Series, width: int) -> pl.Series:
-    return numbers.cast(pl.Int64).cast(pl.String).str.zfill(width)
-
-
-def _parse_compact_dates(
-    numbers: pl.Series, sample: pl.Series, low: float, high: float
-) -> pl.Series | None:
-    """The times, if the numbers are dates such as 20240131 or 202401311405."""
-    for width, clock in COMPACT_DATES.items():
-        if not 1900 * 10 ** (width - 4) < low <= high < 2100 * 10 ** (width - 4):
-            continue
-        pattern = "%Y%m%d" + clock
-        # Ten digits may also be the epoch seconds of the 2030s, of which few read as a date.
-        if width == 10 and to_epoch(_digits(sample, width), pattern).count() < 0.9 * len(sample):
-            return None
-        times = to_epoch(_digits(numbers, width), pattern)
-        if times.count() < numbers.count():
-            raise InputError(
-                f"Times such as {low} look like yyyymmdd dates, but "
-                f"{numbers.filter(times.is_null()).drop_nulls()[0]} is none: correct it or, if "
-                "they count seconds, pass --data.time_unit s."
-            )
-        return times
-    return None
-
-
-def _refuse_short_dates(sample: pl.Series, high: float) -> None:
-    """Refuses numbers that all read as dates with a short year or none, and as no recent time."""
-    width = (len(str(int(high))) + 1) // 2 * 2
-    distinct = sample.unique()
-    if RECENT_SECONDS[0] < high / (1000 if width == 12 else 1) < RECENT_SECONDS[1]:
-        return
-    if width in SHORT_DATES and len(distinct) > 2 and (distinct % 1 == 0).all():
-        pattern = SHORT_DATES[width]
-        if not to_epoch(_digits(distinct, width), pattern).has_nulls():
-            raise InputError(
-                f"Times such as {high} may be dates, or a count: "
-                f"pass --data.time_format '{pattern}' or --data.time_unit."
-            )
 
 
 def _refuse_single_floats(are_too_coarse: bool) -> None:

@@ -77,6 +77,15 @@ def test_a_finer_time_beats_the_date(name):
     assert read(log.drop("time")) == floored(86_400).rows()
 
 
+def test_a_clock_under_another_name_or_pattern():
+    log = LOG.with_columns(date=spelled("%F"), time=spelled("%T"))
+    assert read(log.rename({"date": "timestamp"})) == EVENTS
+    assert "--data.time_column 2" in refusal(log.rename({"time": "uhr"}))
+    assert read(log.rename({"time": "uhr"}), time_column=2) == EVENTS
+    assert read(log, time_format="%H:%M:%S") == EVENTS
+    assert "no date" in refusal(log.drop("date"), time_format="%H:%M:%S")
+
+
 def test_minutes_need_their_unit():
     log = LOG.with_columns((TIME - TIME.min()) // 60)
     assert "--data.time_unit" in refusal(log)
@@ -103,10 +112,11 @@ def test_a_coarse_clock_is_not_rounding(tick):
     assert read(floored(tick)) == floored(tick).rows()
 
 
-def test_time_zero_among_real_times_is_no_time():
-    assert read(LOG.with_columns(TIME.shift(fill_value=0))[:3]) == [
-        (*event[:2], time) for event, time in zip(EVENTS[1:3], LOG["time"], strict=False)
-    ]
+@pytest.mark.parametrize("filler", [0, -1, "1900-01-01", "9999-12-31"])
+def test_a_filler_among_real_times_is_no_time(filler):
+    times = spelled("%F %T") if isinstance(filler, str) else TIME
+    log = LOG.with_columns(time=pl.when(TIME.min() == TIME).then(pl.lit(filler)).otherwise(times))
+    assert read(log) == EVENTS[1:]
 
 
 @pytest.mark.parametrize("days", [3, 5], ids=["either order fits", "one order fits"])
@@ -153,6 +163,16 @@ def test_each_session_of_a_guest_is_a_user_with_no_past(name):
     assert [session for session in sessions if session[0] not in guests] == sessions_of(SESSIONS)
     assert sessions == sorted(sessions, key=lambda session: session[0])
     assert read(with_guests(name).drop("session")) == EVENTS
+
+
+def test_guests_who_share_one_session_id_are_dropped():
+    crowd = SESSIONS.with_columns(user=pl.lit("guest"), session=pl.lit("0"))
+    assert read(pl.concat([SESSIONS, crowd])) == EVENTS
+
+
+def test_one_busy_id_does_not_hide_another():
+    log = pl.concat([with_guests("0"), with_guests("9999")[len(SESSIONS) :]])
+    assert """--data.guest_ids '["9999", "0"]'""" in refusal(log)
 
 
 def test_a_busy_real_user_with_id_zero_stays():

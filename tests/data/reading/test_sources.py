@@ -204,6 +204,11 @@ def test_ids_that_look_spoiled_are_kept_with_a_notice(item):
     assert "kept as written" in notices(log)
 
 
+def test_ids_that_a_spreadsheet_rounded_are_refused():
+    items = pl.Series(["1.23457E+11", "1.23457E+11", "5.01E+12", "7"])
+    assert "rounded item ids" in refusal(FRAME.with_columns(item=items))
+
+
 def test_floats_too_large_to_be_ids_are_refused():
     assert "too large" in refusal(FRAME.with_columns(user=pl.lit(2.0**53)))
 
