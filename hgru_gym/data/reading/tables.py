@@ -4,6 +4,7 @@ import csv
 import glob
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -176,9 +177,8 @@ class TableReader:
 
     def _json_lines(self, path: Path) -> Part:
         with path.open(encoding="utf-8") as file:
-            records = [json.loads(line) for line in islice(file, JSON_KEY_LINES) if line.strip()]
-        if not all(isinstance(record, dict) for record in records):
-            raise InputError("A JSON log must be JSON Lines: write one object on each line.")
+            lines = enumerate(islice(file, JSON_KEY_LINES), 1)
+            records = [_record(line, number) for number, line in lines if line.strip()]
         # Read as text, so that no id passes through a float.
         schema = {key: pl.String for record in records for key in record}
         part = self.frame(pl.scan_ndjson(glob.escape(str(path)), schema=schema))
@@ -224,6 +224,13 @@ class TableReader:
             parts.append(Part(frame, len(body), name if len(sheets) > 1 else ""))
         self.ledger.skip("sheets without the log's columns", len(sheets) - len(parts))
         return parts
+
+
+def _record(line: str, number: int) -> dict:
+    with suppress(ValueError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    raise InputError(f"Cannot read line {number:,} as JSON Lines: write one object on each line.")
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -231,7 +231,7 @@ def test_floats_too_large_to_be_ids_are_refused():
         ("log.zip", CSV, "Cannot read"),
         ("log.tar.gz", CSV, "unpack it"),
         ("log.json", "[1]", "JSON Lines"),
-        ("log.jsonl", '{"user": 1, "it', "Cannot read"),
+        ("log.jsonl", '{}\n{"user": 1, "it', "Cannot read line 2 "),
     ],
     ids=lambda value: repr(value)[:20],
 )
