@@ -176,8 +176,6 @@ def test_a_refusal_carries_the_notices_so_far():
     assert "rows with no user: 118 of 120" in refusal(log, min_session_events=3)
 
 
-@pytest.mark.parametrize("header", ["user,item,time", "uid,iid,ts", "UserId,ItemId,Time"])
-@pytest.mark.parametrize("row", ["1,2,1700000000", "u1,a,1700000000"])
-def test_plain_ascii_gets_no_notice(header, row, tmp_path):
-    (tmp_path / "log.csv").write_text(f"{header}\n{row}\n")
-    assert notices(tmp_path / "log.csv") == ""
+@pytest.mark.parametrize("title", ["mug", "kahvikuppi ja lautanen", "kaffekopp med fat", "a,b"])
+def test_plain_ascii_gets_no_notice(title, tmp_path):
+    assert notices(titled(tmp_path, {}, default=f'"{title}"')) == ""
