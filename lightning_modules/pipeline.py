@@ -13,20 +13,23 @@ from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
+from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import SAME_SETTINGS, claimed, free_folder
+from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, FLAT, FLAT_CHOOSER
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.settings import require_same
-from lightning_modules.baseline_search import CHEAP, TUNED
+from lightning_modules.baseline_search import CHEAP, TUNED, run_baseline
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import RunSettings
-from lightning_modules.scoring import OPTIONAL_METHODS, Scorer
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.fitter import Fitter
 from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking.tracker import Tracker
+
+OPTIONAL_METHODS = (*CONTROL_NAMES, FLAT, *TUNED)
 
 
 def run_pipeline(
@@ -56,7 +59,7 @@ def run_pipeline(
     """
     settings, fitter, out = settings or RunSettings(), fitter or Fitter(), free_folder(out)
     tracker = tracker or Tracker()
-    agents = {"agent": settings.agent, **(extra_agents or {})}
+    agents = {AGENT: settings.agent, **(extra_agents or {})}
     for method in methods:
         require_choice("method", method, OPTIONAL_METHODS)
     device = fitter.device
@@ -77,11 +80,9 @@ def run_pipeline(
         stages.require_same("models/environment", settings.model)
         write_json(run.path / "config.json", asdict(settings))
         say(prepared.describe())
-        stages.models("environment", "hgru4rec", settings.model)
-        if "gru4rec" in methods:
-            stages.models(
-                "gru4rec-environment", "gru4rec", replace(settings.model, hierarchical=False)
-            )
+        stages.models(ENVIRONMENT, FINAL, settings.model)
+        if FLAT in methods:
+            stages.models(FLAT_CHOOSER, FLAT, replace(settings.model, hierarchical=False))
         for name, agent in agents.items():
             stages.agent(name, agent)
         scorer = Scorer(run, device, say)
@@ -89,7 +90,7 @@ def run_pipeline(
         for name in (name for name in CONTROL_NAMES if name in methods):
             scorer.control(name, settings.seed)
         for name in (*CHEAP, *(name for name in TUNED if name in methods)):
-            scorer.baseline(name, settings.seed)
+            scorer.baseline(name, run_baseline, settings.seed)
         results = write_outputs(run, show_ids)
         tracker.results(run.path, results, asdict(settings))
         return results

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.envs.settings import StrategyName, default_settings
+from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import require_range
 from hgru_gym.model.settings import ModelSettings
 
@@ -44,7 +44,7 @@ THESIS_MODEL = ModelSettings(
 )
 
 
-def thesis_agent(strategy: StrategyName) -> AgentSettings:
+def thesis_agent(strategy: str) -> AgentSettings:
     """Plain DDPG with the Tianchi column of the thesis's Table 3."""
     return AgentSettings(
         env=default_settings(strategy),

@@ -11,6 +11,7 @@ from hgru_gym._support.files import require_unused, write_json
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
 from hgru_gym.evaluation.results import results_of, verdict_text
+from hgru_gym.evaluation.scoring import stored_ranks
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.statistics import summarise
 from hgru_gym.evaluation.targets import Targets
@@ -20,7 +21,6 @@ from hgru_gym.runs.claim import free_folder, locked
 from hgru_gym.runs.ownership import STUDY
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings, thesis_agent
-from lightning_modules.scoring import stored_ranks
 from lightning_modules.stages.fitter import Fitter
 from lightning_modules.tracking.tracker import Tracker
 

@@ -9,10 +9,11 @@ from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.data.demo import demo_log
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.model.frozen import FrozenModel, Replay
+from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.model.states import Replay
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.fitter import Fitter
 

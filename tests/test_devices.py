@@ -12,19 +12,18 @@ import torch
 from lightning import Trainer
 
 from hgru_gym._support.files import write_json
-from hgru_gym.agent.ddpg import Networks
-from hgru_gym.agent.learner import Learner, make_optimizers
+from hgru_gym.agent.ddpg import DDPG
+from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.observations import action_size
 from hgru_gym.envs.replay.episodes import Episodes, Pool
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import InputError
-from hgru_gym.model.frozen import FrozenModel, Replay
+from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.hgru4rec.batches import Batches
-from hgru_gym.model.hgru4rec.optimizer import RowAdagrad
-from hgru_gym.model.hgru4rec.training import Backward
+from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adagrad
+from hgru_gym.model.states import Replay
 from hgru_gym.ranking import Catalogue
 from hgru_gym.recommender import Recommender
 from lightning_modules.pipeline import run_pipeline
@@ -49,12 +48,12 @@ def networks_on(device, strategy, **options):
         default_settings(strategy), rows=8, updates=4, gamma=0.9, critic_warmup=0, **options
     )
     torch.manual_seed(0)
-    return Networks(make_actor(settings, 8), settings).to(device), settings
+    return DDPG(make_actor(settings, 8), settings).to(device), settings
 
 
 def learner_of(replay, networks, settings):
     pool = Pool.sample(replay, "agent", settings.env)
-    return Learner(networks, make_optimizers(networks, settings), pool, settings, seed=0)
+    return Learner(networks, networks.make_optimizers(), pool, seed=0)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -63,7 +62,7 @@ def test_the_env_never_reads_a_value_back_to_the_host(strategy):
     pool = Pool.of(moved(random_replay(0, **SHAPE), "meta"), "agent", default_settings(strategy))
     rows = Episodes(pool, 4)
     rows.reset(torch.ones(4, dtype=torch.bool, device="meta"))
-    outcome = rows.step(torch.zeros(4, action_size(pool.settings, 8), device="meta"))
+    outcome = rows.step(torch.zeros(4, pool.core.action_size, device="meta"))
     rows.reset(outcome.terminated)
     assert outcome.reward.is_meta
     assert rows.core.observe(rows.cursor).is_meta
@@ -84,11 +83,11 @@ def test_the_agent_makes_no_tensor_on_the_default_device(strategy):
 def test_training_makes_no_tensor_on_the_default_device(loss):
     replay = random_replay(0, model={"loss": loss, "lanes": 4}, **SHAPE)
     network, lanes = replay.model.network.requires_grad_(), torch.zeros(4, 2, 8)
-    before = network.items.clone()
+    before, adagrad = network.items.clone(), make_adagrad(network)
     with torch.device("meta"):
         batches = Batches(replay.log, replay.log.sessions("train"), network.settings, 0)
         Backward(network, lanes, torch.Generator())(batches.get(0, 0, lanes.device))
-        RowAdagrad(network.parameters(), 0.1).step()
+        decay_and_step(network, adagrad.step)
     assert not network.items.equal(before)
 
 
@@ -123,7 +122,7 @@ def test_zero_is_neutral_whatever_the_batch_shape(strategy, ranked_as_on_a_gpu):
     core = Pool.of(random_replay(0, **SHAPE), "agent", default_settings(strategy)).core
     cursors = core.decisions()
     for row in range(len(cursors.slot)):
-        zero = torch.zeros(1, action_size(core.settings, 8))
+        zero = torch.zeros(1, core.action_size)
         outcome = core.advance(cursors.take(slice(row, row + 1)), zero)
         assert outcome.ranks.equal(outcome.neutral_ranks)
 
@@ -145,13 +144,14 @@ def test_divergence_raises_an_error_and_never_a_device_assertion(ranked_as_on_a_
 
 
 def test_an_accelerator_takes_larger_chunks(monkeypatch):
-    monkeypatch.setattr("hgru_gym.model.frozen.CHUNK_EVENTS", 30)
-    calls, run = Counter(), FrozenModel.run
-    monkeypatch.setattr(
-        FrozenModel,
-        "run",
-        lambda model, *rest: calls.update([model.device.type]) or run(model, *rest),
-    )
+    monkeypatch.setattr("hgru_gym.model.states.CHUNK_EVENTS", 30)
+    calls, run = Counter(), Replay._run
+
+    def counted(replay, sessions):
+        calls[replay.model.device.type] += 1
+        return run(replay, sessions)
+
+    monkeypatch.setattr(Replay, "_run", counted)
     for device in ("cpu", "meta"):
         replay = moved(random_replay(0, **SHAPE), device)
         replay.states(replay.log.sessions("train"))
@@ -182,7 +182,7 @@ def test_the_gpu_gives_the_cpus_observations(strategy):
     for device in ("cpu", "cuda"):
         core = Pool.of(moved(replay, device), "agent", default_settings(strategy)).core
         cursor = core.decisions()
-        action = torch.full((len(cursor.slot), action_size(core.settings, 8)), 0.3, device=device)
+        action = torch.full((len(cursor.slot), core.action_size), 0.3, device=device)
         seen.append([core.observe(cursor).cpu(), core.perturb(cursor, action).cpu()])
     torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-3)
 
@@ -197,7 +197,7 @@ def test_cuda_graphs_learn_what_plain_calls_do_with_no_host_sync(strategy):
         figures = [learner.run_round() for _ in range(5)]
         with no_host_sync():
             figures += [learner.run_round() for _ in range(5)]
-        results.append([figures, networks.state_dict(), learner.episodes.state_dict()])
+        results.append([figures, networks.state_dict(), learner.collector.episodes.state_dict()])
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2)
 
 
@@ -212,7 +212,14 @@ def test_cuda_graphs_learn_what_plain_calls_do_with_no_host_sync(strategy):
     ],
 )
 def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(graphs, shape):
-    options = {"lanes": 3, "piece_length": 4, "negatives": 16, **shape, **NO_DROPOUT}
+    options = {
+        "lanes": 3,
+        "piece_length": 4,
+        "negatives": 16,
+        "learning_rate": 1e-3,
+        **shape,
+        **NO_DROPOUT,
+    }
     replay, results = random_replay(0, model=options, **SHAPE), []
     batches = Batches(replay.log, replay.log.sessions("train"), replay.model.network.settings, 0)
 
@@ -220,10 +227,10 @@ def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(graphs, shape):
         network = copy.deepcopy(replay.model.network).to(device).requires_grad_()
         lanes, graphed = torch.zeros(3, 2, 8, device=device), graphs and device == "cuda"
         backward = Backward(network, lanes, torch.Generator(device), graphed)
-        optimizer = RowAdagrad(network.parameters(), 1e-3, 0.01)
+        optimizer = make_adagrad(network)
         for step in range(12):
             loss = backward(batches.get(0, step, device, graphed))
-            optimizer.step()
+            decay_and_step(network, optimizer.step)
             yield [loss.clone(), *(weight.grad.clone() for weight in network.parameters())]
 
     for steps in map(train, ("cpu", "cuda")):

@@ -22,8 +22,8 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.replay.core import Core
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import default_settings
-from hgru_gym.model.frozen import Replay
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.model.states import Replay
 from hgru_gym.recommender import Query
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed

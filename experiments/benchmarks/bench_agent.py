@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3 import DDPG
 from timing import StepTimer, seconds, show
 
-from hgru_gym.agent.learner import Learner, make_optimizers
+from hgru_gym.agent.learner import Learner
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.runs import Run
 from lightning_modules.presets import thesis_agent
@@ -53,13 +53,12 @@ def bench_updates(module: DDPGModule, peer: DDPG, fitter: Fitter, flops: float) 
     module.to(fitter.device)
     learner = Learner(
         module.networks,
-        make_optimizers(module.networks, module.settings),
+        module.networks.make_optimizers(),
         module.learner.pool,
-        module.settings,
         seed=0,
     )
     for _ in range(5):
-        learner.collect_step()
+        learner.store(learner.collector.step())
     # In turns, so that the machine's drift touches both alike.
     turns = [
         (seconds(lambda: learner.learn(25), 1), seconds(lambda: peer.train(25, BATCH), 1))

@@ -12,7 +12,7 @@ from hgru_gym.agent.controls import backprop_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.memory import FEATURES, READS
 from hgru_gym.envs.replay.episodes import Pool
-from hgru_gym.model.frozen import Replay
+from hgru_gym.model.states import Replay
 from hgru_gym.ranking import gains
 from hgru_gym.runs import Run
 
@@ -24,11 +24,14 @@ def ablate(run: Run) -> dict[str, str]:
     ]
     cursors, results = valid.decisions(), {}
     for name in (None, *READS):
-        reads = [READS.index(name)] if name else []
+        reads = [list(READS).index(name)] if name else []
         features = [i for i, feature in enumerate(FEATURES) if feature.rpartition("_")[0] == name]
-        kept = [(core._reads[:, reads], core._features[:, features]) for core in cores]
+        kept = [
+            (core._tables["reads"][:, reads], core._tables["features"][:, features])
+            for core in cores
+        ]
         for core in cores:
-            core._reads[:, reads], core._features[:, features] = 0, 0
+            core._tables["reads"][:, reads], core._tables["features"][:, features] = 0, 0
         actor = backprop_actor(train, settings, seed=0)
         with torch.no_grad():
             action = actor(valid.actor_inputs(cursors))
@@ -37,7 +40,7 @@ def ablate(run: Run) -> dict[str, str]:
             mrr = gains("mrr", valid.advance(cursors, action).ranks, 5).mean()
         results[f"`{name}`" if name else "nothing"] = f"{loss:.4f} / {mrr:.4f}"
         for core, saved in zip(cores, kept, strict=True):
-            core._reads[:, reads], core._features[:, features] = saved
+            core._tables["reads"][:, reads], core._tables["features"][:, features] = saved
     return results
 
 

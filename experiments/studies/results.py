@@ -10,13 +10,13 @@ import numpy as np
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.evaluation.results import base_of, gain_text
+from hgru_gym.evaluation.scoring import stored_ranks
 from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.runs import Run
 from lightning_modules.baseline_search import TUNED
-from lightning_modules.pipeline import run_pipeline
+from lightning_modules.pipeline import OPTIONAL_METHODS, run_pipeline
 from lightning_modules.presets import RunSettings
-from lightning_modules.scoring import OPTIONAL_METHODS, stored_ranks
 from lightning_modules.study import run_study
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"

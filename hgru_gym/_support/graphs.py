@@ -20,18 +20,29 @@ def require_one_gpu(device: torch.device, world_size: int = 1) -> None:
     )
 
 
-class Graphed:
+def graphed(function: Callable, generator: torch.Generator, enabled: bool) -> Callable:
+    """`function`, which draws from `generator`, as a graph if `enabled`."""
+    return _Graphed(function, generator) if enabled else function
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float, in_graph: bool) -> None:
+    """A graph would freeze a rate that is not a tensor. A checkpoint may hold either kind."""
+    group = optimizer.param_groups[0]
+    if in_graph and not (isinstance(group["lr"], Tensor) and group["lr"].is_cuda):
+        group["lr"] = group["params"][0].new_empty(())
+    group.update(lr=group["lr"].fill_(rate) if in_graph else rate, capturable=in_graph)
+
+
+class _Graphed:
     """Calls `function` plainly a few times, so that optimisers allocate, then replays a graph.
 
     Only tensors may differ between calls, and each call overwrites the last one's results.
-    `generator` is the one that `function` draws from.
     """
 
-    def __init__(self, function: Callable[..., Any], generator: torch.Generator | None = None):
+    def __init__(self, function: Callable[..., Any], generator: torch.Generator):
         self._function, self._calls = function, 0
         self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        if generator is not None:
-            self._graph.register_generator_state(generator)
+        self._graph.register_generator_state(generator)
 
     def __call__(self, *arguments: Any) -> Any:
         self._calls += 1

@@ -8,7 +8,6 @@ from torch import Tensor
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.agent.networks import Actor, ConstantActor, make_actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.observations import action_size
 from hgru_gym.envs.replay.core import Core
 from hgru_gym.model.fitting import minimise
 
@@ -17,14 +16,14 @@ _STEPS, _BATCH = 700, 256
 
 def random_actor(core: Core, settings: AgentSettings, seed: int) -> Callable[[Tensor], Tensor]:
     """Uniform over the action space."""
-    size = action_size(settings.env, core.model.hidden_size)
+    size = core.action_size
     generator = torch.Generator(core.model.device).manual_seed(seed)
     return lambda inputs: inputs.new_empty(len(inputs), size).uniform_(-1, 1, generator=generator)
 
 
 def constant_actor(core: Core, settings: AgentSettings, seed: int) -> Actor:
     """The best single action."""
-    actor = ConstantActor(action_size(settings.env, core.model.hidden_size))
+    actor = ConstantActor(core.action_size)
     return _backpropagate(actor, core, 0.05, seed)
 
 

@@ -1,90 +1,61 @@
 """The DDPG update (thesis Algorithm 1), with TD3's three changes as switches."""
 
 import copy
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch.optim import Adam, Optimizer
 
-from hgru_gym.agent.critic import Critic
-from hgru_gym.agent.networks import Actor
-from hgru_gym.agent.replay import Transitions
+from hgru_gym.agent.buffer import Transitions
+from hgru_gym.agent.networks import Actor, Critic
 from hgru_gym.agent.settings import AgentSettings
 
-# Takes a gradient for each weight of one network, and steps it.
-Descend = Callable[[list[Tensor]], None]
-_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
-_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "maximize", "fused", "capturable")
+TARGET_NOISE_CLIP = 0.5
 
 
-class Networks(nn.Module):
+class DDPG(nn.Module):
     """The actor, the critic and the targets that follow them."""
 
     def __init__(self, actor: Actor, settings: AgentSettings) -> None:
         super().__init__()
+        self.settings = settings
         self.actor, self.critic = actor, Critic(actor.inputs, actor.outputs, settings)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
-        self.target_critic = copy.deepcopy(self.critic)
-        self.actor_weights = list(self.actor.parameters())
-        self.learnt = [*self.actor_weights, *self.critic.parameters()]
-        self.targets = [*self.target_actor.parameters(), *self.target_critic.parameters()]
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
 
+    def make_optimizers(self) -> list[Optimizer]:
+        rates = {self.actor: self.settings.actor_rate, self.critic: self.settings.critic_rate}
+        return [Adam(network.parameters(), rate, fused=True) for network, rate in rates.items()]
 
-def update_critic(
-    networks: Networks, settings: AgentSettings, descend: Descend, batch: Transitions, noise: Tensor
-) -> Tensor:
-    """Fit Q to the one-step return. `noise` is standard normal, in the shape of the actions."""
-    returns = batch.reward
-    if settings.gamma:
-        action = networks.target_actor.act(batch.next_observation)
-        if settings.target_noise:
-            action = (action + (noise * settings.target_noise).clamp(-0.5, 0.5)).clamp(-1, 1)
-        next_values = networks.target_critic(batch.next_observation, action).amin(1, True)
-        returns = returns.addcmul(batch.continues, next_values, value=settings.gamma)
-    loss, grads = networks.critic.fit(batch.observation, batch.action, returns)
-    descend(grads)
-    return loss
-
-
-def update_actor(
-    networks: Networks, settings: AgentSettings, descend: Descend, observation: Tensor
-) -> Tensor:
-    """Climb Q at the actor's own action, less a penalty on its size; let the targets follow."""
-    action, penalty = networks.actor.act(observation), settings.action_penalty
-    with torch.no_grad():
-        values, slope = networks.critic.slope(observation, action)
-        loss = -values.mean()
-        if penalty:
-            loss.add_(action.square().sum(), alpha=penalty / len(action))
-            slope.sub_(action, alpha=2 * penalty)
-        descend(list(torch.autograd.grad(action, networks.actor_weights, slope.div_(-len(action)))))
+    def critic_loss(self, batch: Transitions, generator: torch.Generator | None = None) -> Tensor:
+        returns, settings = batch.reward, self.settings
         if settings.gamma:
-            torch._foreach_lerp_(networks.targets, networks.learnt, settings.tau)  # type: ignore[arg-type]
-    return loss
+            action = self.target_actor.act(batch.next_observation)
+            if settings.target_noise:
+                noise = torch.empty_like(action).normal_(
+                    0, settings.target_noise, generator=generator
+                )
+                action = (action + noise.clamp(-TARGET_NOISE_CLIP, TARGET_NOISE_CLIP)).clamp(-1, 1)
+            target_q_values = self.target_critic(batch.next_observation, action).amin(1, True)
+            returns = returns + settings.gamma * batch.continues * target_q_values
+        return (self.critic(batch.observation, batch.action) - returns).square().mean()
 
-
-def descender(
-    optimizer: torch.optim.Optimizer, average: Callable[[Sequence[Tensor]], None] | None = None
-) -> Descend:
-    """Steps a fused Adam, with the gradients that `average` leaves."""
-    weights = optimizer.param_groups[0]["params"]
+    def actor_loss(self, observation: Tensor) -> Tensor:
+        action = self.actor.act(observation)
+        penalty = self.settings.action_penalty * action.square().sum(1)
+        return (penalty - self.critic(observation, action)[:, 0]).mean()
 
     @torch.no_grad()
-    def descend(grads: list[Tensor]) -> None:
-        if average is not None:
-            average(grads)
-        if not optimizer.state:
-            for weight, grad in zip(weights, grads, strict=True):
-                weight.grad = grad
-            optimizer.step()
-            optimizer.zero_grad()
-            return
-        # Once `step` has made the state, its checks and hooks cost more than the sums.
-        group, states = optimizer.param_groups[0], [optimizer.state[one] for one in weights]
-        means, squares, steps = ([state[key] for state in states] for key in _ADAM_STATE)
-        options = {key: group[key] for key in _ADAM_OPTIONS}
-        beta1, beta2 = group["betas"]
-        adam(weights, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
+    def move_targets(self) -> None:
+        if self.settings.gamma:
+            targets = [*self.target_actor.parameters(), *self.target_critic.parameters()]
+            learnt = [*self.actor.parameters(), *self.critic.parameters()]
+            for target, weight in zip(targets, learnt, strict=True):
+                target.lerp_(weight, self.settings.tau)
 
-    return descend
+
+def descend(loss: Tensor, optimizer: Optimizer) -> Tensor:
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
+    return loss.detach()

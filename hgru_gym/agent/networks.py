@@ -1,11 +1,12 @@
-"""The actors. Each starts at, or within 0.02 of, the neutral action."""
+"""The critic, and the actors, each of which starts within 0.02 of the neutral action."""
 
 import torch
 from torch import Tensor, nn
 
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.memory import FEATURES
-from hgru_gym.envs.observations import action_size
+
+_CLOSED_GATE = -4  # its sigmoid is under 0.02
+_LEAST_SPREAD = 0.05  # or a feature that hardly varies in the sample would explode outside it
 
 
 def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
@@ -22,6 +23,21 @@ def _constant_output(layer: nn.Module, value: float) -> None:
     assert isinstance(layer, nn.Linear)
     nn.init.zeros_(layer.weight)
     nn.init.constant_(layer.bias, value)
+
+
+class Critic(nn.Module):
+    """Q(observation, action) [rows, twins]: a ReLU MLP with a linear output, or TD3's two."""
+
+    def __init__(self, inputs: int, actions: int, settings: AgentSettings) -> None:
+        super().__init__()
+        self.twins = nn.ModuleList(
+            mlp(inputs + actions, settings.critic_width, 1)
+            for _ in range(1 + settings.twin_critics)
+        )
+
+    def forward(self, encoded: Tensor, action: Tensor) -> Tensor:
+        joined = torch.cat([encoded, action], 1)
+        return torch.cat([twin(joined) for twin in self.twins], 1)
 
 
 class Actor(nn.Module):
@@ -44,8 +60,8 @@ class Actor(nn.Module):
         return self.act(self.encode(inputs))
 
 
-class MemoryActor(Actor):
-    """Weighs the reads by the standardised features alone, so it fits any model's basis."""
+class FeatureActor(Actor):
+    """Acts on the standardised features alone, so it fits any model's basis."""
 
     mean: Tensor
     spread: Tensor
@@ -60,8 +76,7 @@ class MemoryActor(Actor):
 
     def fit_encoding(self, inputs: Tensor) -> None:
         self.mean.copy_(inputs.mean(0))
-        # The floor keeps a feature that hardly varies in the sample from exploding outside it.
-        self.spread.copy_(inputs.std(0, correction=0).clamp(min=0.05))
+        self.spread.copy_(inputs.std(0, correction=0).clamp(min=_LEAST_SPREAD))
 
     def encode(self, inputs: Tensor) -> Tensor:
         return (inputs - self.mean) / self.spread
@@ -76,12 +91,12 @@ class GatedActor(Actor):
     def __init__(self, hidden_size: int, settings: AgentSettings) -> None:
         super().__init__()
         self.inputs, self.outputs = 3 * hidden_size + 1, hidden_size
-        self.ablate, self.gates = settings.ablate, settings.env.strategy == "gate"
+        self.ablate, self.gates = settings.ablate, settings.env.acting.one_sided
         self.gate_sess = nn.Linear(hidden_size + 1, settings.actor_width)
         self.gate_init = nn.Linear(hidden_size + 1, settings.actor_width)
         self.candidate = nn.Linear(hidden_size + 1, settings.actor_width)
         self.output = nn.Linear(2 * settings.actor_width, hidden_size)
-        _constant_output(self.output, -4 if self.gates else 0)
+        _constant_output(self.output, _CLOSED_GATE if self.gates else 0)
         if self.ablate in ("gate_sess", "gate_init"):
             delattr(self, self.ablate)
 
@@ -112,7 +127,8 @@ class ConstantActor(Actor):
 
 
 def make_actor(settings: AgentSettings, hidden_size: int) -> Actor:
-    if settings.env.strategy == "memory":
-        outputs = action_size(settings.env, hidden_size)
-        return MemoryActor(len(FEATURES), settings.actor_width, outputs)
+    strategy = settings.env.acting
+    if strategy.features:
+        outputs = strategy.action_size(hidden_size)
+        return FeatureActor(len(strategy.features), settings.actor_width, outputs)
     return GatedActor(hidden_size, settings)

@@ -76,7 +76,7 @@ class AgentSettings:
     def __post_init__(self) -> None:
         require_choice("schedule", self.schedule, get_args(Schedule))
         require_choice("exploration", self.exploration, get_args(ExplorationName))
-        parts = () if self.env.strategy == "memory" else get_args(Ablation)
+        parts = () if self.env.acting.features else get_args(Ablation)
         require_choice(f"ablation for {self.env.strategy}", self.ablate, (None, *parts))
         require_range(self, "epochs steps rows updates buffer_passes batch_size policy_delay", 1)
         require_range(self, "actor_width critic_width", 1)
@@ -84,3 +84,10 @@ class AgentSettings:
         require_range(self, "gamma tau", 0, 1)
         require_range(self, "actor_rate critic_rate noise reward_scale action_penalty", 0)
         require_range(self, "critic_warmup target_noise", 0)
+
+    @property
+    def rounds(self) -> int:
+        """Collections in all: a whole number in each epoch."""
+        if self.schedule == "thesis":
+            return self.epochs
+        return -(-self.steps // (self.rows * self.epochs)) * self.epochs

@@ -12,6 +12,7 @@ from hgru_gym.agent.networks import Actor, make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require
 from hgru_gym.runs import Run
+from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, Method
 from hgru_gym.runs.settings import parse_settings
 
 
@@ -55,10 +56,14 @@ class StoredAgent:
         return cls(settings, actors.get("best"), actors["last"])
 
 
-def served_model(run: Run) -> str:
-    """`hgru4rec`, unless the run lacks it or its agent is tied to `environment`'s basis."""
-    tied = (
-        run.has("agents/agent")
-        and run.facts("agents/agent")["settings"]["env"]["strategy"] != "memory"
-    )
-    return "hgru4rec" if run.has("models/hgru4rec") and not tied else "environment"
+def models_for(run: Run, agent: str) -> list[str]:
+    """The run's models that an agent can act on. The last is the one to serve."""
+    if run.has(f"agents/{agent}"):
+        settings = parse_settings(AgentSettings, run.facts(f"agents/{agent}")["settings"])
+        if not settings.env.acting.features:  # it reads states, in `environment`'s basis
+            return [ENVIRONMENT]
+    return [ENVIRONMENT, FINAL] if run.has(f"models/{FINAL}") else [ENVIRONMENT]
+
+
+def served(run: Run, agent: str = AGENT) -> Method:
+    return Method(models_for(run, agent)[-1], agent if run.has(f"agents/{agent}") else "")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hgru_gym.data.log import chunks, offsets
 from hgru_gym.model.fitting import minimise
-from hgru_gym.model.frozen import CHUNK_EVENTS, Replay
+from hgru_gym.model.states import CHUNK_EVENTS, Replay
 from hgru_gym.ranking import rank_scores
 
 TERMS = (

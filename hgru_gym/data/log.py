@@ -76,6 +76,11 @@ class Log:
         return np.diff(self.session_offsets)
 
     @cached_property
+    def target_offsets(self) -> np.ndarray:
+        """How many targets come before each session."""
+        return offsets(self.session_lengths - 1)
+
+    @cached_property
     def session_users(self) -> np.ndarray:
         return np.repeat(np.arange(self.n_users), np.diff(self.user_offsets))
 

@@ -1,36 +1,29 @@
-"""The layout and bounds of observations and actions."""
+"""The layout and bounds of observations."""
 
 import math
 
 import numpy as np
 
-from hgru_gym.envs.memory import FEATURES, READS
-from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.envs.strategies import Strategy
+from hgru_gym.model.backbone import Backbone
 
 MAX_LOG_STEP = math.log(1e6)
 
 
-def observation_slices(settings: EnvSettings, hidden_size: int) -> dict[str, slice]:
-    """Where each named part lies in an observation."""
-    size = hidden_size
-    slices = {
-        "init": slice(0, size),
-        "predicted": slice(size, 2 * size),
-        "session": slice(2 * size, 3 * size),
-        "log_step": slice(3 * size, 3 * size + 1),
+def observation_slices(strategy: Strategy, size: int) -> dict[str, slice]:
+    """Where each named part lies in an observation, for states of `size`."""
+    widths = {"init": size, "predicted": size, "session": size, "log_step": 1}
+    widths["features"] = len(strategy.features)
+    stops = np.cumsum(list(widths.values())).tolist()
+    return {
+        name: slice(stop - n, stop)
+        for (name, n), stop in zip(widths.items(), stops, strict=True)
+        if n
     }
-    if settings.strategy == "memory":
-        slices["features"] = slice(3 * size + 1, 3 * size + 1 + len(FEATURES))
-    return slices
 
 
-def observation_bounds(settings: EnvSettings, hidden_size: int) -> np.ndarray:
+def observation_bounds(strategy: Strategy, network: Backbone) -> np.ndarray:
     """The lowest and the highest value [2, observation] of each entry."""
-    bounds = [(-1.0, 1.0)] * (3 * hidden_size) + [(0.0, MAX_LOG_STEP)]
-    if settings.strategy == "memory":
-        bounds += FEATURES.values()
+    states = [(-network.state_bound, network.state_bound)] * (3 * network.hidden_size)
+    bounds = [*states, (0.0, MAX_LOG_STEP), *strategy.features.values()]
     return np.array(bounds, np.float32).T.copy()
-
-
-def action_size(settings: EnvSettings, hidden_size: int) -> int:
-    return len(READS) + 1 if settings.strategy == "memory" else hidden_size

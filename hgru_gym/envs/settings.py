@@ -6,9 +6,9 @@ from typing import Literal, get_args
 import numpy as np
 
 from hgru_gym.data.log import Log
+from hgru_gym.envs.strategies import STRATEGIES, Strategy
 from hgru_gym.errors import require, require_choice, require_range
 
-StrategyName = Literal["noise", "gate", "memory"]
 RewardName = Literal["hit", "mrr", "ndcg"]
 
 
@@ -27,7 +27,7 @@ class EnvSettings:
         carry: The perturbed state also feeds the GRU; off, it only ranks the next item.
     """
 
-    strategy: StrategyName = "memory"
+    strategy: str = "memory"
     reward: RewardName = "ndcg"
     cutoff: int | None = None
     paired: bool = True
@@ -37,7 +37,7 @@ class EnvSettings:
     carry: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("strategy", self.strategy, get_args(StrategyName))
+        require_choice("strategy", self.strategy, STRATEGIES)
         require_choice("reward", self.reward, get_args(RewardName))
         for name in ("paired", "carry"):
             require_choice(f"value of {name}", getattr(self, name), (True, False))
@@ -48,6 +48,10 @@ class EnvSettings:
         require_range(self, "interval", 1, 10_000)
         if self.cutoff is not None:
             require_range(self, "cutoff", 1)
+
+    @property
+    def acting(self) -> Strategy:
+        return STRATEGIES[self.strategy]
 
     @property
     def reward_cutoff(self) -> int:
@@ -78,9 +82,5 @@ class EnvSettings:
         return sessions
 
 
-def default_settings(strategy: StrategyName) -> EnvSettings:
-    if strategy == "memory":
-        return EnvSettings()
-    return EnvSettings(
-        strategy, reward="hit", paired=False, interval=5, min_step=5, min_sessions=3, carry=True
-    )
+def default_settings(strategy: str) -> EnvSettings:
+    return EnvSettings(strategy, **EnvSettings(strategy).acting.defaults)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from hgru_gym.envs.faces.options import EnvOptions
 from hgru_gym.envs.faces.rows import checked_actions, observe
-from hgru_gym.envs.observations import action_size
 from hgru_gym.envs.replay.core import Core, Cursor
 from hgru_gym.envs.replay.episodes import cores
 from hgru_gym.envs.replay.rollout import rollout
@@ -32,12 +31,11 @@ def evaluate_policy(
     env = EnvOptions.parse(**{**defaults, **options}, split=split)
     replay = env.replay()
     env.settings.playable(replay.log, split)
-    width = action_size(env.settings, replay.model.hidden_size)
 
     def act(core: Core, cursor: Cursor) -> Tensor:
         actions = policy(observe(env, core, cursor))
         actions = actions.numpy(force=True) if isinstance(actions, Tensor) else actions
-        return core.model.tensor(checked_actions(actions, (len(cursor.slot), width)))
+        return core.model.tensor(checked_actions(actions, (len(cursor.slot), core.action_size)))
 
     sessions = replay.log.sessions(split)
     ranks, neutral = (

@@ -13,13 +13,14 @@ from hgru_gym.data.log import Log
 from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
+from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, Method
 
 _TITLES = dict(zip(HEADLINE, ("Recall@5", "MRR@5"), strict=True))
 
 
 def base_of(method: str) -> str:
     """`hgru4rec` for `hgru4rec+agent`. A method with no plus sign is its own base."""
-    return method.partition("+")[0]
+    return Method.parse(method).base
 
 
 def results_of(ranks: Mapping[str, np.ndarray], targets: Targets, served: str) -> dict[str, Any]:
@@ -76,8 +77,8 @@ def _rival_text(results: Mapping[str, Any], metric: str) -> str | None:
     leads = {
         method: subsets["all"][metric]
         for method, subsets in results["paired"].get(served, {}).items()
-        if method not in ("environment", "hgru4rec")
-        and method.partition("+")[2].removesuffix("-last") not in results["agents"]
+        if method not in (ENVIRONMENT, FINAL)
+        and Method.parse(method).policy not in results["agents"]
         and round(subsets["all"][metric]["gain"], 12) < 0
     }
     if not leads:
@@ -93,7 +94,7 @@ def _agent_text(results: Mapping[str, Any]) -> str:
     served, base = results["served"], base_of(results["served"])
     if served == base:
         return "No agent has been trained in this run."
-    if results["agents"]["agent"]["neutral"]:
+    if results["agents"][AGENT]["neutral"]:
         return (
             "The agent did not help: no checkpoint beat the neutral policy on valid, so the run "
             f"serves the neutral policy, which is {base} unchanged."

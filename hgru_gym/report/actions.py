@@ -9,6 +9,7 @@ from hgru_gym.envs.replay.rollout import actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.slices import bins
 from hgru_gym.report.walkthrough import Shown, action_weights
+from hgru_gym.runs.methods import Method
 
 _EVENTS = 4000
 
@@ -28,7 +29,7 @@ class Stretch:
 class MeanActions:
     """If the agent fell back to `neutral`, these are the actions of its last checkpoint."""
 
-    method: str
+    method: Method
     settings: EnvSettings
     neutral: bool
     stretches: list[Stretch]

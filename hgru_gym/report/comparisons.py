@@ -8,8 +8,7 @@ import numpy as np
 
 from hgru_gym.evaluation.results import base_of
 from hgru_gym.evaluation.statistics import HEADLINE
-
-_MODELS = ("environment", "hgru4rec", "gru4rec")
+from hgru_gym.runs.methods import MODELS, Method
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,9 @@ class Comparisons:
 
     def __init__(self, results: Mapping[str, Any], ablations: Collection[str]) -> None:
         self._results, self._served = results, results["served"]
-        self._ablations = [method for method in results["test"] if _policy(method) in ablations]
+        self._ablations = [
+            method for method in results["test"] if Method.parse(method).policy in ablations
+        ]
         self._others = [method for method in results["test"] if method not in self._ablations]
 
     def standings(self, subset: str) -> list[Row]:
@@ -66,7 +67,9 @@ class Comparisons:
     def networks(self) -> list[Row]:
         """Table 4: the models and their agents."""
         agents = self._results["agents"]
-        return self._over_base(m for m in self._others if m in _MODELS or _policy(m) in agents)
+        return self._over_base(
+            m for m in self._others if m in MODELS or Method.parse(m).policy in agents
+        )
 
     @property
     def ablations(self) -> list[Row]:
@@ -76,12 +79,14 @@ class Comparisons:
     @property
     def controls(self) -> list[Row]:
         known = ("", *self._results["agents"])
-        return self._over_base(method for method in self._others if _policy(method) not in known)
+        return self._over_base(
+            method for method in self._others if Method.parse(method).policy not in known
+        )
 
     @property
     def featured(self) -> list[str]:
         """The few methods that charts show: the served one, and the last checkpoints."""
-        policies = [self._served, *(method for method in self._others if method.endswith("-last"))]
+        policies = [self._served, *(method for method in self._others if Method.parse(method).last)]
         return list(
             dict.fromkeys(name for method in policies for name in (base_of(method), method))
         )
@@ -89,11 +94,12 @@ class Comparisons:
     @property
     def best_baseline(self) -> str | None:
         methods = (row.method for row in self.standings("all"))
-        return next((method for method in methods if base_of(method) not in _MODELS), None)
+        return next((method for method in methods if base_of(method) not in MODELS), None)
 
     def fallback(self, method: str) -> str | None:
         """Whether the method is the neutral policy, or in how many of a study's seeds."""
-        agent = self._results["agents"].get(method.partition("+")[2], {})
+        _, policy, last = Method.parse(method)
+        agent = {} if last else self._results["agents"].get(policy, {})
         if agent.get("neutral_seeds"):
             return f"neutral in {agent['neutral_seeds']} of {len(self._results['seeds'])} seeds"
         return "neutral" if agent.get("neutral") else None
@@ -117,11 +123,6 @@ class Comparisons:
         if subset == "all" and len(seeds) > 1:
             spread = {name: float(np.std([x[name] for x in seeds], ddof=1)) for name in HEADLINE}
         return Row(method, self._results["test"][method][subset], spread, gains)
-
-
-def _policy(method: str) -> str:
-    """`gate` for `environment+gate` and `environment+gate-last`; empty for a bare model."""
-    return method.partition("+")[2].removesuffix("-last")
 
 
 def _reversed(lead: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

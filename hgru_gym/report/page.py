@@ -21,6 +21,7 @@ from hgru_gym.report.dataset import dataset_statistics
 from hgru_gym.report.positions import gains_by_position
 from hgru_gym.report.walkthrough import DEEPEST_RANK, shown_agents, walkthrough
 from hgru_gym.runs import Run
+from hgru_gym.runs.methods import AGENT
 
 _NO_IDS = '<meta name="ids" content="none">'
 
@@ -44,7 +45,7 @@ def write_report(
     ablated = {
         name: run.facts(f"agents/{name}")["settings"]["ablate"] for name in results["agents"]
     }
-    agents = [name for name, part in ablated.items() if name == "agent" or not part]
+    agents = [name for name, part in ablated.items() if name == AGENT or not part]
     comparisons = Comparisons(results, ablations=ablated.keys() - agents)
     gains = {
         method: gains_by_position(ranks[method], ranks[base_of(method)], targets)

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.agent.stored import StoredAgent, served_model
+from hgru_gym.agent.stored import StoredAgent, served
 from hgru_gym.data.log import Log
-from hgru_gym.envs.memory import READS
 from hgru_gym.envs.replay.core import Core
 from hgru_gym.envs.replay.rollout import Policy, actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.frozen import Replay
+from hgru_gym.model.states import Replay
 from hgru_gym.ranking import rank_scores
 from hgru_gym.runs import Run
+from hgru_gym.runs.methods import Method
 
 DEEPEST_RANK = 499
 _DECISIONS, _TOP_ITEMS = 10, 5
@@ -54,7 +54,7 @@ class Walkthrough:
 class Shown(NamedTuple):
     """An agent that the report shows, and the model that it acts on."""
 
-    method: str
+    method: Method
     agent: StoredAgent
     replay: Replay
 
@@ -66,8 +66,8 @@ def shown_agents(run: Run, names: Sequence[str]) -> list[Shown]:
     for name in names:
         agent = StoredAgent.load(run, name, "cpu")
         if agent.settings.env.decisions(log, log.sessions("test")).any():
-            model = served_model(run) if name == "agent" else "environment"
-            found.append(Shown(f"{model}+{name}", agent, replay(model)))
+            method = served(run, name)
+            found.append(Shown(method, agent, replay(method.base)))
     return found
 
 
@@ -117,13 +117,13 @@ def _decisions(core: Core, policy: Policy) -> Iterator[Decision]:
 def action_weights(
     settings: EnvSettings, action: Tensor, state: Tensor, moved: Tensor
 ) -> dict[str, float]:
-    """The memory action itself. The others have a value per hidden unit, and are summed up."""
-    if settings.strategy == "memory":
-        return dict(zip(("state", *READS), action.tolist(), strict=True))
-    sizes = action.clamp(min=0) if settings.strategy == "gate" else action.abs()
+    """The action itself or, if it has a value per hidden unit, its size."""
+    if settings.acting.actions:
+        return dict(zip(settings.acting.actions, action.tolist(), strict=True))
+    sizes = action.clamp(min=0) if settings.acting.one_sided else action.abs()
     return {
-        f"mean {settings.strategy}": float(sizes.mean()),
-        f"largest {settings.strategy}": float(sizes.max()),
+        "mean": float(sizes.mean()),
+        "largest": float(sizes.max()),
         "shift": float((moved - state).norm() / state.norm().clamp(min=1e-12)),
     }
 

@@ -21,13 +21,13 @@ def main(command: str, arguments: Sequence[str]) -> None:
     from hgru_gym._support.devices import resolve_device
     from hgru_gym._support.threads import sharing_cores
     from hgru_gym.evaluation.results import results_table
-    from lightning_modules.baseline_search import CHEAP
+    from hgru_gym.evaluation.scoring import Scorer
+    from lightning_modules.baseline_search import CHEAP, run_baseline
     from lightning_modules.outputs import write_outputs
-    from lightning_modules.scoring import Scorer
 
     with locked(run.path), sharing_cores():
         scorer = Scorer(run, resolve_device(options.device), partial(print, file=sys.stderr))
         scorer.networks(afresh=True)
         for name in CHEAP:
-            scorer.baseline(name, seed=0)
+            scorer.baseline(name, run_baseline, seed=0)
         print(results_table(write_outputs(run, options.show_ids)))

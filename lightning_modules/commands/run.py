@@ -33,7 +33,7 @@ def add_pipeline_flags(parser: ArgumentParser) -> None:
 
 def pipeline_arguments(options: Namespace) -> dict[str, Any]:
     """What those flags say, for `run_pipeline` and `run_study`."""
-    from lightning_modules.scoring import OPTIONAL_METHODS
+    from lightning_modules.pipeline import OPTIONAL_METHODS
     from lightning_modules.stages.fitter import Fitter
 
     tracker = None

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.graphs import require_one_gpu
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.agent.controls import CONTROL_NAMES
-from hgru_gym.agent.ddpg import Networks
-from hgru_gym.agent.learner import Learner, make_optimizers, total_rounds
+from hgru_gym.agent.ddpg import DDPG
+from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.agent.stored import StoredAgent
@@ -18,8 +19,9 @@ from hgru_gym.envs.replay.core import Core
 from hgru_gym.envs.replay.episodes import Pool, cores
 from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.errors import require
-from hgru_gym.model.frozen import Replay
-from lightning_modules.stages.distributed import average_dense
+from hgru_gym.model.states import Replay
+from hgru_gym.runs.methods import ENVIRONMENT, Method
+from lightning_modules.stages.distributed import average_before_step
 from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.stage import StageModule
 
@@ -51,14 +53,14 @@ class DDPGModule(StageModule):
     ) -> None:
         super().__init__(run, name, settings.epochs, seed, store)
         require(
-            name not in CONTROL_NAMES and not name.endswith("-last"),
+            name not in CONTROL_NAMES and not Method.parse(f"+{name}").last,
             f"The name {name} is kept for a control or a last checkpoint: choose another.",
         )
         self.settings = settings
-        self.steps_per_epoch = total_rounds(settings) // settings.epochs
+        self.steps_per_epoch = settings.rounds // settings.epochs
         hidden_size = self.run.facts("models/environment")["settings"]["hidden_size"]
         with seeded_init(seed):
-            self.networks = Networks(make_actor(settings, hidden_size), settings)
+            self.networks = DDPG(make_actor(settings, hidden_size), settings)
         self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
         self._stored: StoredAgent | None = None
         self._replay: Replay | None = None
@@ -68,11 +70,11 @@ class DDPGModule(StageModule):
     def replay(self) -> Replay:
         """The frozen model. It is no submodule, so no checkpoint or `.train()` reaches it."""
         if self._replay is None:
-            self._replay = Replay(self.run.load_model("environment", self.device), self.run.log)
+            self._replay = Replay(self.run.load_model(ENVIRONMENT, self.device), self.run.log)
         return self._replay
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        return make_optimizers(self.networks, self.settings)
+        return self.networks.make_optimizers()
 
     def on_train_start(self) -> None:
         trainer, pool = self.trainer, Pool.sample(self.replay, "agent", self.settings.env)
@@ -81,15 +83,12 @@ class DDPGModule(StageModule):
             assert pool.core is not None
             self.networks.actor.fit_encoding(pool.core.actor_inputs(pool.core.decisions()))
             self._judge_neutral()
+        if self.settings.cuda_graphs:
+            require_one_gpu(self.device, trainer.world_size)
+        for optimizer in trainer.optimizers * (trainer.world_size > 1):
+            optimizer.register_step_pre_hook(average_before_step)
         self.learner = Learner(
-            self.networks,
-            trainer.optimizers,
-            pool,
-            self.settings,
-            self.seed,
-            self.global_rank,
-            trainer.world_size,
-            average_dense if trainer.world_size > 1 else None,
+            self.networks, trainer.optimizers, pool, self.seed, self.global_rank, trainer.world_size
         )
         self._sums = torch.zeros(len(_TRAIN_KEYS), device=self.device)
         if saved is not None:

@@ -17,8 +17,10 @@ def sum_dense(grads: Sequence[Tensor], scale: float = 1.0) -> None:
         grad.copy_(total.view_as(grad))
 
 
-def average_dense(grads: Sequence[Tensor]) -> None:
-    sum_dense(grads, 1 / dist.get_world_size())
+def average_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    weights = optimizer.param_groups[0]["params"]
+    if grads := [weight.grad for weight in weights if weight.grad is not None]:
+        sum_dense(grads, 1 / dist.get_world_size())
 
 
 def sum_rows(grad: Tensor) -> Tensor:

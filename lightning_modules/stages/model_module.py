@@ -10,13 +10,15 @@ from torch import Tensor
 from hgru_gym._support.graphs import require_one_gpu
 from hgru_gym._support.seeding import derive_seed
 from hgru_gym.errors import require
-from hgru_gym.model.frozen import FrozenModel, Replay
+from hgru_gym.model.backbone import Backbone
+from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.hgru4rec.batches import Batches
 from hgru_gym.model.hgru4rec.network import HGRU4REC
-from hgru_gym.model.hgru4rec.optimizer import RowAdagrad
-from hgru_gym.model.hgru4rec.training import Backward
+from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adagrad
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.model.states import Replay
+from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 from lightning_modules.stages.distributed import sum_dense, sum_rows
 from lightning_modules.stages.stage import StageModule
 
@@ -47,16 +49,16 @@ class HGRU4RECModule(StageModule):
         store: bool = True,
         cuda_graphs: bool = False,
     ) -> None:
-        name = name or ("hgru4rec" if sessions == "train" else "environment")
+        name = name or (FINAL if sessions == "train" else ENVIRONMENT)
         super().__init__(run, name, settings.epochs, seed, store)
         require(
-            {"environment": "environment", "hgru4rec": "train"}.get(name, sessions) == sessions,
+            {ENVIRONMENT: "environment", FINAL: "train"}.get(name, sessions) == sessions,
             f"The name {name} is kept for the model of other sessions: choose another name.",
         )
         self.settings, self.split, self.cuda_graphs = settings, sessions, cuda_graphs
         self.network = HGRU4REC(self.run.log.n_items, settings, seed)
         self.averaged = copy.deepcopy(self.network).requires_grad_(False)
-        self.best = copy.deepcopy(self.averaged)
+        self.best: Backbone = copy.deepcopy(self.averaged)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -77,8 +79,15 @@ class HGRU4RECModule(StageModule):
             self.steps_per_epoch = self.batches.steps
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        settings = self.settings
-        return RowAdagrad(self.network.parameters(), settings.learning_rate, settings.weight_decay)
+        return make_adagrad(self.network)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        for saved in checkpoint.get("optimizer_states", ()):
+            # Format 1's checkpoints have Adagrad's sums under another name, and nothing else.
+            saved["param_groups"] = make_adagrad(self.network).state_dict()["param_groups"]
+            for state in (state for state in saved["state"].values() if "squares" in state):
+                state.update(sum=state.pop("squares"), step=torch.zeros(()))
 
     def on_train_start(self) -> None:
         shape = (self.batches.lanes, 2, self.settings.hidden_size)
@@ -105,7 +114,7 @@ class HGRU4RECModule(StageModule):
             grads = [weight.grad for weight in network.parameters() if weight.grad is not None]
             sum_dense([grad for grad in grads if not grad.is_sparse])
             network.items.grad = sum_rows(grads[0])
-        optimizer.step()
+        decay_and_step(network, optimizer.step)
         network.zero_grad()
         if self.trainer.is_last_batch:
             share = 1 - self.settings.averaging if self.current_epoch else 1.0

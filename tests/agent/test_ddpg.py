@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hgru_gym.agent.ddpg import Networks, descender, update_actor, update_critic
-from hgru_gym.agent.exploration import next_noise
-from hgru_gym.agent.learner import Learner, make_optimizers
-from hgru_gym.agent.networks import MemoryActor, make_actor
-from hgru_gym.agent.replay import ReplayBuffer, Transitions
+from hgru_gym.agent.buffer import ReplayBuffer, Transitions
+from hgru_gym.agent.collection import next_noise
+from hgru_gym.agent.ddpg import DDPG, descend
+from hgru_gym.agent.learner import Learner
+from hgru_gym.agent.networks import FeatureActor, make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.replay.episodes import Pool
 from hgru_gym.envs.settings import default_settings
@@ -19,49 +19,43 @@ TOY = AgentSettings(actor_rate=2e-3, critic_rate=5e-3, action_penalty=0, critic_
 
 def solve(settings, transitions):
     torch.manual_seed(0)
-    networks = Networks(MemoryActor(1, 16, 1), settings)
-    actor_step, critic_step = map(descender, make_optimizers(networks, settings))
+    ddpg = DDPG(FeatureActor(1, 16, 1), settings)
+    actor_adam, critic_adam = ddpg.make_optimizers()
     for update in range(600):
         batch = transitions(torch.rand(128, 1) * 2 - 1, torch.rand(128, 1) * 2 - 1)
-        update_critic(networks, settings, critic_step, batch, torch.randn(128, 1))
+        descend(ddpg.critic_loss(batch), critic_adam)
         if update > 250:
-            update_actor(networks, settings, actor_step, batch.observation)
-    return networks.actor
+            descend(ddpg.actor_loss(batch.observation), actor_adam)
+            ddpg.move_targets()
+    return ddpg.actor
 
 
 @pytest.mark.parametrize("twins", [False, True])
-def test_updates_equal_autograd_and_plain_adam(twins):
+def test_losses_and_targets_follow_the_papers_formulas(twins):
     settings = replace(TOY, gamma=0.9, action_penalty=0.3, twin_critics=twins)
     torch.manual_seed(0)
-    ours = Networks(MemoryActor(3, 16, 2), settings).double()
-    plain = copy.deepcopy(ours).requires_grad_()
-    actor_step, critic_step = map(descender, make_optimizers(ours, settings))
-    actor_adam = torch.optim.Adam(plain.actor.parameters(), settings.actor_rate)
-    critic_adam = torch.optim.Adam(plain.critic.parameters(), settings.critic_rate)
+    ddpg = DDPG(FeatureActor(3, 16, 2), settings)
+    for weight in ddpg.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
 
     def values(critic, *inputs):
-        return torch.cat([twin(torch.cat(inputs, 1)) for twin in critic.twins], 1)
+        return [twin(torch.cat(inputs)).item() for twin in critic.twins]
 
-    def minimise(loss, optimizer):
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    for _ in range(4):
-        batch = Transitions(*torch.rand(20, 10).double().split([3, 2, 1, 1, 3], 1))
-        seen, taken, reward, continues, following = batch
-        ahead = values(plain.target_critic, following, plain.target_actor(following)).detach()
-        returns = reward + 0.9 * continues * ahead.amin(1, True)
-        loss = minimise((values(plain.critic, seen, taken) - returns).square().mean(), critic_adam)
-        torch.testing.assert_close(update_critic(ours, settings, critic_step, batch, None), loss)
-        action = plain.actor(seen)
-        loss = (0.3 * action.square().sum(1) - values(plain.critic, seen, action)[:, 0]).mean()
-        minimise(loss, actor_adam)
-        torch.testing.assert_close(update_actor(ours, settings, actor_step, seen), loss)
-        for target, weight in zip(plain.targets, plain.learnt, strict=True):
-            target.data += settings.tau * (weight.data - target.data)
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+    batch = Transitions(*torch.rand(20, 10).split([3, 2, 1, 1, 3], 1))
+    errors, losses = [], []
+    for seen, taken, reward, continues, following in zip(*batch, strict=True):
+        ahead = min(values(ddpg.target_critic, following, ddpg.target_actor(following)))
+        wanted = (reward + 0.9 * continues * ahead).item()
+        errors += [(value - wanted) ** 2 for value in values(ddpg.critic, seen, taken)]
+        action = ddpg.actor(seen)
+        losses.append(0.3 * action.square().sum().item() - values(ddpg.critic, seen, action)[0])
+    assert ddpg.critic_loss(batch).item() == pytest.approx(sum(errors) / len(errors), rel=1e-4)
+    assert ddpg.actor_loss(batch.observation).item() == pytest.approx(sum(losses) / 20, rel=1e-4)
+    before = copy.deepcopy(ddpg.state_dict())
+    ddpg.move_targets()
+    for name, weight in ddpg.named_parameters():
+        followed = before[name.removeprefix("target_")]
+        torch.testing.assert_close(weight.data, 0.9 * before[name] + 0.1 * followed)
 
 
 def test_it_solves_a_quadratic_bandit():
@@ -143,14 +137,14 @@ def learner_of(**options):
     pool = Pool.of(
         random_replay(0, users=20, sessions=(4, 6), lengths=(4, 20)), "agent", settings.env
     )
-    networks = Networks(make_actor(settings, 8), settings)
-    return Learner(networks, make_optimizers(networks, settings), pool, settings, seed=0)
+    ddpg = DDPG(make_actor(settings, 8), settings)
+    return Learner(ddpg, ddpg.make_optimizers(), pool, seed=0)
 
 
 def test_stored_transitions_are_real_decisions_and_chain_within_an_episode():
     learner = learner_of(steps=800)
     for _ in range(12):
-        learner.collect_step()
+        learner.store(learner.collector.step())
     stored = learner.buffer.take(torch.arange(96))
     continues = stored.continues[:-8, 0] > 0
     assert 10 < continues.sum() < 80

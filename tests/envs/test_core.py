@@ -6,14 +6,13 @@ import pytest
 import torch
 
 from hgru_gym.envs.memory import READS
-from hgru_gym.envs.observations import action_size
 from hgru_gym.envs.replay import episodes
 from hgru_gym.envs.replay.core import Core
 from hgru_gym.envs.replay.episodes import Episodes, Pool, cores
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
-from hgru_gym.model.frozen import Replay
+from hgru_gym.model.states import Replay
 from tests import references
 from tests.support import log_of, random_model, random_replay, random_users
 
@@ -76,7 +75,8 @@ def test_steps_follow_the_reference(strategy, options):
     settings = EnvSettings(strategy, **options)
     core = Core(replay, settings.playable(replay.log, "test"), settings)
     actions = (
-        torch.rand(12, action_size(settings, 8), generator=torch.Generator().manual_seed(0)) - 0.5
+        torch.rand(12, settings.acting.action_size(8), generator=torch.Generator().manual_seed(0))
+        - 0.5
     )
     for slot, session in enumerate(core.sessions):
         cursor, plain = (
@@ -102,7 +102,7 @@ def test_the_zero_action_gives_the_frozen_ranks_exactly(strategy, carry, monkeyp
     monkeypatch.setattr(episodes, "CORE_BYTES", 40_000)
     replay = random_replay(0, users=40, lengths=(1, 25))
     settings = replace(default_settings(strategy), carry=carry)
-    sessions, size = replay.log.sessions("test"), action_size(settings, 8)
+    sessions, size = replay.log.sessions("test"), settings.acting.action_size(8)
 
     def ranks_under(value):
         def policy(core, cursor):
@@ -131,7 +131,7 @@ def test_a_split_too_large_for_one_core_plays_the_same_episodes(strategy, monkey
     for rows in both:
         rows.seed(torch.arange(4), everyone)
         rows.reset(everyone)
-    action = torch.full((4, action_size(whole.settings, 8)), 0.1)
+    action = torch.full((4, whole.core.action_size), 0.1)
     for step in range(40):
         if step == 20:
             saved, both[1] = both[1].state_dict(), Episodes(partial, 4)

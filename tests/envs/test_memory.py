@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym.envs.memory import FEATURES, READS, read_sessions, reads, timeline
-from hgru_gym.model.frozen import Replay
+from hgru_gym.envs.memory import FEATURES, READS, past, present, read_sessions, reads, timeline
+from hgru_gym.model.states import Replay
 from tests import references
 from tests.support import log_of, random_model, random_users
 
@@ -12,7 +12,8 @@ def assert_follows_reference(users, chosen, **limits):
     log = log_of(users, 30)
     model = random_model(log)
     sessions = np.arange(len(log.session_users))[chosen]
-    _, found_reads, found_features = read_sessions(Replay(model, log), sessions)
+    tables = read_sessions(Replay(model, log), sessions, 0 * sessions)
+    found_reads, found_features = tables["reads"], tables["features"]
     row = 0
     for session in sessions:
         history = users[log.session_users[session]][: log.session_numbers[session] + 1]
@@ -36,11 +37,12 @@ def test_reads_and_features_follow_the_reference(seed):
 def test_they_do_at_the_limits_of_memory_window_piece_and_batch(seed, monkeypatch):
     for module in (timeline, reads):
         monkeypatch.setattr(module, "MEMORY_SIZE", 11)
+    for module in (timeline, present):
         monkeypatch.setattr(module, "SESSION_WINDOW", 6)
-    monkeypatch.setattr(timeline, "_PIECE", 4)
+    monkeypatch.setattr(timeline, "_SPAN", 4)
     monkeypatch.setattr(timeline, "_BATCH_CELLS", 700)
     monkeypatch.setattr(reads, "_TIMELINE_EVENTS", 60)
-    monkeypatch.setattr(reads, "POPULAR", 10)
+    monkeypatch.setattr(past, "POPULAR", 10)
     users = random_users(seed, 3, 30, (3, 7), (1, 16))
     assert_follows_reference(users, slice(1, None, 2), memory_size=11, window=6, popular=10)
 
@@ -57,10 +59,10 @@ def test_later_events_change_nothing_before_them():
     users = random_users(1, sessions=(3, 4), lengths=(9, 10))
     log = log_of(users, 40)
     model, sessions = random_model(log), log.sessions("agent")
-    before = read_sessions(Replay(model, log), sessions)
+    before = list(read_sessions(Replay(model, log), sessions, 0 * sessions).values())
     for user in users:
         user[1][5:], user[2][:] = (user[1][5:] + 1) % 40, 0
-    after = read_sessions(Replay(model, log_of(users, 40)), sessions)
+    after = read_sessions(Replay(model, log_of(users, 40)), sessions, 0 * sessions).values()
     early = torch.arange(len(before[0])) % 9 < 5
     for old, new in zip(before, after, strict=True):
         torch.testing.assert_close(old[early], new[early])

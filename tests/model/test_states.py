@@ -3,12 +3,11 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from hgru_gym.model import frozen
-from hgru_gym.model.frozen import Replay
 from hgru_gym.model.hgru4rec import packed_gru
 from hgru_gym.model.hgru4rec.batches import Batches
 from hgru_gym.model.hgru4rec.packed_gru import run_gru
 from hgru_gym.model.hgru4rec.training import forward_lanes
+from hgru_gym.model.states import Replay
 from tests import references
 from tests.support import NO_DROPOUT, log_of, random_model, random_users
 
@@ -42,7 +41,7 @@ def test_the_fused_gru_carries_its_state_across_spans(monkeypatch):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("chunk", [5, 1000])
 def test_replay_equals_a_plain_loop_for_each_user_alone(shape, chunk, monkeypatch):
-    monkeypatch.setattr(frozen, "CHUNK_EVENTS", chunk)
+    monkeypatch.setattr("hgru_gym.model.states.CHUNK_EVENTS", chunk)
     users = random_users(3)
     log = log_of(users, 40)
     model = random_model(log, **shape)

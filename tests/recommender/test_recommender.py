@@ -164,17 +164,17 @@ def test_an_unknown_user_is_reported(tiny_run):
 
 
 def test_threads_that_evict_each_others_users_get_one_threads_answers(tiny_run, monkeypatch):
-    monkeypatch.setattr("hgru_gym.recommender._CACHED_USERS", 2)
+    monkeypatch.setattr("hgru_gym.recommender.pasts._CACHED_USERS", 2)
     shared = Recommender.load(tiny_run.path)
     users = [f"user-{number}" for number in range(12)]
     expected = [shared.recommend(user, SESSION) for user in users]
-    together, replay = Barrier(2, timeout=10), shared._replay
+    together, states = Barrier(2, timeout=10), shared._states
 
-    def slow_replay(histories):
+    def slow_states(*arguments):
         together.wait()  # one thread holds a cached user while the other fills the cache
-        return replay(histories)
+        return states(*arguments)
 
-    monkeypatch.setattr(shared, "_replay", slow_replay)
+    monkeypatch.setattr(shared, "_states", slow_states)
     batches = [[-1, 0, 1, 2], [-2, 3, 4, 5]]
     with ThreadPoolExecutor(2) as threads:
         queries = ([Query(users[row], SESSION) for row in rows] for rows in batches)

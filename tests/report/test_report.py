@@ -9,6 +9,7 @@ from hgru_gym._support.files import write_json
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.evaluation.results import verdict_text
+from hgru_gym.evaluation.scoring import Scorer, stored_ranks
 from hgru_gym.evaluation.statistics import compare
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
@@ -18,7 +19,6 @@ from hgru_gym.report.walkthrough import shown_agents, shown_session, walkthrough
 from hgru_gym.runs import Run
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import thesis_agent
-from lightning_modules.scoring import Scorer, stored_ranks
 from lightning_modules.study import write_study
 from tests.support import TINY
 

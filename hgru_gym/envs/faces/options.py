@@ -13,8 +13,9 @@ from hgru_gym.envs.observations import observation_slices
 from hgru_gym.envs.replay.episodes import Pool
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError, require, require_choice
-from hgru_gym.model.frozen import Replay
+from hgru_gym.model.states import Replay
 from hgru_gym.runs import DEMO_RUN, Run
+from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 
 # A forked child inherits OpenMP's thread pool without its threads, and would hang in it.
 if hasattr(os, "register_at_fork"):
@@ -34,7 +35,7 @@ class EnvOptions:
     run: Path
     settings: EnvSettings
     split: str = "agent"
-    model: str = "environment"
+    model: str = ENVIRONMENT
     observation: str = "all"
     device: str = "cpu"
     render_mode: str | None = None
@@ -52,15 +53,15 @@ class EnvOptions:
 
     def __post_init__(self) -> None:
         require_choice("split", self.split, ("agent", "valid", "test"))
-        require_choice("model", self.model, ("environment", "hgru4rec"))
+        require_choice("model", self.model, (ENVIRONMENT, FINAL))
         require_choice("observation", self.observation, ("all", "features"))
         require(
-            self.model == "environment" or self.split == "test",
+            self.model == ENVIRONMENT or self.split == "test",
             f"hgru4rec was trained on the {self.split} sessions: use it with split='test'.",
         )
         require(
-            self.observation == "all" or self.settings.strategy == "memory",
-            "Only the memory strategy has features: leave `observation` out.",
+            self.observation == "all" or bool(self.settings.acting.features),
+            f"The {self.settings.strategy} strategy has no features: leave `observation` out.",
         )
         if self.render_mode not in (None, "ansi"):
             raise OptionError(f"Unknown render_mode {self.render_mode!r}: use 'ansi' or None.")
@@ -85,7 +86,7 @@ class EnvOptions:
         return pool
 
     def slices(self, hidden_size: int) -> dict[str, slice]:
-        slices = observation_slices(self.settings, hidden_size)
+        slices = observation_slices(self.settings.acting, hidden_size)
         if self.observation == "features":
             return {"features": slice(0, slices["features"].stop - slices["features"].start)}
         return slices

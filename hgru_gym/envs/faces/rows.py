@@ -14,7 +14,7 @@ from gymnasium.error import ResetNeeded
 from hgru_gym.envs.faces.conversion import register_conversions
 from hgru_gym.envs.faces.options import EnvOptions
 from hgru_gym.envs.faces.render import describe
-from hgru_gym.envs.observations import action_size, observation_bounds
+from hgru_gym.envs.observations import observation_bounds
 from hgru_gym.envs.replay.core import Core, Cursor
 from hgru_gym.envs.replay.episodes import Episodes
 from hgru_gym.errors import InputError, require
@@ -54,12 +54,13 @@ class Rows:
         self._identity = options.identity()
         self._position: dict[str, np.ndarray] = {}  # of the episodes, while they are not loaded
         self._chosen = np.full(count, -1)
-        size = self._episodes.pool.replay.model.hidden_size
+        network, strategy = self._episodes.pool.replay.model.network, options.settings.acting
+        size = network.hidden_size
         self.slices = options.slices(size)
         width = max(part.stop for part in self.slices.values())
-        low, high = observation_bounds(options.settings, size)[:, -width:]
+        low, high = observation_bounds(strategy, network)[:, -width:]
         self.observation_space = spaces.Box(low, high, dtype=np.float32)
-        self.action_space = spaces.Box(-1, 1, (action_size(options.settings, size),), np.float32)
+        self.action_space = spaces.Box(-1, 1, (strategy.action_size(size),), np.float32)
         self.started, self.ended = np.zeros(count, bool), np.zeros(count, bool)
         self._last: tuple[Core, Cursor, torch.Tensor, np.ndarray] | None = None
 

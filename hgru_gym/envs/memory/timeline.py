@@ -8,35 +8,20 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.devices import batch_size
-from hgru_gym.data.log import Log, offsets, ranges
+from hgru_gym.data.log import offsets, ranges
+from hgru_gym.model.states import Replay
 
 MEMORY_SIZE = 1024  # (state, next item) pairs from a user's earlier sessions
 SESSION_WINDOW = 256  # events of the current session
-_PIECE = 32  # events of one session that share a padded row
+_SPAN = 32  # events of one session that share a padded row
 _BATCH_CELLS = 1 << 18
+_SHAPE_RATIO = 1.4  # how much the rows of a batch may differ in either size
+_GATHER_COST = 8  # gathering a row's memory costs as much as reading it for this many events
 _NEVER = 1 << 40
 
 
-def memory_spans(
-    lengths: np.ndarray, user_firsts: np.ndarray, sessions: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """With all targets numbered in order: where each session's begin, and the memory's start
-    and end for each of `sessions`, whose users' first sessions are `user_firsts`."""
-    bounds = offsets(lengths - 1)
-    ends = bounds[sessions]
-    return bounds, np.maximum(ends - MEMORY_SIZE, bounds[user_firsts]), ends
-
-
-def remembered_sessions(log: Log, sessions: np.ndarray) -> np.ndarray:
-    """`sessions` and the earlier ones that their memories reach into, in order."""
-    user_firsts = log.user_offsets[log.session_users[sessions]]
-    bounds, starts, _ = memory_spans(log.session_lengths, user_firsts, sessions)
-    firsts = np.minimum(np.searchsorted(bounds, starts, "right") - 1, sessions)
-    return np.unique(ranges(firsts, sessions - firsts + 1))
-
-
 @dataclass(frozen=True)
-class Pieces:
+class Spans:
     """B runs of up to T consecutive events, each with its user's memory and its session so far.
 
     Events index the timeline. Padding repeats a real event, and is masked.
@@ -54,35 +39,33 @@ class Pieces:
     oldest: int
     seen_before: Tensor  # [B, M] an earlier entry holds the same item
     repeated: Tensor  # [B, M] ... in the same session
-    window: Tensor  # [B, W] this session's events, up to the piece's last
+    window: Tensor  # [B, W] this session's events, up to the span's last
     lags: Tensor  # [B, T, W] how many events ago; negative in the future and for padding
 
 
 class Timeline:
-    """Consecutive sessions of some users, with the state [events, H] after each event.
+    """The `sessions` to be read, among the earlier ones that their memories reach into, with the
+    state [events, H] after each event."""
 
-    `sessions` are those to be read; the others only serve as memory.
-    """
-
-    def __init__(
-        self,
-        items: np.ndarray,
-        lengths: np.ndarray,
-        users: np.ndarray,
-        sessions: np.ndarray,
-        states: Tensor,
-    ) -> None:
-        self.states, self._device = states, states.device
-        items = items.astype(np.int64)
-        self.items = self._tensor(items)
-        bounds = offsets(lengths)
+    def __init__(self, replay: Replay, sessions: np.ndarray) -> None:
+        log, self._tensor = replay.log, replay.model.tensor
+        # With all targets numbered in order, a memory is a range of them.
+        numbers = log.target_offsets
+        user_firsts = log.user_offsets[log.session_users[sessions]]
+        sizes = np.minimum(numbers[sessions] - numbers[user_firsts], MEMORY_SIZE)
+        firsts = np.searchsorted(numbers, numbers[sessions] - sizes, "right") - 1
+        firsts = np.minimum(firsts, sessions)
+        held = np.unique(ranges(firsts, sessions - firsts + 1))
+        items, lengths = log.items[log.events(held)].astype(np.int64), log.session_lengths[held]
+        self.states, self.items = replay.states(held), self._tensor(items)
+        bounds, sessions = offsets(lengths), np.searchsorted(held, sessions)
         self._starts, self._lengths, self._sessions = bounds[sessions], lengths[sessions], sessions
         self.events = ranges(self._starts, self._lengths)
         self._targets = np.delete(np.arange(len(items)), bounds[:-1])
         self._target_sessions = np.repeat(np.arange(len(lengths)), lengths - 1)
-        self._target_bounds, self._memory_starts, self._memory_ends = memory_spans(
-            lengths, np.searchsorted(users, users[sessions]), sessions
-        )
+        self._target_bounds = offsets(lengths - 1)
+        self._memory_ends = self._target_bounds[sessions]
+        self._memory_starts = self._memory_ends - sizes
         # Sorted by item and then by time, the entry before a key is that item's last occurrence.
         count = len(self._targets) + 1
         by_item = np.concatenate(
@@ -110,30 +93,26 @@ class Timeline:
         found = torch.searchsorted(self._keys, keys)
         return torch.where(self._keys[found] == keys, self._first_positions[found], _NEVER)
 
-    def pieces(self, last_only: bool) -> Iterator[Pieces]:
-        """Every event of the sessions to be read, or the last of each, in batches of like shape."""
-        counts = np.ones_like(self._lengths) if last_only else -(-self._lengths // _PIECE)
+    def spans(self, skipped: np.ndarray) -> Iterator[Spans]:
+        """The sessions' events, but for the first `skipped` of each, in batches of like shape."""
+        counts = -(-(self._lengths - skipped) // _SPAN)
         owners = np.repeat(np.arange(len(counts)), counts)
-        if last_only:
-            begins, sizes = self._lengths - 1, counts
-        else:
-            begins = (np.arange(len(owners)) - offsets(counts)[owners]) * _PIECE
-            sizes = np.minimum(self._lengths[owners] - begins, _PIECE)
+        begins = skipped[owners] + (np.arange(len(owners)) - offsets(counts)[owners]) * _SPAN
+        sizes = np.minimum(self._lengths[owners] - begins, _SPAN)
         rows = offsets(sizes)[:-1]
         memory_sizes = (self._memory_ends - self._memory_starts)[owners]
-        widths = memory_sizes + np.minimum(begins, SESSION_WINDOW) + 2 * _PIECE
-        shapes = np.ceil(np.log(sizes) / np.log(1.4)) * 100 + np.ceil(np.log(widths) / np.log(1.4))
-        budget = batch_size(_BATCH_CELLS, self._device)
+        widths = memory_sizes + np.minimum(begins, SESSION_WINDOW) + 2 * _SPAN
+        shapes = np.ceil(np.log([sizes, widths]) / np.log(_SHAPE_RATIO)).T @ [100, 1]
+        budget = batch_size(_BATCH_CELLS, self.states.device)
         for shape in np.unique(shapes):
             alike = np.flatnonzero(shapes == shape)
-            # Gathering a row's memory costs about as much as reading it for a few more events.
-            cells = (sizes[alike].max() + 8) * widths[alike].max()
+            cells = (sizes[alike].max() + _GATHER_COST) * widths[alike].max()
             for part in np.array_split(alike, -(-len(alike) // max(1, budget // cells))):
                 yield self._batch(owners[part], begins[part], sizes[part], rows[part])
 
     def _batch(
         self, owners: np.ndarray, begins: np.ndarray, sizes: np.ndarray, rows: np.ndarray
-    ) -> Pieces:
+    ) -> Spans:
         tensor, starts = self._tensor, self._starts[owners, None]
         positions, real = _padded_ranges(begins, sizes)
         ends = self._memory_ends[owners]
@@ -150,7 +129,7 @@ class Timeline:
         first = np.maximum(begins - SESSION_WINDOW + 1, 0)
         window, inside = _padded_ranges(first, begins + sizes - first)
         lags = tensor(positions)[:, :, None] - tensor(np.where(inside, window, _NEVER))[:, None]
-        return Pieces(
+        return Spans(
             rows=tensor(ranges(rows, sizes)),
             real=tensor(np.flatnonzero(real)),
             events=tensor(starts + positions),
@@ -166,9 +145,6 @@ class Timeline:
             window=tensor(starts + window),
             lags=lags,
         )
-
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
 
 
 def _padded_ranges(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

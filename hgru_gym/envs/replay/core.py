@@ -1,5 +1,6 @@
 """The one tensor core. It steps a batch of sessions with fixed shapes and no host sync."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,11 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import offsets
-from hgru_gym.envs import strategies
-from hgru_gym.envs.memory import read_sessions
 from hgru_gym.envs.observations import observation_bounds
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.frozen import Replay
+from hgru_gym.errors import require
+from hgru_gym.model.backbone import Recurrent
+from hgru_gym.model.states import Replay
 from hgru_gym.ranking import CUTOFF, gains
 
 
@@ -46,32 +47,51 @@ class Outcome(NamedTuple):
 class Core:
     """Some sessions, with everything that no action can change computed once.
 
-    It holds no position, so any number of envs can share it. Tables have a row per event.
+    It holds no position, so any number of envs can share it. Tables have a row per event or,
+    with `latest_only`, one for each session's last event.
     """
 
-    def __init__(self, replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> None:
+    def __init__(
+        self, replay: Replay, sessions: np.ndarray, settings: EnvSettings, latest_only: bool = False
+    ) -> None:
         self.model, self.log = model, log = replay.model, replay.log
-        self.sessions, self.settings = sessions, settings
-        self.cutoff = max(CUTOFF, settings.reward_cutoff)
-        lengths = log.session_lengths[sessions]
-        bounds = offsets(lengths)
-        self.lengths, self._first_events = model.tensor(lengths), model.tensor(bounds[:-1])
-        self._first_states, self._users = replay.starts(sessions)
-        if settings.strategy == "memory":
-            self._states, self._reads, self._features = read_sessions(replay, sessions)
-        else:
-            self._states = replay.states(sessions)
-        self._bounds = model.tensor(observation_bounds(settings, model.hidden_size))
-        self._next_items = model.tensor(np.roll(log.items[log.events(sessions)], -1)).long()
-        self.scored_events = scored = model.tensor(np.delete(np.arange(bounds[-1]), bounds[1:] - 1))
-        self.neutral_ranks = torch.zeros_like(self._next_items)
-        self.neutral_ranks[scored] = model.catalogue.rank(
-            self._states[scored], self._next_items[scored], self.cutoff
+        self.sessions, self.settings, self.strategy = sessions, settings, settings.acting
+        require(
+            isinstance(model.network, Recurrent)
+            or not (settings.carry or self.strategy.needs_recurrent),
+            "This model has no state to carry on: use another strategy, with carry off.",
         )
+        self.cutoff = max(CUTOFF, settings.reward_cutoff)
+        self.action_size = self.strategy.action_size(model.hidden_size)
+        lengths = log.session_lengths[sessions]
+        skipped = (lengths - 1) * latest_only
+        bounds = offsets(lengths - skipped)
+        self.lengths, self._first_events = (
+            model.tensor(lengths),
+            model.tensor(bounds[:-1] - skipped),
+        )
+        self._first_states, self._users = replay.starts(sessions)
+        self._tables = self.strategy.precompute(replay, sessions, skipped)
+        self._states = self._tables["states"]
+        self._next_items = model.tensor(np.roll(log.items[log.events(sessions)], -1)).long()
+        self.scored_events = model.tensor(np.delete(np.arange(bounds[-1]), bounds[1:] - 1))
+
+    @cached_property
+    def neutral_ranks(self) -> Tensor:
+        ranks, scored = torch.zeros_like(self._next_items), self.scored_events
+        states, targets = self._states[scored], self._next_items[scored]
+        return ranks.index_copy_(0, scored, self.model.catalogue.rank(states, targets, self.cutoff))
+
+    @cached_property
+    def observation_bounds(self) -> Tensor:
+        return self.model.tensor(observation_bounds(self.strategy, self.model.network))
 
     def event(self, cursor: Cursor) -> Tensor:
         """The table row of each cursor's latest event."""
         return self._first_events[cursor.slot] + cursor.seen - 1
+
+    def table(self, name: str, cursor: Cursor) -> Tensor:
+        return self._tables[name].index_select(0, self.event(cursor))
 
     def next_items(self, cursor: Cursor) -> Tensor:
         return self._next_items[self.event(cursor)]
@@ -94,31 +114,23 @@ class Core:
         return self.at(self.model.tensor(slots), self.model.tensor(seen))
 
     def observe(self, cursor: Cursor) -> Tensor:
-        """[H_init, H_pred, H_sess, log t] (thesis Algorithm 3), then the memory's features."""
+        """[H_init, H_pred, H_sess, log t] (thesis Algorithm 3), then the strategy's features."""
         parts = [
             self._first_states.index_select(0, cursor.slot),
-            self._predicted(cursor),
+            self.predicted(cursor),
             cursor.state,
             cursor.seen[:, None].float().log(),
         ]
-        if self.settings.strategy == "memory":
-            parts.append(self.actor_inputs(cursor))
-        return torch.cat(parts, dim=1).clamp_(self._bounds[0], self._bounds[1])
+        if self.strategy.features:
+            parts.append(self.table("features", cursor))
+        return torch.cat(parts, dim=1).clamp_(*self.observation_bounds)
 
     def actor_inputs(self, cursor: Cursor) -> Tensor:
         """The part of the observation that this strategy's own actor reads."""
-        if self.settings.strategy == "memory":
-            return self._features.index_select(0, self.event(cursor))
-        return self.observe(cursor)
+        return self.table("features", cursor) if self.strategy.features else self.observe(cursor)
 
     def perturb(self, cursor: Cursor, action: Tensor) -> Tensor:
-        action = action.clamp(-1, 1)
-        if self.settings.strategy == "noise":
-            return strategies.add_noise(cursor.state, action)
-        if self.settings.strategy == "gate":
-            return strategies.gate(cursor.state, action, self._predicted(cursor))
-        reads = self._reads.index_select(0, self.event(cursor))
-        return strategies.mix_reads(cursor.state, action, reads)
+        return self.strategy.apply(self, cursor, action.clamp(-1, 1))
 
     def advance(self, cursor: Cursor, action: Tensor) -> Outcome:
         """Perturb each row's state, and run its session on to the next decision or the end."""
@@ -155,12 +167,16 @@ class Core:
         return earned.sum(1) / (ranks > 0).sum(1).clamp(min=1)
 
     def _carry(self, state: Tensor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
+        assert isinstance(self.model.network, Recurrent)
         stepped = self.model.network.step(self._next_items[now], state, users)
         # Another kernel could move an unperturbed state's last bit, and with it a rank.
         unperturbed = (state == self._states.index_select(0, now)).all(1, keepdim=True)
         stepped = torch.where(unperturbed, self._states.index_select(0, after), stepped)
         return torch.where((now == after)[:, None], state, stepped)
 
-    def _predicted(self, cursor: Cursor) -> Tensor:
+    def predicted(self, cursor: Cursor) -> Tensor:
+        """The state that the next session would start from. With no user state, it is this one."""
         network, users = self.model.network, self._users.index_select(0, cursor.slot)
+        if not isinstance(network, Recurrent):
+            return cursor.state
         return network.start_session(network.end_session(cursor.state, users))

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import chunks
-from hgru_gym.envs.memory import READS
 from hgru_gym.envs.replay.core import Core, Cursor, Outcome
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.frozen import Replay
+from hgru_gym.model.states import Replay
 
 CORE_BYTES = 1 << 30
 _MOST_STEPS_AHEAD = 2000  # a single env should not wait for a full core
@@ -18,8 +17,7 @@ _MOST_STEPS_AHEAD = 2000  # a single env should not wait for a full core
 
 def core_events(settings: EnvSettings, hidden_size: int) -> int:
     """How many events a core may hold."""
-    vectors = len(READS) + 2 if settings.strategy == "memory" else 2
-    return CORE_BYTES // (4 * hidden_size * vectors)
+    return CORE_BYTES // (4 * settings.acting.row_floats(hidden_size))
 
 
 def cores(replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> Iterator[Core]:
@@ -69,7 +67,7 @@ class Episodes:
         self.numbers = torch.full_like(self.seeds, -1)
         self.chosen: Tensor | None = None  # indices in the pool that replace the draw, or -1
         self._window = self.seeds[:0]
-        state = model.network.items.new_zeros(rows, model.hidden_size)
+        state = model.zeros(rows, model.hidden_size)
         self.cursor = Cursor(self.seeds.clone(), torch.ones_like(self.seeds), state)
         if pool.core is not None:
             self.core = pool.core

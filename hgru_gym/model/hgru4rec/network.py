@@ -1,14 +1,20 @@
 """HGRU4REC (Quadrana et al., 2017): a session GRU under a user GRU."""
 
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hgru_gym._support.seeding import seeded_init
+from hgru_gym.data.log import offsets
+from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.hgru4rec.packed_gru import run_gru
+from hgru_gym.model.hgru4rec.packing import Packing
 from hgru_gym.model.settings import ModelSettings
 
 
-class HGRU4REC(nn.Module):
+class HGRU4REC(Recurrent):
     """With session state s, user state u and item x:
 
         each event:      s <- GRU_s(embed(x), s)        score_j = s . out_j + b_j
@@ -17,6 +23,8 @@ class HGRU4REC(nn.Module):
 
     Dropout belongs to the training step, so no train or eval mode changes what this computes.
     """
+
+    state_bound = 1.0
 
     def __init__(self, n_items: int, settings: ModelSettings, seed: int = 0) -> None:
         super().__init__()
@@ -34,11 +42,11 @@ class HGRU4REC(nn.Module):
                 self.session_init = nn.Linear(size, size)
 
     @property
-    def output_embeddings(self) -> Tensor:
+    def output_embeddings(self) -> Tensor:  # type: ignore[override]
         return self.items[:, : self.hidden_size]
 
     @property
-    def output_bias(self) -> Tensor:
+    def output_bias(self) -> Tensor:  # type: ignore[override]
         return self.items[:, self.hidden_size]
 
     def input_embeddings(self, rows: Tensor) -> Tensor:
@@ -50,11 +58,9 @@ class HGRU4REC(nn.Module):
         return self.input_embeddings(self.items.index_select(0, items))
 
     def end_session(self, state: Tensor, user: Tensor) -> Tensor:
-        """The user state after a session that ends in `state`."""
         return self.user_gru(state, user) if self.settings.hierarchical else user
 
     def start_session(self, user: Tensor) -> Tensor:
-        """The first state of a session that is not the user's first."""
         if self.settings.hierarchical:
             return torch.tanh(self.session_init(user))
         return torch.zeros_like(user)
@@ -67,8 +73,16 @@ class HGRU4REC(nn.Module):
             embedded = torch.cat([embedded, user.index_select(0, slots)], dim=1)
         return run_gru(self.session_gru, embedded, batch_sizes, state)
 
+    def run_sessions(
+        self, items: np.ndarray, lengths: np.ndarray, first: Tensor, user: Tensor
+    ) -> Tensor:
+        packing, tensor = Packing.of(lengths), partial(torch.as_tensor, device=first.device)
+        places, order = packing.positions(offsets(lengths)), tensor(packing.order)
+        embedded, sizes = self.embed(tensor(items[places])), torch.from_numpy(packing.batch_sizes)
+        packed = self.run(embedded, sizes, tensor(packing.slots), first[order], user[order])
+        return torch.empty_like(packed).index_copy_(0, tensor(places), packed)
+
     def step(self, items: Tensor, state: Tensor, user: Tensor) -> Tensor:
-        """The states [rows, H] after one more event in each row."""
         embedded = self.embed(items)
         if self.feeds_user:
             embedded = torch.cat([embedded, user], dim=1)

@@ -1,9 +1,11 @@
 """One training step of HGRU4REC."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from hgru_gym._support.graphs import Graphed
+from hgru_gym._support.graphs import graphed
 from hgru_gym.model.hgru4rec.batches import Batch
 from hgru_gym.model.hgru4rec.losses import sampled_loss
 from hgru_gym.model.hgru4rec.network import HGRU4REC
@@ -52,7 +54,7 @@ class Backward:
     ) -> None:
         self._model, self._lanes, self._generator = model, lanes, generator
         self._dense = [weight for weight in model.parameters() if weight is not model.items]
-        self._padded = Graphed(self._gradients, generator) if graphs else self._gradients
+        self._padded = graphed(self._gradients, generator, graphs)
 
     def __call__(self, batch: Batch) -> Tensor:
         gradients = self._gradients if batch.real_targets is None else self._padded
@@ -86,6 +88,24 @@ class Backward:
         )
         with torch.autocast(loss.device.type, enabled=False):
             return loss.detach(), *torch.autograd.grad(loss, [rows, *self._dense])
+
+
+def make_adagrad(model: HGRU4REC) -> torch.optim.Optimizer:
+    rate = model.settings.learning_rate
+    return torch.optim.Adagrad(model.parameters(), rate, initial_accumulator_value=1e-10, eps=0)
+
+
+@torch.no_grad()
+def decay_and_step(model: HGRU4REC, step: Callable[[], object]) -> None:
+    """Adagrad takes no weight decay with a sparse gradient, so add it to the touched rows here."""
+    for weight in model.parameters():
+        assert weight.grad is not None
+        grad, touched = weight.grad, weight.data
+        if grad.is_sparse:
+            grad, touched = grad.values(), weight.index_select(0, grad.indices()[0])
+        grad.add_(touched, alpha=model.settings.weight_decay)
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        step()
 
 
 def sparse_rows(rows: Tensor, values: Tensor, shape: torch.Size, distinct: bool) -> Tensor:

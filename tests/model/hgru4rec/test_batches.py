@@ -1,13 +1,13 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 
-from hgru_gym.model.hgru4rec import optimizer
 from hgru_gym.model.hgru4rec.batches import Batches
 from hgru_gym.model.hgru4rec.negatives import NegativeSampler
 from hgru_gym.model.hgru4rec.network import HGRU4REC
-from hgru_gym.model.hgru4rec.optimizer import RowAdagrad
-from hgru_gym.model.hgru4rec.training import Backward, sparse_rows
+from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adagrad, sparse_rows
 from hgru_gym.model.settings import ModelSettings
 from tests.support import NO_DROPOUT, log_of, random_users
 
@@ -45,26 +45,20 @@ def test_negatives_come_up_as_often_as_the_correction_assumes():
     np.testing.assert_allclose(counts, expected, rtol=0.03)
 
 
-@pytest.mark.parametrize("on_accelerator", [False, True])
-@pytest.mark.parametrize(("rows", "decay"), [(3, 0), (6, 0.2)])
-def test_row_adagrad_matches_torch_on_dense_gradients(on_accelerator, rows, decay, monkeypatch):
-    if on_accelerator:
-        monkeypatch.setattr(optimizer, "_in_place", optimizer._gathered)
-    torch.manual_seed(0)
-    ours = [torch.randn(6, 3, requires_grad=True) for _ in range(2)]
-    theirs = [weight.detach().clone().requires_grad_() for weight in ours]
-    optimizers = [
-        RowAdagrad(ours, 0.1, decay),
-        torch.optim.Adagrad(theirs, 0.1, 0, decay, initial_accumulator_value=1e-10, eps=0),
-    ]
+def test_a_step_is_dense_adagrad_on_the_rows_that_it_touches():
+    ours = HGRU4REC(6, ModelSettings(hidden_size=2, learning_rate=0.1, weight_decay=0.3))
+    theirs, rows, start = copy.deepcopy(ours), torch.tensor([4, 0, 3]), ours.items.clone()
+    adagrad = make_adagrad(ours)
+    plain = torch.optim.Adagrad(theirs.parameters(), 0.1, 0, 0.3, 1e-10, 0)
     for _ in range(5):
-        ours[0].grad = sparse_rows(torch.randperm(6)[:rows], torch.randn(rows, 3), (6, 3), True)
-        ours[1].grad = torch.randn(6, 3)
-        for weight, twin in zip(ours, theirs, strict=True):
-            twin.grad = weight.grad.to_dense()
-        for one in optimizers:
-            one.step()
-    torch.testing.assert_close(ours, theirs)
+        for weight, twin in zip(ours.parameters(), theirs.parameters(), strict=True):
+            twin.grad = torch.randn_like(weight)
+            weight.grad = twin.grad.clone()
+        ours.items.grad = sparse_rows(rows, ours.items.grad[rows], (6, 3), True)
+        decay_and_step(ours, adagrad.step)
+        plain.step()
+    theirs.items.data[[1, 2, 5]] = start[[1, 2, 5]]
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -74,12 +68,12 @@ def test_a_step_trains_every_layer_and_only_the_rows_it_touches(bf16):
     network, lanes = HGRU4REC(500, settings), torch.zeros(2, 2, 8)
     before = {name: value.clone() for name, value in network.state_dict().items()}
     batches, touched = Batches(log, log.sessions("train"), settings, 0), set()
-    adagrad = RowAdagrad(network.parameters(), 0.1, weight_decay=0)
+    adagrad = make_adagrad(network)
     for step in range(4):
         batch = batches.get(0, step, "cpu")
         with torch.autocast("cpu", enabled=bf16):
             Backward(network, lanes, torch.Generator().manual_seed(step))(batch)
-        adagrad.step()
+        decay_and_step(network, adagrad.step)
         adagrad.zero_grad()
         touched |= set(batch.rows.tolist())
     assert all((value != before[name]).any() for name, value in network.state_dict().items())
@@ -112,7 +106,7 @@ def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
     Backward(network, torch.zeros(1, 2, 4), None).zero()
     assert not any(weight.grad.to_dense().any() for weight in network.parameters())
     items = network.items.clone()
-    RowAdagrad(network.parameters(), 0.1, weight_decay=1).step()
+    decay_and_step(network, make_adagrad(network).step)
     assert network.items.equal(items)
 
 

@@ -14,8 +14,7 @@ CASES = [(name, False) for name in get_args(Loss)] + [("top1-max", True), ("bpr"
 
 
 @pytest.mark.parametrize(("name", "tanh"), CASES)
-def test_loss_and_gradient_match_the_formula(name, tanh, monkeypatch):
-    monkeypatch.setattr(losses, "_TILE_SCORES", 15)
+def test_loss_and_gradient_match_the_formula(name, tanh):
     torch.manual_seed(0)
     states, outputs = (torch.randn(shape).double().requires_grad_() for shape in [(4, 3), (6, 4)])
     settings = ModelSettings(loss=name, tanh_scores=tanh, bpr_penalty=0.3)

@@ -1,0 +1,51 @@
+"""The reads and the features, in the order of the action and of the observation."""
+
+READS = {
+    "similar": "what followed the user's similar moments",
+    "recent": "items of the user's latest sessions",
+    "kindred": "items of the user's sessions like this one",
+    "own": "the user's own likely items",
+    "own_after": "what the user had after the last item",
+    "session": "this session's items",
+    "session_after": "what followed similar moments in this session",
+    "rules": "what people had after the last item",
+    "rules_before": "what people had before the last item",
+    "rules_previous": "what people had after the item before it",
+}
+LOG_MASS_UNIT, LOG_COUNT_UNIT = 5, 3  # logs of probabilities and of counts are divided by these
+_SHARE, _COSINE, _LOG_MASS, _LOG_COUNT = (0.0, 1.0), (-1.0, 1.0), (-3.0, 1.5), (0.0, 4.0)
+# Name: bounds.
+FEATURES = {
+    "log_step": _LOG_COUNT,
+    "top_score": _LOG_MASS,
+    "last_score": _LOG_MASS,
+    "last_in_memory": _SHARE,
+    "last_is_repeat": _SHARE,
+    "in_memory_share": _SHARE,
+    "repeat_share": _SHARE,
+    "last_two_equal": _SHARE,
+    "memory_size": _LOG_COUNT,
+    "memory_repeats": _SHARE,
+    "memory_session_repeats": _SHARE,
+    "memory_mass": _LOG_MASS,
+    "memory_cosine": _COSINE,
+    "similar_peak": _SHARE,
+    "similar_score": _LOG_MASS,
+    "recent_peak": _SHARE,
+    "recent_score": _LOG_MASS,
+    "recent_cosine": _COSINE,
+    "kindred_peak": _SHARE,
+    "kindred_score": _LOG_MASS,
+    "kindred_overlap": _SHARE,
+    "own_peak": _SHARE,
+    "own_after_count": _LOG_COUNT,
+    "own_after_peak": _SHARE,
+    "session_mass": _LOG_MASS,
+    "session_cosine": _COSINE,
+    "rules_count": _LOG_COUNT,
+    "rules_peak": _SHARE,
+    "rules_before_count": _LOG_COUNT,
+    "rules_before_peak": _SHARE,
+    "rules_previous_count": _LOG_COUNT,
+    "rules_previous_peak": _SHARE,
+}

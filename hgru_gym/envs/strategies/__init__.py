@@ -1,0 +1,7 @@
+"""What an action does. To add a strategy, subclass `Strategy` and put one in `STRATEGIES`."""
+
+from hgru_gym.envs.strategies.base import Strategy
+from hgru_gym.envs.strategies.memory import Memory
+from hgru_gym.envs.strategies.thesis import Gate, Noise
+
+STRATEGIES: dict[str, Strategy] = {"noise": Noise(), "gate": Gate(), "memory": Memory()}

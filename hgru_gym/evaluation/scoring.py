@@ -1,0 +1,130 @@
+"""Ranks on `test` for every method of a run. Each is stored, so that it is computed once."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym.agent.controls import CONTROLS
+from hgru_gym.agent.stored import StoredAgent, models_for, served
+from hgru_gym.baselines.blend import TERMS, blend_ranks, fit_blend
+from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.episodes import Pool, cores
+from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.model.states import Replay
+from hgru_gym.ranking import CUTOFF
+from hgru_gym.runs import Run
+from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, MODELS, Method
+
+Choices = Mapping[str, Any]
+
+
+class Scorer:
+    """Scores methods one model at a time. `say` is told of each before it starts."""
+
+    def __init__(self, run: Run, device: torch.device, say: Callable[[str], None]) -> None:
+        self.run, self.device, self.say = run, device, say
+        self.sessions = run.log.sessions("test")
+        self._stale: set[str] = set()
+        self._replays: dict[str, Replay] = {}
+
+    def networks(self, afresh: bool = False) -> None:
+        """Every stored model, alone and under each agent that can act on it.
+
+        With `afresh`, ranks that were stored earlier are not reused.
+        """
+        run = self.run
+        self._stale = set(run.names("ranks") if afresh else ())
+        agents = {name: StoredAgent.load(run, name, self.device) for name in run.names("agents")}
+        for model in sorted(set(run.names("models")) - {FLAT_CHOOSER}):
+            for name in (name for name in agents if model in models_for(run, name)):
+                agent, env = agents[name], agents[name].settings.env
+                self._policy(Method(model, name), name, env, lambda agent=agent: agent)
+                if not env.acting.features:
+                    self._policy(Method(model, name, True), name, env, lambda a=agent: a.last)
+            if self._needs(Method(model)):
+                self._store(Method(model), self._replay(model).ranks(self.sessions), [model])
+            self._replays.clear()
+        self._stale.clear()
+
+    def control(self, name: str, seed: int) -> None:
+        """Fitted as the agent is, on `agent` against `environment`, and scored where it serves."""
+        method = served(self.run)._replace(policy=name)
+        if name in CONTROLS:
+            settings, fit = self._agent.settings, CONTROLS[name]
+            self._policy(method, AGENT, settings.env, lambda: fit(self._agent_core, settings, seed))
+        elif self._needs(method):
+            weights = fit_blend(self._replay(ENVIRONMENT), self.run.log.sessions("agent"), seed)
+            ranks = blend_ranks(self._replay(method.base), self.sessions, weights)
+            chosen = dict(zip(TERMS, weights.tolist(), strict=True))
+            self._store(method, ranks, [ENVIRONMENT, method.base], chosen=chosen)
+
+    def baseline(
+        self, name: str, rank: Callable[..., tuple[np.ndarray, Choices]], seed: int
+    ) -> None:
+        if self._needs(Method(name)):
+            ranks, chosen = rank(name, self.run.log, seed)
+            self._store(Method(name), torch.from_numpy(ranks), [], chosen=chosen)
+
+    @cached_property
+    def _agent(self) -> StoredAgent:
+        return StoredAgent.load(self.run, AGENT, self.device)
+
+    @cached_property
+    def _agent_core(self) -> Core:
+        core = Pool.sample(self._replay(ENVIRONMENT), "agent", self._agent.settings.env).core
+        assert core is not None
+        return core
+
+    def _policy(self, method: Method, agent: str, env: EnvSettings, actor: Callable) -> None:
+        if self._needs(method):
+            model, policy = method.base, actor_policy(actor())
+            ranks, neutral = rollout(cores(self._replay(model), self.sessions, env), policy)
+            if not self._has(Method(model)):
+                self._store(Method(model), neutral, [model])
+            self._store(method, ranks, [model], agent)
+
+    def _has(self, method: Method) -> bool:
+        return str(method) not in self._stale and is_current(self.run, str(method))
+
+    def _needs(self, method: Method) -> bool:
+        if needed := not self._has(method):
+            self.say(f"Scoring {method}")
+        return needed
+
+    def _replay(self, model: str) -> Replay:
+        if model not in self._replays:
+            self._replays[model] = Replay(self.run.load_model(model, self.device), self.run.log)
+        return self._replays[model]
+
+    def _store(
+        self,
+        method: Method,
+        ranks: Tensor,
+        models: list[str],
+        agent: str = "",
+        chosen: Choices | None = None,
+    ) -> None:
+        sources = [f"models/{model}" for model in models] + [f"agents/{agent}"] * bool(agent)
+        facts = {"sources": {name: self.run.digest(name) for name in sources}, "chosen": chosen}
+        self.run.save(f"ranks/{method}", {"ranks": ranks.clamp(max=CUTOFF + 1).byte()}, facts)
+        self._stale.discard(str(method))
+
+
+def is_current(run: Run, method: str) -> bool:
+    """Whether a method's stored ranks came from the weights that are in the run now."""
+    if not run.has(f"ranks/{method}"):
+        return False
+    sources = run.facts(f"ranks/{method}")["sources"]
+    return all(run.has(name) and run.digest(name) == digest for name, digest in sources.items())
+
+
+def stored_ranks(run: Run) -> dict[str, np.ndarray]:
+    """Every current method's ranks: the models with their policies, and then the baselines."""
+    methods = [Method.parse(name) for name in run.names("ranks") if is_current(run, name)]
+    methods.sort(key=lambda method: ((*MODELS, method.base).index(method.base), method))
+    return {str(one): run.load(f"ranks/{one}")[0]["ranks"].astype(np.int64) for one in methods}

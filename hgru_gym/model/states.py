@@ -1,0 +1,84 @@
+"""A frozen model's states over a log."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym._support.devices import batch_size
+from hgru_gym.data.log import Log, chunks, offsets
+from hgru_gym.model.backbone import Recurrent
+from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.ranking import require_finite
+
+CHUNK_EVENTS = 1 << 14
+
+
+class Replay:
+    """The unperturbed states of a log's sessions. Each user is run once, when first needed."""
+
+    def __init__(self, model: FrozenModel, log: Log) -> None:
+        self.model, self.log = model, log
+        self._chunk = batch_size(CHUNK_EVENTS, model.device)
+        self.user_states = model.network.output_bias.new_empty(
+            len(log.session_users), model.hidden_size
+        )
+        self.user_states[model.tensor(log.user_offsets[:-1])] = 0
+        self.known = np.zeros(log.n_users, np.int64)  # the user's last session with a known state
+
+    def starts(self, sessions: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The first session state and the user state [sessions, H] of each session."""
+        network = self.model.network
+        if not isinstance(network, Recurrent):
+            return (network.encode(self.log, sessions)[0],) * 2
+        self._catch_up(network, sessions)
+        users = self.user_states.index_select(0, self.model.tensor(sessions))
+        has_past = self.model.tensor(self.log.session_numbers[sessions] > 0)
+        return network.start_session(users) * has_past[:, None], users
+
+    def states(self, sessions: np.ndarray) -> Tensor:
+        """The state [events, H] after each event of `sessions`."""
+        lengths = self.log.session_lengths[sessions]
+        if isinstance(self.model.network, Recurrent):
+            self._catch_up(self.model.network, sessions)  # all users together, not chunk by chunk
+        parts = [self._run(sessions[part]) for part in chunks(lengths, self._chunk)]
+        return torch.cat([self.user_states[:0], *parts])
+
+    def target_states(self, sessions: np.ndarray) -> Tensor:
+        """The state [targets, H] from which each target of `sessions` is ranked."""
+        last = offsets(self.log.session_lengths[sessions])[1:] - 1
+        states = self.states(sessions)
+        return states.index_select(0, self.model.tensor(np.delete(np.arange(len(states)), last)))
+
+    def ranks(self, sessions: np.ndarray) -> Tensor:
+        """The frozen model's rank of each target of `sessions`."""
+        require_finite(self.model.network.output_embeddings)
+        ranks = [self.model.tensor(np.zeros(0, np.int64))]
+        for part in chunks(self.log.session_lengths[sessions], 16 * CHUNK_EVENTS):
+            targets = self.model.tensor(self.log.items[self.log.targets(sessions[part])]).long()
+            states = self.target_states(sessions[part])
+            require_finite(states)
+            ranks.append(self.model.catalogue.rank(states, targets))
+        return torch.cat(ranks)
+
+    def _run(self, sessions: np.ndarray) -> Tensor:
+        log, network = self.log, self.model.network
+        if not isinstance(network, Recurrent):
+            return network.encode(log, sessions)[1]
+        items, lengths = log.items[log.events(sessions)], log.session_lengths[sessions]
+        return network.run_sessions(items, lengths, *self.starts(sessions))
+
+    def _catch_up(self, network: Recurrent, sessions: np.ndarray) -> None:
+        """Run, one session of every lagging user at a time, all that precedes `sessions`."""
+        log = self.log
+        users, numbers = log.session_users[sessions], log.session_numbers[sessions]
+        while (lagging := numbers > self.known[users]).any():
+            users, numbers = users[lagging], numbers[lagging]
+            distinct = np.unique(users)
+            due = log.user_offsets[distinct] + self.known[distinct]
+            for part in chunks(log.session_lengths[due], self._chunk):
+                rows = self.model.tensor(due[part])
+                ends = self.model.tensor(offsets(log.session_lengths[due[part]])[1:] - 1)
+                self.user_states[rows + 1] = network.end_session(
+                    self._run(due[part])[ends], self.user_states[rows]
+                )
+            self.known[distinct] += 1

@@ -1,0 +1,79 @@
+"""Users' earlier sessions, and the states that they lead to, kept between calls."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym.data.log import Log, offsets
+from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.model.states import Replay
+
+_CACHED_USERS = 512
+
+
+@dataclass
+class Past:
+    """A user's sessions, and as many of their states as were needed so far."""
+
+    sessions: list[np.ndarray]
+    user_states: Tensor | None = None  # [sessions + 1, H]
+    states: dict[int, Tensor] = field(default_factory=dict)  # [events, H], by session
+
+
+class Pasts:
+    """The pasts that were asked for last. Threads can share it."""
+
+    def __init__(self) -> None:
+        self._pasts: OrderedDict[Hashable, Past] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, sessions: Callable[[], list[np.ndarray]]) -> Past:
+        with self._lock:
+            self._pasts[key] = past = self._pasts.pop(key, None) or Past(sessions())
+            if len(self._pasts) > _CACHED_USERS:
+                self._pasts.popitem(last=False)
+        return past
+
+
+class Recalled(Replay):
+    """A log in which each user is a past and then the `current` session. It takes what states
+    it can from the pasts, and leaves the others there."""
+
+    def __init__(self, model: FrozenModel, pasts: list[Past], now: list[np.ndarray]) -> None:
+        sessions = [
+            one for past, last in zip(pasts, now, strict=True) for one in (*past.sessions, last)
+        ]
+        users = offsets(np.array([len(past.sessions) + 1 for past in pasts]))
+        bounds, blank = offsets(np.array(list(map(len, sessions)))), np.zeros(len(sessions))
+        super().__init__(model, Log(np.concatenate(sessions), bounds, users, blank, blank, [], []))
+        self.current, self._pasts = users[1:] - 1, pasts
+        for user, past in enumerate(pasts):
+            if past.user_states is not None:
+                self.user_states[users[user] : users[user + 1]] = past.user_states
+                self.known[user] = len(past.sessions)
+        self.first_states = self.starts(self.current)[0]
+        for user, past in enumerate(pasts):
+            if past.user_states is None:
+                past.user_states = self.user_states[users[user] : users[user + 1]].clone()
+
+    def states(self, sessions: np.ndarray) -> Tensor:
+        log = self.log
+        places = [(self._pasts[log.session_users[s]], log.session_numbers[s]) for s in sessions]
+        found = [past.states.get(number) for past, number in places]
+        missing = np.array([states is None for states in found])
+        is_past = np.array([number < len(past.sessions) for past, number in places])
+        # Apart, so that a call's rounding does not depend on what was cached.
+        for rows in map(np.flatnonzero, (missing & is_past, ~is_past)):
+            fresh = (
+                super().states(sessions[rows]).split(log.session_lengths[sessions[rows]].tolist())
+            )
+            for row, states in zip(rows, fresh, strict=True):
+                (past, number), found[row] = places[row], states
+                if is_past[row]:
+                    past.states[number] = states.clone()
+        return torch.cat(found)  # type: ignore[arg-type]

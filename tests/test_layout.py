@@ -1,0 +1,50 @@
+"""Imports point down the layout of docs/code.md."""
+
+import ast
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+ORDER = [
+    *("experiments", "lightning_modules.cli", "lightning_modules.commands"),
+    *("lightning_modules.tuning", "lightning_modules.study", "lightning_modules.pipeline"),
+    *("lightning_modules.outputs", "lightning_modules.presets"),
+    *("lightning_modules.baseline_search", "lightning_modules.tracking"),
+    "lightning_modules.stages",
+    *(f"hgru_gym.{name}" for name in ["sb3", "recommender", "report", "evaluation", "agent"]),
+    *(f"hgru_gym.{name}" for name in ["baselines", "envs", "runs", "model", "ranking", "data"]),
+    *("hgru_gym._support", "hgru_gym.errors"),
+]
+# A command's parser takes its description from the table that loads the command.
+UPWARD = {("lightning_modules.commands", "lightning_modules.cli")}
+
+
+def layer(module):
+    return next((one for one in ORDER if f"{module}.".startswith(f"{one}.")), None)
+
+
+def imports():
+    for package in ("hgru_gym", "lightning_modules"):
+        for file in (ROOT / package).rglob("*.py"):
+            module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+            for node in ast.walk(ast.parse(file.read_text())):
+                if isinstance(node, ast.ImportFrom):
+                    assert not node.level, f"{module} has a relative import"
+                    yield from ((module, f"{node.module}.{name.name}") for name in node.names)
+                elif isinstance(node, ast.Import):
+                    yield from ((module, name.name) for name in node.names)
+
+
+def test_every_module_has_a_place_and_imports_only_from_below():
+    pairs = [pair for pair in imports() if pair[0].count(".") > 1 or "__init__" not in pair[0]]
+    assert len(pairs) > 500
+    assert [module for module, _ in pairs if not layer(module)] == []
+    layers = {(layer(module), layer(name)) for module, name in pairs if layer(name)}
+    assert {pair for pair in layers if ORDER.index(pair[0]) > ORDER.index(pair[1])} == UPWARD
+
+
+def test_the_library_imports_neither_lightning_nor_wandb():
+    outside = {
+        name.partition(".")[0] for module, name in imports() if module.startswith("hgru_gym")
+    }
+    assert "torch" in outside
+    assert not outside & {"lightning", "pytorch_lightning", "wandb"}
