@@ -33,10 +33,10 @@ Choices = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Stage:
+class Layer:
     """One step of building a baseline: `build(log, source, settings)`.
 
-    The first stage's source is the sessions to fit, and a later one's is the result before it.
+    The first layer's source is the sessions to fit, and a later one's is the result before it.
     `space` lists, in order, the values to try for some fields of `settings`.
     """
 
@@ -52,13 +52,13 @@ class Stage:
 
 
 _REPEATS = {"repeats": (0.0, 0.3, 1.0)}
-_DAMPED = Stage(Reminded, ReminderSettings(), _REPEATS)
-_REMINDED = Stage(
+_DAMPED = Layer(Reminded, ReminderSettings(), _REPEATS)
+_REMINDED = Layer(
     Reminded,
     ReminderSettings(reminders=0.1),
     _REPEATS | {"reminders": (0.0, 0.03, 0.1, 0.3, 1.0), "reminded_sessions": (2, 8, 32)},
 )
-_ITEM_KNN = Stage(
+_ITEM_KNN = Layer(
     ItemKNN,
     Context(window=4, decay=0.6),
     {"decay": (0.15, 0.3, 0.6, 0.8, 1.0), "window": (1, 4, 16, LONGEST_CONTEXT)},
@@ -75,22 +75,22 @@ _VSTAN_SPACE = {
     "idf": (0.0, 1.0, 5.0),
 } | _NEIGHBOURS
 
-METHODS: dict[str, tuple[Stage, ...]] = {
-    "popularity": (Stage(lambda log, sessions, _: Popularity(log, sessions)),),
-    "recent": (Stage(lambda log, *_: RecentItems(log)),),
-    "markov": (Stage(SequentialRules, RuleSettings(steps=1)),),
-    "rules": (Stage(SequentialRules, RuleSettings()),),
+METHODS: dict[str, tuple[Layer, ...]] = {
+    "popularity": (Layer(lambda log, sessions, _: Popularity(log, sessions)),),
+    "recent": (Layer(lambda log, *_: RecentItems(log)),),
+    "markov": (Layer(SequentialRules, RuleSettings(steps=1)),),
+    "rules": (Layer(SequentialRules, RuleSettings()),),
     "rules-boosted": (
-        Stage(
+        Layer(
             SequentialRules,
             RuleSettings(falloff=1.0, successors=500),
             {"falloff": (0.5, 1.0, 1.5, 2.0, 3.0), "steps": (2, 5, 10, 20)},
         ),
-        Stage(BoostedRules, BoostSettings(), {"boost": (0.0, 0.5, 1.5, 4.0, 10.0, 25.0)}),
+        Layer(BoostedRules, BoostSettings(), {"boost": (0.0, 0.5, 1.5, 4.0, 10.0, 25.0)}),
         _REMINDED,
     ),
     "markov-mixture": (
-        Stage(
+        Layer(
             MarkovMixture,
             MarkovSettings(),
             {
@@ -103,16 +103,16 @@ METHODS: dict[str, tuple[Stage, ...]] = {
         _DAMPED,
     ),
     "session-knn": (
-        Stage(
+        Layer(
             SessionKNN,
             NeighbourSettings(neighbours=100, window=4),
             {"window": (1, 2, 4, 16, 64)} | _NEIGHBOURS,
         ),
         _DAMPED,
     ),
-    "vstan": (Stage(SessionKNN, _VSTAN, _VSTAN_SPACE), _DAMPED),
+    "vstan": (Layer(SessionKNN, _VSTAN, _VSTAN_SPACE), _DAMPED),
     "vstan-boosted": (
-        Stage(
+        Layer(
             SessionKNN,
             replace(_VSTAN, boost=4.0),
             _VSTAN_SPACE | {"boost": (0.0, 1.5, 4.0, 8.0, 20.0), "extend": (0, 3, 10)},
@@ -120,7 +120,7 @@ METHODS: dict[str, tuple[Stage, ...]] = {
         _REMINDED,
     ),
     "item-knn": (
-        Stage(
+        Layer(
             cosine_weights,
             CosineSettings(),
             {"shrinkage": (0.0, 20.0, 100.0, 500.0), "neighbours": (20, 100, 300)},
@@ -129,7 +129,7 @@ METHODS: dict[str, tuple[Stage, ...]] = {
         _DAMPED,
     ),
     "slim": (
-        Stage(
+        Layer(
             slim_weights,
             SlimSettings(),
             {"l2": (5.0, 25.0, 100.0, 500.0, 2500.0), "l1": (0.1, 1.0, 4.0)},
@@ -138,7 +138,7 @@ METHODS: dict[str, tuple[Stage, ...]] = {
         _DAMPED,
     ),
     "mf": (
-        Stage(
+        Layer(
             Factorisation,
             FactorisationSettings(),
             {"decay": (0.1, 0.3, 0.6, 0.85), "learning_rate": (0.05, 0.1, 0.2, 0.4)},
@@ -154,25 +154,25 @@ def run_baseline(name: str, log: Log, seed: int) -> tuple[np.ndarray, Choices]:
     choices = search(name, log, seed) | {"seed": seed}
     baseline = fitter(name, log, log.sessions("train"))(choices)
     used: Choices = {}
-    for stage in METHODS[name]:
-        if stage.settings is not None:
-            used |= asdict(stage.configured(choices))
+    for layer in METHODS[name]:
+        if layer.settings is not None:
+            used |= asdict(layer.configured(choices))
     return baseline.rank(log.targets(log.sessions("test"))), used
 
 
 def fitter(name: str, log: Log, sessions: np.ndarray) -> Callable[[Choices], Baseline]:
     """A function that fits `name` on `sessions`, with some of its default settings replaced."""
-    first, *later = _stages(name)
+    first, *later = _layers(name)
 
-    # The first stage is the dear one, and many trials change only the later ones.
+    # The first layer is the dear one, and many trials change only the later ones.
     @lru_cache(maxsize=2)
     def fit_first(settings: Any) -> Any:
         return first.build(log, sessions, settings)
 
     def fit(choices: Choices) -> Baseline:
         result = fit_first(first.configured(choices))
-        for stage in later:
-            result = stage.build(log, result, stage.configured(choices))
+        for layer in later:
+            result = layer.build(log, result, layer.configured(choices))
         return result
 
     return fit
@@ -180,10 +180,10 @@ def fitter(name: str, log: Log, sessions: np.ndarray) -> Callable[[Choices], Bas
 
 def search(name: str, log: Log, seed: int) -> Choices:
     """The settings with the best Recall@5 + MRR@5 on `valid`, after a fit on `environment`."""
-    # The last stage goes first: what it does about repeats changes what suits the others.
-    stages = _stages(name)[::-1]
-    space = {key: values for stage in stages for key, values in stage.space.items()}
-    start = {key: getattr(stage.settings, key) for stage in stages for key in stage.space}
+    # The last layer goes first: what it does about repeats changes what suits the others.
+    layers = _layers(name)[::-1]
+    space = {key: values for layer in layers for key, values in layer.space.items()}
+    start = {key: getattr(layer.settings, key) for layer in layers for key in layer.space}
     targets = log.targets(log.sessions("valid"))
     if not len(targets):
         return start
@@ -217,7 +217,7 @@ def climb(
     return best
 
 
-def _stages(name: str) -> tuple[Stage, ...]:
+def _layers(name: str) -> tuple[Layer, ...]:
     if name not in METHODS:
         raise InputError(f"Unknown baseline {name!r}: choose one of {', '.join(METHODS)}.")
     return METHODS[name]

@@ -41,7 +41,7 @@ def next_start(network, state, user):
     return torch.tanh(network.session_init.weight @ user + network.session_init.bias), user
 
 
-def replay(network, sessions):
+def trace(network, sessions):
     """Each of one user's sessions as (first state, user state, state after each event)."""
     state = user = torch.zeros(network.hidden_size)
     result = []
@@ -75,7 +75,7 @@ def loss(name, p, negatives, penalty=0.5):
 def memory(model, sessions, t, memory_size=1024, window=256, popular=1024):
     """The reads and the unclipped features after event `t` (from 0) of the last of `sessions`."""
     sessions = [[int(item) for item in session] for session in sessions]
-    states = [one[2] for one in replay(model.network, sessions)]
+    states = [one[2] for one in trace(model.network, sessions)]
     now, state = sessions[-1][: t + 1], states[-1][t]
     entries = [
         (states[s][i - 1], session[i - 1], session[i], len(sessions) - 2 - s)

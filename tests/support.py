@@ -13,7 +13,7 @@ from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.fitter import Fitter
 
@@ -80,6 +80,6 @@ def random_model(log, seed=0, **settings):
     return FrozenModel(network, RuleTables.of(log, log.sessions("environment")))
 
 
-def random_replay(seed, n_items=40, model=None, **shape):
+def random_trace(seed, n_items=40, model=None, **shape):
     log = log_of(random_users(seed, n_items=n_items, **shape), n_items)
-    return Replay(random_model(log, seed, **(model or {})), log)
+    return Trace(random_model(log, seed, **(model or {})), log)

@@ -16,14 +16,14 @@ from hgru_gym.agent.ddpg import DDPG
 from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.replay.episodes import Episodes, Pool
+from hgru_gym.envs.replay.episodes import Episodes, SessionPool
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.hgru4rec.batches import Batches
 from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adagrad
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import Catalogue
 from hgru_gym.recommender import Recommender
 from lightning_modules.pipeline import run_pipeline
@@ -32,15 +32,15 @@ from lightning_modules.stages.datamodule import RunDataModule
 from lightning_modules.stages.fitter import TRAINER_DEFAULTS, Fitter
 from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.model_module import HGRU4RECModule
-from tests.support import NO_DROPOUT, QUIET, TINY, random_replay, tiny_log
+from tests.support import NO_DROPOUT, QUIET, TINY, random_trace, tiny_log
 
 STRATEGIES = ["noise", "gate", "memory"]
 SHAPE = {"users": 12, "sessions": (4, 6), "lengths": (4, 14)}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
-def moved(replay, device):
-    return Replay(FrozenModel(replay.model.network.to(device), replay.model.rules), replay.log)
+def moved(trace, device):
+    return Trace(FrozenModel(trace.model.network.to(device), trace.model.rules), trace.log)
 
 
 def networks_on(device, strategy, **options):
@@ -51,41 +51,43 @@ def networks_on(device, strategy, **options):
     return DDPG(make_actor(settings, 8), settings).to(device), settings
 
 
-def learner_of(replay, networks, settings):
-    pool = Pool.sample(replay, "agent", settings.env)
+def learner_of(trace, networks, settings):
+    pool = SessionPool.sample(trace, "agent", settings.env)
     return Learner(networks, networks.make_optimizers(), pool, seed=0)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_env_never_reads_a_value_back_to_the_host(strategy):
     # Meta tensors hold no values, so any host sync raises.
-    pool = Pool.of(moved(random_replay(0, **SHAPE), "meta"), "agent", default_settings(strategy))
+    pool = SessionPool.of(
+        moved(random_trace(0, **SHAPE), "meta"), "agent", default_settings(strategy)
+    )
     rows = Episodes(pool, 4)
     rows.reset(torch.ones(4, dtype=torch.bool, device="meta"))
-    outcome = rows.step(torch.zeros(4, pool.core.action_size, device="meta"))
+    outcome = rows.step(torch.zeros(4, pool.replay.action_size, device="meta"))
     rows.reset(outcome.terminated)
     assert outcome.reward.is_meta
-    assert rows.core.observe(rows.cursor).is_meta
+    assert rows.replay.observe(rows.cursor).is_meta
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_agent_makes_no_tensor_on_the_default_device(strategy):
-    replay, (networks, settings) = (
-        random_replay(0, **SHAPE),
+    trace, (networks, settings) = (
+        random_trace(0, **SHAPE),
         networks_on("cpu", strategy, target_noise=0.2),
     )
     with torch.device("meta"):
-        figures = learner_of(replay, networks, settings).run_round()
+        figures = learner_of(trace, networks, settings).run_round()
     assert figures.isfinite().all()
 
 
 @pytest.mark.parametrize("loss", ["cross-entropy", "bpr-max"])
 def test_training_makes_no_tensor_on_the_default_device(loss):
-    replay = random_replay(0, model={"loss": loss, "lanes": 4}, **SHAPE)
-    network, lanes = replay.model.network.requires_grad_(), torch.zeros(4, 2, 8)
+    trace = random_trace(0, model={"loss": loss, "lanes": 4}, **SHAPE)
+    network, lanes = trace.model.network.requires_grad_(), torch.zeros(4, 2, 8)
     before, adagrad = network.items.clone(), make_adagrad(network)
     with torch.device("meta"):
-        batches = Batches(replay.log, replay.log.sessions("train"), network.settings, 0)
+        batches = Batches(trace.log, trace.log.sessions("train"), network.settings, 0)
         Backward(network, lanes, torch.Generator())(batches.get(0, 0, lanes.device))
         decay_and_step(network, adagrad.step)
     assert not network.items.equal(before)
@@ -119,51 +121,51 @@ def ranked_as_on_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_zero_is_neutral_whatever_the_batch_shape(strategy, ranked_as_on_a_gpu):
-    core = Pool.of(random_replay(0, **SHAPE), "agent", default_settings(strategy)).core
-    cursors = core.decisions()
+    replay = SessionPool.of(random_trace(0, **SHAPE), "agent", default_settings(strategy)).replay
+    cursors = replay.decisions()
     for row in range(len(cursors.slot)):
-        zero = torch.zeros(1, core.action_size)
-        outcome = core.advance(cursors.take(slice(row, row + 1)), zero)
+        zero = torch.zeros(1, replay.action_size)
+        outcome = replay.advance(cursors.take(slice(row, row + 1)), zero)
         assert outcome.ranks.equal(outcome.neutral_ranks)
 
 
 def test_divergence_raises_an_error_and_never_a_device_assertion(ranked_as_on_a_gpu):
-    replay = random_replay(0, **SHAPE)
-    core = Pool.of(replay, "agent", default_settings("noise")).core
+    trace = random_trace(0, **SHAPE)
+    replay = SessionPool.of(trace, "agent", default_settings("noise")).replay
     with pytest.raises(FloatingPointError):
-        rollout([core], lambda _, cursor: cursor.state * torch.nan)
-    replay.model.network.items[-1, 0] = torch.nan
+        rollout([replay], lambda _, cursor: cursor.state * torch.nan)
+    trace.model.network.items[-1, 0] = torch.nan
     with pytest.raises(FloatingPointError):
-        replay.ranks(replay.log.sessions("test"))
+        trace.ranks(trace.log.sessions("test"))
     # A failed assertion on a GPU would end its context, before any handler could run.
     with torch.profiler.profile() as profile:
-        moved(random_replay(0), "meta").model.catalogue.rank(
+        moved(random_trace(0), "meta").model.catalogue.rank(
             torch.zeros(2, 8, device="meta"), torch.zeros(2, dtype=torch.long, device="meta")
         )
     assert not [event for event in profile.events() if "assert" in event.name]
 
 
 def test_an_accelerator_takes_larger_chunks(monkeypatch):
-    monkeypatch.setattr("hgru_gym.model.states.CHUNK_EVENTS", 30)
-    calls, run = Counter(), Replay._run
+    monkeypatch.setattr("hgru_gym.model.trace.CHUNK_EVENTS", 30)
+    calls, run = Counter(), Trace._run
 
-    def counted(replay, sessions):
-        calls[replay.model.device.type] += 1
-        return run(replay, sessions)
+    def counted(trace, sessions):
+        calls[trace.model.device.type] += 1
+        return run(trace, sessions)
 
-    monkeypatch.setattr(Replay, "_run", counted)
+    monkeypatch.setattr(Trace, "_run", counted)
     for device in ("cpu", "meta"):
-        replay = moved(random_replay(0, **SHAPE), device)
-        replay.states(replay.log.sessions("train"))
+        trace = moved(random_trace(0, **SHAPE), device)
+        trace.states(trace.log.sessions("train"))
     assert 2 * calls["meta"] < calls["cpu"]
 
 
 @needs_gpu
 def test_the_gpu_gives_the_cpus_ranks():
-    replay = random_replay(0, **SHAPE)
-    sessions = np.arange(len(replay.log.session_users))
-    expected = replay.ranks(sessions)
-    assert (moved(replay, "cuda").ranks(sessions).cpu() == expected).float().mean() > 0.99
+    trace = random_trace(0, **SHAPE)
+    sessions = np.arange(len(trace.log.session_users))
+    expected = trace.ranks(sessions)
+    assert (moved(trace, "cuda").ranks(sessions).cpu() == expected).float().mean() > 0.99
 
 
 @contextmanager
@@ -178,22 +180,22 @@ def no_host_sync():
 @needs_gpu
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_gpu_gives_the_cpus_observations(strategy):
-    replay, seen = random_replay(0, **SHAPE), []
+    trace, seen = random_trace(0, **SHAPE), []
     for device in ("cpu", "cuda"):
-        core = Pool.of(moved(replay, device), "agent", default_settings(strategy)).core
-        cursor = core.decisions()
-        action = torch.full((len(cursor.slot), core.action_size), 0.3, device=device)
-        seen.append([core.observe(cursor).cpu(), core.perturb(cursor, action).cpu()])
+        replay = SessionPool.of(moved(trace, device), "agent", default_settings(strategy)).replay
+        cursor = replay.decisions()
+        action = torch.full((len(cursor.slot), replay.action_size), 0.3, device=device)
+        seen.append([replay.observe(cursor).cpu(), replay.perturb(cursor, action).cpu()])
     torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-3)
 
 
 @needs_gpu
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_cuda_graphs_learn_what_plain_calls_do_with_no_host_sync(strategy):
-    replay, results = moved(random_replay(0, **SHAPE), "cuda"), []
+    trace, results = moved(random_trace(0, **SHAPE), "cuda"), []
     for graphs in (False, True):
         networks, settings = networks_on("cuda", strategy, cuda_graphs=graphs, target_noise=0.2)
-        learner = learner_of(replay, networks, settings)
+        learner = learner_of(trace, networks, settings)
         figures = [learner.run_round() for _ in range(5)]
         with no_host_sync():
             figures += [learner.run_round() for _ in range(5)]
@@ -220,11 +222,11 @@ def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(graphs, shape):
         **shape,
         **NO_DROPOUT,
     }
-    replay, results = random_replay(0, model=options, **SHAPE), []
-    batches = Batches(replay.log, replay.log.sessions("train"), replay.model.network.settings, 0)
+    trace, results = random_trace(0, model=options, **SHAPE), []
+    batches = Batches(trace.log, trace.log.sessions("train"), trace.model.network.settings, 0)
 
     def train(device):
-        network = copy.deepcopy(replay.model.network).to(device).requires_grad_()
+        network = copy.deepcopy(trace.model.network).to(device).requires_grad_()
         lanes, graphed = torch.zeros(3, 2, 8, device=device), graphs and device == "cuda"
         backward = Backward(network, lanes, torch.Generator(device), graphed)
         optimizer = make_adagrad(network)

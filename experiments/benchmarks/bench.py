@@ -19,11 +19,11 @@ from timing import StepTimer, product_flops, seconds, show
 from hgru_gym import Recommender
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.recommender import Query
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed
@@ -67,7 +67,7 @@ def bench_training(run: Run, fitter: Fitter, flops: float, graphs: bool) -> list
 def bench_ranking(run: Run, device: str, flops: float) -> None:
     log, model = run.log, run.load_model("environment", device)
     sessions = log.thin(log.sessions("test"), 4500)
-    states = Replay(model, log).target_states(sessions)
+    states = Trace(model, log).target_states(sessions)
     targets = model.tensor(log.items[log.targets(sessions)]).long()
     weights, bias = (
         model.network.output_embeddings.contiguous(),
@@ -97,16 +97,16 @@ def bench_ranking(run: Run, device: str, flops: float) -> None:
 
 def bench_rollout(run: Run, device: str) -> None:
     """The thesis's env under random actions. Its tables hold the neutral policy's ranks."""
-    log, replay = run.log, Replay(run.load_model("environment", device), run.log)
+    log, trace = run.log, Trace(run.load_model("environment", device), run.log)
     sessions, settings = log.thin(log.sessions("test"), 9000), default_settings("noise")
-    core = Core(replay, sessions, settings)
+    replay = Replay(trace, sessions, settings)
 
-    def roll(core: Core) -> None:
-        rollout([core], lambda _, cursor: torch.randn_like(cursor.state) * 0.1)
+    def roll(replay: Replay) -> None:
+        rollout([replay], lambda _, cursor: torch.randn_like(cursor.state) * 0.1)
 
     acted_on = (log.session_lengths[sessions] - settings.min_step).clip(0).sum()
-    show("env rollout", acted_on / seconds(lambda: roll(core), 1), "targets/s")
-    whole = seconds(lambda: roll(Core(replay, sessions, settings)), 1, False)
+    show("env rollout", acted_on / seconds(lambda: roll(replay), 1), "targets/s")
+    whole = seconds(lambda: roll(Replay(trace, sessions, settings)), 1, False)
     show("  with its tables built first", len(log.targets(sessions)) / whole, "targets/s")
 
 

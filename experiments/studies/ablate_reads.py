@@ -11,27 +11,27 @@ import torch
 from hgru_gym.agent.controls import backprop_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.memory import FEATURES, READS
-from hgru_gym.envs.replay.episodes import Pool
-from hgru_gym.model.states import Replay
+from hgru_gym.envs.replay.episodes import SessionPool
+from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import gains
 from hgru_gym.runs import Run
 
 
 def ablate(run: Run) -> dict[str, str]:
-    settings, replay = AgentSettings(), Replay(run.load_model("environment", "cpu"), run.log)
-    train, valid = cores = [
-        Pool.sample(replay, split, settings.env).core for split in ("agent", "valid")
+    settings, trace = AgentSettings(), Trace(run.load_model("environment", "cpu"), run.log)
+    train, valid = replays = [
+        SessionPool.sample(trace, split, settings.env).replay for split in ("agent", "valid")
     ]
     cursors, results = valid.decisions(), {}
     for name in (None, *READS):
         reads = [list(READS).index(name)] if name else []
         features = [i for i, feature in enumerate(FEATURES) if feature.rpartition("_")[0] == name]
         kept = [
-            (core._tables["reads"][:, reads], core._tables["features"][:, features])
-            for core in cores
+            (replay._tables["reads"][:, reads], replay._tables["features"][:, features])
+            for replay in replays
         ]
-        for core in cores:
-            core._tables["reads"][:, reads], core._tables["features"][:, features] = 0, 0
+        for replay in replays:
+            replay._tables["reads"][:, reads], replay._tables["features"][:, features] = 0, 0
         actor = backprop_actor(train, settings, seed=0)
         with torch.no_grad():
             action = actor(valid.actor_inputs(cursors))
@@ -39,8 +39,8 @@ def ablate(run: Run) -> dict[str, str]:
             loss = torch.nn.functional.cross_entropy(scores, valid.next_items(cursors))
             mrr = gains("mrr", valid.advance(cursors, action).ranks, 5).mean()
         results[f"`{name}`" if name else "nothing"] = f"{loss:.4f} / {mrr:.4f}"
-        for core, saved in zip(cores, kept, strict=True):
-            core._tables["reads"][:, reads], core._tables["features"][:, features] = saved
+        for replay, saved in zip(replays, kept, strict=True):
+            replay._tables["reads"][:, reads], replay._tables["features"][:, features] = saved
     return results
 
 

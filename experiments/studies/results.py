@@ -41,7 +41,7 @@ def train(data: Path, runs: Path) -> None:
     run_study(data / LOGS["retail"][1], runs / "retail", seeds=5)
 
 
-class Outcome:
+class LogResults:
     """One log's ranks [seeds, targets], over the finished seeds that have each method."""
 
     def __init__(self, folder: Path, seeds: int) -> None:
@@ -78,7 +78,7 @@ def judged(gain: dict) -> str:
     return f"{word} {gain_text(gain)}"
 
 
-def log_tables(title: str, outcome: Outcome) -> str:
+def log_tables(title: str, outcome: LogResults) -> str:
     methods = [
         m
         for m in outcome.ranks
@@ -112,7 +112,7 @@ def log_tables(title: str, outcome: Outcome) -> str:
     )
 
 
-def study_table(outcome: Outcome) -> str:
+def study_table(outcome: LogResults) -> str:
     rows = []
     for method in outcome.ranks:
         base, _, agent = method.partition("+")
@@ -132,9 +132,13 @@ def main() -> None:
     if options.data:
         train(options.data, options.runs)
     logs = (
-        log_tables(title, Outcome(options.runs / name, SEEDS)) for name, (title, *_) in LOGS.items()
+        log_tables(title, LogResults(options.runs / name, SEEDS))
+        for name, (title, *_) in LOGS.items()
     )
-    parts = {"logs": "\n\n".join(logs), "study": study_table(Outcome(options.runs / "retail", 5))}
+    parts = {
+        "logs": "\n\n".join(logs),
+        "study": study_table(LogResults(options.runs / "retail", 5)),
+    }
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(marked.sub(lambda m: f"{m[1]}{parts[m[2]]}\n{m[3]}", PAGE.read_text()))
 

@@ -15,7 +15,7 @@ class Transitions(NamedTuple):
     next_observation: Tensor  # [rows, inputs], or [rows, 0] if nothing is discounted
 
 
-class ReplayBuffer:
+class TransitionBuffer:
     """A ring of rows. A transition is one row, so a batch costs one gather."""
 
     def __init__(

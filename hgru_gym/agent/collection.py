@@ -10,8 +10,8 @@ from hgru_gym._support.graphs import graphed
 from hgru_gym.agent.buffer import Transitions
 from hgru_gym.agent.networks import Actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.replay.core import Core, Cursor, Outcome
-from hgru_gym.envs.replay.episodes import Episodes, Pool, cores
+from hgru_gym.envs.replay.dynamics import Cursor, Outcome, Replay
+from hgru_gym.envs.replay.episodes import Episodes, SessionPool, replays
 from hgru_gym.envs.replay.rollout import play
 
 # Ornstein-Uhlenbeck noise with the usual theta of 0.15 keeps this much of its last value.
@@ -31,7 +31,7 @@ class Collector:
     """Transitions from one step of every row, or from a pass over some sessions."""
 
     def __init__(
-        self, actor: Actor, pool: Pool, settings: AgentSettings, generator: torch.Generator
+        self, actor: Actor, pool: SessionPool, settings: AgentSettings, generator: torch.Generator
     ) -> None:
         self._actor, self._settings, self._generator = actor, settings, generator
         self.episodes = Episodes(pool, settings.rows)
@@ -50,33 +50,33 @@ class Collector:
 
     @torch.no_grad()
     def whole_pass(self, sessions: np.ndarray) -> Iterator[Transitions]:
-        for core in cores(self.episodes.pool.replay, sessions, self._settings.env):
-            noise = self.noise.new_zeros(len(core.sessions), self._actor.outputs)
+        for replay in replays(self.episodes.pool.trace, sessions, self._settings.env):
+            noise = self.noise.new_zeros(len(replay.sessions), self._actor.outputs)
 
-            def policy(core: Core, cursor: Cursor, noise: Tensor = noise) -> Tensor:
-                observation = self._encode(core, cursor)
+            def policy(replay: Replay, cursor: Cursor, noise: Tensor = noise) -> Tensor:
+                observation = self._encode(replay, cursor)
                 action, noise[cursor.slot] = self._explore(observation, cursor, noise[cursor.slot])
                 return action
 
-            for cursor, action, outcome in play(core, policy):
-                yield self._transitions(core, self._encode(core, cursor), action, outcome)
+            for cursor, action, outcome in play(replay, policy):
+                yield self._transitions(replay, self._encode(replay, cursor), action, outcome)
 
     @torch.no_grad()
     def _step_from(
         self, cursor: Cursor, seeds: Tensor, numbers: Tensor, noise: Tensor
     ) -> tuple[Cursor, Tensor, Tensor, Transitions]:
         """The rows' position goes in and comes out, as a graph cannot see attributes change."""
-        rows, core = self.episodes, self.episodes.core
+        rows, replay = self.episodes, self.episodes.replay
         rows.cursor, rows.seeds, rows.numbers = cursor, seeds, numbers
-        observation = self._encode(core, cursor)
+        observation = self._encode(replay, cursor)
         action, noise = self._explore(observation, cursor, noise)
         outcome = rows.step(action)
         rows.reset(outcome.terminated)
-        made = self._transitions(core, observation, action, outcome)
+        made = self._transitions(replay, observation, action, outcome)
         return rows.cursor, rows.numbers, noise, made
 
-    def _encode(self, core: Core, cursor: Cursor) -> Tensor:
-        return self._actor.encode(core.actor_inputs(cursor))
+    def _encode(self, replay: Replay, cursor: Cursor) -> Tensor:
+        return self._actor.encode(replay.actor_inputs(cursor))
 
     def _explore(self, observation: Tensor, cursor: Cursor, noise: Tensor) -> tuple[Tensor, Tensor]:
         first_step = cursor.seen == self._settings.env.min_step
@@ -85,8 +85,8 @@ class Collector:
         return (self._actor.act(observation) + noise).nan_to_num().clamp(-1, 1), noise
 
     def _transitions(
-        self, core: Core, observation: Tensor, action: Tensor, outcome: Outcome
+        self, replay: Replay, observation: Tensor, action: Tensor, outcome: Outcome
     ) -> Transitions:
-        following = self._encode(core, outcome.cursor) if self._settings.gamma else observation
+        following = self._encode(replay, outcome.cursor) if self._settings.gamma else observation
         continues = (~outcome.terminated[:, None]).float()
         return Transitions(observation, action, outcome.reward[:, None], continues, following)

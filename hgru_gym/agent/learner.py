@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hgru_gym._support.graphs import graphed, set_rate
 from hgru_gym._support.seeding import derive_seed
-from hgru_gym.agent.buffer import ReplayBuffer, Transitions
+from hgru_gym.agent.buffer import TransitionBuffer, Transitions
 from hgru_gym.agent.collection import Collector
 from hgru_gym.agent.ddpg import DDPG, descend
-from hgru_gym.envs.replay.episodes import Pool
+from hgru_gym.envs.replay.episodes import SessionPool
 from hgru_gym.errors import require
 
 
@@ -23,14 +23,14 @@ class Learner:
         self,
         ddpg: DDPG,
         optimizers: Sequence[torch.optim.Optimizer],
-        pool: Pool,
+        pool: SessionPool,
         seed: int,
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
         self.ddpg, self.pool, self._optimizers = ddpg, pool, optimizers
         self.settings = settings = ddpg.settings
-        actor, log, device = ddpg.actor, pool.replay.log, pool.replay.model.device
+        actor, log, device = ddpg.actor, pool.trace.log, pool.trace.model.device
         self._generator = torch.Generator(device).manual_seed(derive_seed(seed, rank))
         self.steps = self.updates = self.rounds = 0
         capacity = min(settings.buffer_size, settings.rounds * settings.rows)
@@ -44,7 +44,7 @@ class Learner:
             self._pass_sessions = sessions[rank::world_size]
             self._updates_per_pass = -(-int(decisions.sum()) // (world_size * settings.batch_size))
             capacity = int(decisions[rank::world_size].sum())
-        self.buffer = ReplayBuffer(
+        self.buffer = TransitionBuffer(
             capacity, actor.inputs, actor.outputs, settings.gamma > 0, device
         )
         self.collector = Collector(actor, pool, settings, self._generator)

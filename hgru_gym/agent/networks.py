@@ -41,7 +41,7 @@ class Critic(nn.Module):
 
 
 class Actor(nn.Module):
-    """Maps `Core.actor_inputs` to actions, in two parts: `encode` has nothing to learn, so the
+    """Maps `Replay.actor_inputs` to actions, in two parts: `encode` has nothing to learn, so the
     buffer stores its result, and the critic reads it too."""
 
     inputs: int

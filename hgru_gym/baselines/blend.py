@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hgru_gym.data.log import chunks, offsets
 from hgru_gym.model.fitting import minimise
-from hgru_gym.model.states import CHUNK_EVENTS, Replay
+from hgru_gym.model.trace import CHUNK_EVENTS, Trace
 from hgru_gym.ranking import rank_scores
 
 TERMS = (
@@ -22,24 +22,22 @@ TERMS = (
     "log_own_transitions",
     "root_rule_weight",
 )
-_PIECE = 64
+_SPAN = 64
 _STEPS, _STEP_TARGETS, _FIT_EVENTS = 300, 200, 200_000
 
-# A session, the position of the piece's first event, and the states [events, H] after each.
-Piece = tuple[int, int, Tensor]
+# A session, the position of the span's first event, and the states [events, H] after each.
+Span = tuple[int, int, Tensor]
 
 
-def fit_blend(replay: Replay, sessions: np.ndarray, seed: int) -> Tensor:
+def fit_blend(trace: Trace, sessions: np.ndarray, seed: int) -> Tensor:
     """The weight of each term, by cross-entropy on the targets of `sessions`."""
-    pieces = list(_pieces(replay, replay.log.thin(sessions, _FIT_EVENTS)))
-    per_step = -(-_STEP_TARGETS * len(pieces) // sum(len(states) for *_, states in pieces))
-    weights = replay.model.tensor(np.eye(len(TERMS), dtype=np.float32)[0]).requires_grad_()
+    spans = list(_spans(trace, trace.log.thin(sessions, _FIT_EVENTS)))
+    per_step = -(-_STEP_TARGETS * len(spans) // sum(len(states) for *_, states in spans))
+    weights = trace.model.tensor(np.eye(len(TERMS), dtype=np.float32)[0]).requires_grad_()
     rng = np.random.default_rng(seed)
 
     def loss() -> Tensor:
-        drawn = [
-            _scores(replay, pieces[i], weights) for i in rng.integers(len(pieces), size=per_step)
-        ]
+        drawn = [_scores(trace, spans[i], weights) for i in rng.integers(len(spans), size=per_step)]
         losses = [torch.nn.functional.cross_entropy(*one, reduction="sum") for one in drawn]
         return torch.stack(losses).sum()
 
@@ -47,23 +45,23 @@ def fit_blend(replay: Replay, sessions: np.ndarray, seed: int) -> Tensor:
     return weights.detach()
 
 
-def blend_ranks(replay: Replay, sessions: np.ndarray, weights: Tensor) -> Tensor:
-    pieces = _pieces(replay, sessions)
-    return torch.cat([rank_scores(*_scores(replay, piece, weights)) for piece in pieces])
+def blend_ranks(trace: Trace, sessions: np.ndarray, weights: Tensor) -> Tensor:
+    spans = _spans(trace, sessions)
+    return torch.cat([rank_scores(*_scores(trace, span, weights)) for span in spans])
 
 
-def _pieces(replay: Replay, sessions: np.ndarray) -> Iterator[Piece]:
-    for part in chunks(replay.log.session_lengths[sessions], CHUNK_EVENTS):
-        states = replay.target_states(sessions[part])
-        bounds = offsets(replay.log.session_lengths[sessions[part]] - 1)
+def _spans(trace: Trace, sessions: np.ndarray) -> Iterator[Span]:
+    for part in chunks(trace.log.session_lengths[sessions], CHUNK_EVENTS):
+        states = trace.target_states(sessions[part])
+        bounds = offsets(trace.log.session_lengths[sessions[part]] - 1)
         for session, start, stop in zip(sessions[part], bounds[:-1], bounds[1:], strict=True):
-            for begin in range(start, stop, _PIECE):
-                yield session, begin - start, states[begin : min(begin + _PIECE, stop)]
+            for begin in range(start, stop, _SPAN):
+                yield session, begin - start, states[begin : min(begin + _SPAN, stop)]
 
 
-def _scores(replay: Replay, piece: Piece, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The blended scores [targets, items] of a piece, and its targets."""
-    log, model, (session, begin, states) = replay.log, replay.model, piece
+def _scores(trace: Trace, span: Span, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The blended scores [targets, items] of a span, and its targets."""
+    log, model, (session, begin, states) = trace.log, trace.model, span
     earlier = np.arange(log.user_offsets[log.session_users[session]], session)
     past, transitions = log.items[log.events(earlier)], log.targets(earlier)
     items = log.session_items(session)

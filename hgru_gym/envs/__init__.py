@@ -1,1 +1,1 @@
-"""The frozen model as an environment: one tensor core, and its Gymnasium faces."""
+"""The frozen model as an environment: one tensor replay, and its Gymnasium faces."""

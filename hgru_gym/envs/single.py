@@ -1,12 +1,12 @@
-"""The Gymnasium env: the core with one row."""
+"""The Gymnasium env: the replay with one row."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from hgru_gym.envs.faces.numpy_episodes import Info, NumpyEpisodes, checked_actions
 from hgru_gym.envs.faces.options import EnvOptions
-from hgru_gym.envs.faces.rows import Info, Rows, checked_actions
 
 METADATA = {"render_modes": ["ansi"], "render_fps": 4}
 
@@ -42,7 +42,7 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def __init__(self, **options: Any) -> None:
         self.options = EnvOptions.parse(**options)
-        self._rows = rows = Rows(self.options, 1)
+        self._rows = rows = NumpyEpisodes(self.options, 1)
         self.observation_space, self.action_space = rows.observation_space, rows.action_space
         self.observation_slices, self.render_mode = rows.slices, self.options.render_mode
 

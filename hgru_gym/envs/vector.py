@@ -1,4 +1,4 @@
-"""The native Gymnasium vector env: the core with many rows."""
+"""The native Gymnasium vector env: the replay with many rows."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from hgru_gym.envs.faces.numpy_episodes import Info, NumpyEpisodes, checked_actions
 from hgru_gym.envs.faces.options import EnvOptions
-from hgru_gym.envs.faces.rows import Info, Rows, checked_actions
 from hgru_gym.envs.single import METADATA
 from hgru_gym.errors import require, require_choice
 
@@ -36,7 +36,7 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
         self.metadata = {**METADATA, "autoreset_mode": self.autoreset_mode}
         self.options = EnvOptions.parse(**options)
-        self._rows = rows = Rows(self.options, num_envs)
+        self._rows = rows = NumpyEpisodes(self.options, num_envs)
         self.single_observation_space = rows.observation_space
         self.single_action_space = rows.action_space
         self.observation_space = batch_space(rows.observation_space, num_envs)

@@ -7,10 +7,10 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
+from hgru_gym.envs.faces.numpy_episodes import checked_actions, observe
 from hgru_gym.envs.faces.options import EnvOptions
-from hgru_gym.envs.faces.rows import checked_actions, observe
-from hgru_gym.envs.replay.core import Core, Cursor
-from hgru_gym.envs.replay.episodes import cores
+from hgru_gym.envs.replay.dynamics import Cursor, Replay
+from hgru_gym.envs.replay.episodes import replays
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.evaluation.statistics import compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
@@ -29,19 +29,19 @@ def evaluate_policy(
     """
     defaults = gym.spec(env_id.removeprefix("hgru_gym:")).kwargs
     env = EnvOptions.parse(**{**defaults, **options}, split=split)
-    replay = env.replay()
-    env.settings.playable(replay.log, split)
+    trace = env.trace()
+    env.settings.playable(trace.log, split)
 
-    def act(core: Core, cursor: Cursor) -> Tensor:
-        actions = policy(observe(env, core, cursor))
+    def act(replay: Replay, cursor: Cursor) -> Tensor:
+        actions = policy(observe(env, replay, cursor))
         actions = actions.numpy(force=True) if isinstance(actions, Tensor) else actions
-        return core.model.tensor(checked_actions(actions, (len(cursor.slot), core.action_size)))
+        return replay.model.tensor(checked_actions(actions, (len(cursor.slot), replay.action_size)))
 
-    sessions = replay.log.sessions(split)
+    sessions = trace.log.sessions(split)
     ranks, neutral = (
-        x.numpy(force=True) for x in rollout(cores(replay, sessions, env.settings), act)
+        x.numpy(force=True) for x in rollout(replays(trace, sessions, env.settings), act)
     )
-    targets = Targets.of(replay.log, sessions)
+    targets = Targets.of(trace.log, sessions)
     comparison = compare(ranks, neutral, targets)
     return {
         "run": str(env.run),

@@ -11,11 +11,11 @@ from torch import Tensor
 from hgru_gym.agent.controls import CONTROLS
 from hgru_gym.agent.stored import StoredAgent, models_for, served
 from hgru_gym.baselines.blend import TERMS, blend_ranks, fit_blend
-from hgru_gym.envs.replay.core import Core
-from hgru_gym.envs.replay.episodes import Pool, cores
+from hgru_gym.envs.replay.dynamics import Replay
+from hgru_gym.envs.replay.episodes import SessionPool, replays
 from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, MODELS, Method
@@ -30,7 +30,7 @@ class Scorer:
         self.run, self.device, self.say = run, device, say
         self.sessions = run.log.sessions("test")
         self._stale: set[str] = set()
-        self._replays: dict[str, Replay] = {}
+        self._traces: dict[str, Trace] = {}
 
     def networks(self, afresh: bool = False) -> None:
         """Every stored model, alone and under each agent that can act on it.
@@ -47,8 +47,8 @@ class Scorer:
                 if not env.acting.features:
                     self._policy(Method(model, name, True), name, env, lambda a=agent: a.last)
             if self._needs(Method(model)):
-                self._store(Method(model), self._replay(model).ranks(self.sessions), [model])
-            self._replays.clear()
+                self._store(Method(model), self._trace(model).ranks(self.sessions), [model])
+            self._traces.clear()
         self._stale.clear()
 
     def control(self, name: str, seed: int) -> None:
@@ -56,10 +56,12 @@ class Scorer:
         method = served(self.run)._replace(policy=name)
         if name in CONTROLS:
             settings, fit = self._agent.settings, CONTROLS[name]
-            self._policy(method, AGENT, settings.env, lambda: fit(self._agent_core, settings, seed))
+            self._policy(
+                method, AGENT, settings.env, lambda: fit(self._agent_replay, settings, seed)
+            )
         elif self._needs(method):
-            weights = fit_blend(self._replay(ENVIRONMENT), self.run.log.sessions("agent"), seed)
-            ranks = blend_ranks(self._replay(method.base), self.sessions, weights)
+            weights = fit_blend(self._trace(ENVIRONMENT), self.run.log.sessions("agent"), seed)
+            ranks = blend_ranks(self._trace(method.base), self.sessions, weights)
             chosen = dict(zip(TERMS, weights.tolist(), strict=True))
             self._store(method, ranks, [ENVIRONMENT, method.base], chosen=chosen)
 
@@ -75,15 +77,17 @@ class Scorer:
         return StoredAgent.load(self.run, AGENT, self.device)
 
     @cached_property
-    def _agent_core(self) -> Core:
-        core = Pool.sample(self._replay(ENVIRONMENT), "agent", self._agent.settings.env).core
-        assert core is not None
-        return core
+    def _agent_replay(self) -> Replay:
+        replay = SessionPool.sample(
+            self._trace(ENVIRONMENT), "agent", self._agent.settings.env
+        ).replay
+        assert replay is not None
+        return replay
 
     def _policy(self, method: Method, agent: str, env: EnvSettings, actor: Callable) -> None:
         if self._needs(method):
             model, policy = method.base, actor_policy(actor())
-            ranks, neutral = rollout(cores(self._replay(model), self.sessions, env), policy)
+            ranks, neutral = rollout(replays(self._trace(model), self.sessions, env), policy)
             if not self._has(Method(model)):
                 self._store(Method(model), neutral, [model])
             self._store(method, ranks, [model], agent)
@@ -96,10 +100,10 @@ class Scorer:
             self.say(f"Scoring {method}")
         return needed
 
-    def _replay(self, model: str) -> Replay:
-        if model not in self._replays:
-            self._replays[model] = Replay(self.run.load_model(model, self.device), self.run.log)
-        return self._replays[model]
+    def _trace(self, model: str) -> Trace:
+        if model not in self._traces:
+            self._traces[model] = Trace(self.run.load_model(model, self.device), self.run.log)
+        return self._traces[model]
 
     def _store(
         self,

@@ -23,7 +23,7 @@ class Backbone(nn.Module):
 
 
 class Recurrent(Backbone):
-    """A backbone with a session state and a user state, which `Replay` steps in place of
+    """A backbone with a session state and a user state, which `Trace` steps in place of
     `encode`. Only such a one can carry a perturbed state on."""
 
     def run_sessions(

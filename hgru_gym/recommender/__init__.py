@@ -12,7 +12,7 @@ from torch import Tensor
 from hgru_gym._support.devices import resolve_device
 from hgru_gym.agent.stored import StoredAgent, served
 from hgru_gym.data.log import Log, Split
-from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require
@@ -142,19 +142,21 @@ class Recommender:
         """The state [rows, H] from which each session's next item is ranked."""
         # An empty session is given a placeholder, and answered from the state before it.
         lengths, tensor = np.array([len(session) for session in sessions]), self.model.tensor
-        replay = Recalled(self.model, pasts, [x if len(x) else np.zeros(1, int) for x in sessions])
+        trace = Recalled(self.model, pasts, [x if len(x) else np.zeros(1, int) for x in sessions])
         agent = self.agent if use_agent else None
         settings = agent.settings.env if agent else EnvSettings("noise")
-        core = Core(replay, replay.current, settings, latest_only=not settings.carry)
-        cursor = core.at(tensor(np.arange(len(sessions))), core.lengths)
+        replay = Replay(trace, trace.current, settings, latest_only=not settings.carry)
+        cursor = replay.at(tensor(np.arange(len(sessions))), replay.lengths)
         states = cursor.state
         if agent is not None:
             if settings.carry:  # each earlier decision changes the states after it
-                for _, _, outcome in play(core, actor_policy(agent)):
+                for _, _, outcome in play(replay, actor_policy(agent)):
                     cursor.state[outcome.cursor.slot] = outcome.cursor.state
-            due = settings.is_due(lengths, replay.log.session_numbers[replay.current])
-            states = core.perturb(cursor, agent(core.actor_inputs(cursor)) * tensor(due)[:, None])
-        return states.where(tensor(lengths > 0)[:, None], replay.first_states)
+            due = settings.is_due(lengths, trace.log.session_numbers[trace.current])
+            states = replay.perturb(
+                cursor, agent(replay.actor_inputs(cursor)) * tensor(due)[:, None]
+            )
+        return states.where(tensor(lengths > 0)[:, None], trace.first_states)
 
     def _recall(self, query: Query, unknown: list[str]) -> Past:
         user = None if is_missing(query.user) else spelled(query.user, self._users)

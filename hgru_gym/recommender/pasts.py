@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hgru_gym.data.log import Log, offsets
 from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 
 _CACHED_USERS = 512
 
@@ -40,7 +40,7 @@ class Pasts:
         return past
 
 
-class Recalled(Replay):
+class Recalled(Trace):
     """A log in which each user is a past and then the `current` session. It takes what states
     it can from the pasts, and leaves the others there."""
 

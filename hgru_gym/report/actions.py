@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.slices import bins
@@ -37,12 +37,12 @@ class MeanActions:
 
 def mean_actions(shown: Shown) -> MeanActions:
     """Over sessions that are spread evenly over `test`."""
-    method, agent, replay = shown
-    log, settings = replay.log, agent.settings.env
-    core = Core(replay, log.thin(settings.playable(log, "test"), _EVENTS), settings)
+    method, agent, trace = shown
+    log, settings = trace.log, agent.settings.env
+    replay = Replay(trace, log.thin(settings.playable(log, "test"), _EVENTS), settings)
     rows, seen, moves = [], [], []
-    for cursor, actions, outcome in play(core, actor_policy(agent.best or agent.last)):
-        for parts in zip(actions, cursor.state, core.perturb(cursor, actions), strict=True):
+    for cursor, actions, outcome in play(replay, actor_policy(agent.best or agent.last)):
+        for parts in zip(actions, cursor.state, replay.perturb(cursor, actions), strict=True):
             rows.append(action_weights(settings, *parts))
         seen += cursor.seen.tolist()
         moves += (outcome.neutral_ranks - outcome.ranks)[:, 0].tolist()

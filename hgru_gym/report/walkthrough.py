@@ -12,10 +12,10 @@ from torch import Tensor
 
 from hgru_gym.agent.stored import StoredAgent, served
 from hgru_gym.data.log import Log
-from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import Policy, actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import rank_scores
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import Method
@@ -56,27 +56,27 @@ class Shown(NamedTuple):
 
     method: Method
     agent: StoredAgent
-    replay: Replay
+    trace: Trace
 
 
 def shown_agents(run: Run, names: Sequence[str]) -> list[Shown]:
     """Those of the agents `names` that have a decision to take on `test`."""
     log, found = run.log, []
-    replay = cache(lambda model: Replay(run.load_model(model, "cpu"), log))
+    trace = cache(lambda model: Trace(run.load_model(model, "cpu"), log))
     for name in names:
         agent = StoredAgent.load(run, name, "cpu")
         if agent.settings.env.decisions(log, log.sessions("test")).any():
             method = served(run, name)
-            found.append(Shown(method, agent, replay(method.base)))
+            found.append(Shown(method, agent, trace(method.base)))
     return found
 
 
 def walkthrough(shown: Shown) -> Walkthrough:
-    _, agent, replay = shown
-    log, settings = replay.log, agent.settings.env
+    _, agent, trace = shown
+    log, settings = trace.log, agent.settings.env
     session = shown_session(log, settings)
-    core = Core(replay, np.array([session]), settings)
-    decisions = _decisions(core, actor_policy(agent.best or agent.last))
+    replay = Replay(trace, np.array([session]), settings)
+    decisions = _decisions(replay, actor_policy(agent.best or agent.last))
     return Walkthrough(
         settings,
         log.user_ids[log.session_users[session]],
@@ -96,19 +96,19 @@ def shown_session(log: Log, settings: EnvSettings) -> int:
     return int(nearest[np.argsort(log.session_numbers[nearest], kind="stable")[len(nearest) // 2]])
 
 
-def _decisions(core: Core, policy: Policy) -> Iterator[Decision]:
-    ids, items = core.log.item_ids, core.log.session_items(core.sessions[0])
-    for cursors, actions, _ in play(core, policy):
+def _decisions(replay: Replay, policy: Policy) -> Iterator[Decision]:
+    ids, items = replay.log.item_ids, replay.log.session_items(replay.sessions[0])
+    for cursors, actions, _ in play(replay, policy):
         cursor, actions = cursors.take(slice(_DECISIONS)), actions[:_DECISIONS].clamp(-1, 1)
-        moved, rows = core.perturb(cursor, actions), len(actions)
-        states, targets = torch.cat([cursor.state, moved]), core.next_items(cursor).repeat(2)
-        rankings = _rankings(core, states, targets)
+        moved, rows = replay.perturb(cursor, actions), len(actions)
+        states, targets = torch.cat([cursor.state, moved]), replay.next_items(cursor).repeat(2)
+        rankings = _rankings(replay, states, targets)
         for row, seen in enumerate(cursor.seen.tolist()):
             yield Decision(
                 seen,
                 ids[items[seen - 1]],
                 ids[items[seen]],
-                action_weights(core.settings, actions[row], cursor.state[row], moved[row]),
+                action_weights(replay.settings, actions[row], cursor.state[row], moved[row]),
                 before=rankings[row],
                 after=rankings[rows + row],
             )
@@ -128,8 +128,8 @@ def action_weights(
     }
 
 
-def _rankings(core: Core, states: Tensor, targets: Tensor) -> list[Ranking]:
-    scores, ids = core.model.catalogue.scores(states), core.log.item_ids
+def _rankings(replay: Replay, states: Tensor, targets: Tensor) -> list[Ranking]:
+    scores, ids = replay.model.catalogue.scores(states), replay.log.item_ids
     tops = scores.topk(min(_TOP_ITEMS, len(ids))).indices.tolist()
     ranks = rank_scores(scores, targets, DEEPEST_RANK).tolist()
     return [Ranking([ids[i] for i in top], rank) for top, rank in zip(tops, ranks, strict=True)]

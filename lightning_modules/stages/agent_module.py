@@ -15,11 +15,11 @@ from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.agent.stored import StoredAgent
-from hgru_gym.envs.replay.core import Core
-from hgru_gym.envs.replay.episodes import Pool, cores
+from hgru_gym.envs.replay.dynamics import Replay
+from hgru_gym.envs.replay.episodes import SessionPool, replays
 from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.errors import require
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.runs.methods import ENVIRONMENT, Method
 from lightning_modules.stages.distributed import average_before_step
 from lightning_modules.stages.judging import CHOICE_METRIC
@@ -63,25 +63,25 @@ class DDPGModule(StageModule):
             self.networks = DDPG(make_actor(settings, hidden_size), settings)
         self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
         self._stored: StoredAgent | None = None
-        self._replay: Replay | None = None
-        self._valid_cores: list[Core] = []
+        self._trace: Trace | None = None
+        self._valid_replays: list[Replay] = []
 
     @property
-    def replay(self) -> Replay:
+    def trace(self) -> Trace:
         """The frozen model. It is no submodule, so no checkpoint or `.train()` reaches it."""
-        if self._replay is None:
-            self._replay = Replay(self.run.load_model(ENVIRONMENT, self.device), self.run.log)
-        return self._replay
+        if self._trace is None:
+            self._trace = Trace(self.run.load_model(ENVIRONMENT, self.device), self.run.log)
+        return self._trace
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return self.networks.make_optimizers()
 
     def on_train_start(self) -> None:
-        trainer, pool = self.trainer, Pool.sample(self.replay, "agent", self.settings.env)
+        trainer, pool = self.trainer, SessionPool.sample(self.trace, "agent", self.settings.env)
         saved = self.restored_rank_state()
         if saved is None:
-            assert pool.core is not None
-            self.networks.actor.fit_encoding(pool.core.actor_inputs(pool.core.decisions()))
+            assert pool.replay is not None
+            self.networks.actor.fit_encoding(pool.replay.actor_inputs(pool.replay.decisions()))
             self._judge_neutral()
         if self.settings.cuda_graphs:
             require_one_gpu(self.device, trainer.world_size)
@@ -117,9 +117,9 @@ class DDPGModule(StageModule):
 
     def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
         if trained:
-            return rollout(self._cores_of_valid(sessions), actor_policy(self.networks.actor))[0]
+            return rollout(self._replays_of_valid(sessions), actor_policy(self.networks.actor))[0]
         agent = self._stored or self.agent()
-        return rollout(cores(self.replay, sessions, agent.settings.env), actor_policy(agent))[0]
+        return rollout(replays(self.trace, sessions, agent.settings.env), actor_policy(agent))[0]
 
     def agent(self) -> StoredAgent:
         return StoredAgent(
@@ -138,10 +138,10 @@ class DDPGModule(StageModule):
     def rank_state(self) -> dict[str, Any]:
         return {"learner": self.learner.state_dict(), "sums": self._sums}
 
-    def _cores_of_valid(self, sessions: np.ndarray) -> list[Core]:
-        if not self._valid_cores:
-            self._valid_cores = list(cores(self.replay, sessions, self.settings.env))
-        return self._valid_cores
+    def _replays_of_valid(self, sessions: np.ndarray) -> list[Replay]:
+        if not self._valid_replays:
+            self._valid_replays = list(replays(self.trace, sessions, self.settings.env))
+        return self._valid_replays
 
     def _judge_neutral(self) -> None:
         """Enter the neutral policy as epoch 0: the score that a checkpoint has to beat."""
@@ -149,8 +149,8 @@ class DDPGModule(StageModule):
             return
         (sessions,) = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
         self.metrics.update(torch.zeros(0, dtype=torch.long, device=self.device))
-        for core in self._cores_of_valid(sessions):
-            self.metrics.update(core.neutral_ranks[core.scored_events])
+        for replay in self._replays_of_valid(sessions):
+            self.metrics.update(replay.neutral_ranks[replay.scored_events])
         figures = self.collect_metrics("valid")
         self.best_score = figures[CHOICE_METRIC]
         self.record({"epoch": 0, "env_steps": 0, "updates": 0, **figures})

@@ -17,7 +17,7 @@ from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adagrad
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 from lightning_modules.stages.distributed import sum_dense, sum_rows
 from lightning_modules.stages.stage import StageModule
@@ -133,7 +133,7 @@ class HGRU4RECModule(StageModule):
 
     def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
         model = FrozenModel(self.averaged if trained else self.best)
-        return Replay(model, self.run.log).ranks(sessions)
+        return Trace(model, self.run.log).ranks(sessions)
 
     def keep_best(self) -> None:
         self.best.load_state_dict(self.averaged.state_dict())

@@ -4,15 +4,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hgru_gym.agent.buffer import ReplayBuffer, Transitions
+from hgru_gym.agent.buffer import TransitionBuffer, Transitions
 from hgru_gym.agent.collection import next_noise
 from hgru_gym.agent.ddpg import DDPG, descend
 from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import FeatureActor, make_actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.replay.episodes import Pool
+from hgru_gym.envs.replay.episodes import SessionPool
 from hgru_gym.envs.settings import default_settings
-from tests.support import random_replay
+from tests.support import random_trace
 
 TOY = AgentSettings(actor_rate=2e-3, critic_rate=5e-3, action_penalty=0, critic_width=32, tau=0.1)
 
@@ -121,7 +121,7 @@ def test_exploration_has_zero_mean_and_the_stated_spread(kind, memory):
 
 
 def test_the_buffer_keeps_the_newest_transitions_whole():
-    buffer = ReplayBuffer(5, 1, 1, True, torch.device("cpu"))
+    buffer = TransitionBuffer(5, 1, 1, True, torch.device("cpu"))
     for start in (0, 3, 6):
         values = torch.arange(start, start + 3.0)[:, None]
         buffer.add(Transitions(*(values + 100 * part for part in range(5))))
@@ -134,8 +134,8 @@ def learner_of(**options):
     settings = AgentSettings(
         env=default_settings("noise"), rows=8, batch_size=16, gamma=0.9, **options
     )
-    pool = Pool.of(
-        random_replay(0, users=20, sessions=(4, 6), lengths=(4, 20)), "agent", settings.env
+    pool = SessionPool.of(
+        random_trace(0, users=20, sessions=(4, 6), lengths=(4, 20)), "agent", settings.env
     )
     ddpg = DDPG(make_actor(settings, 8), settings)
     return Learner(ddpg, ddpg.make_optimizers(), pool, seed=0)
@@ -155,7 +155,7 @@ def test_stored_transitions_are_real_decisions_and_chain_within_an_episode():
 
 def test_the_thesis_schedule_takes_each_decision_once_and_empties_the_buffer():
     learner = learner_of(schedule="thesis", buffer_passes=3)
-    decisions = len(learner.pool.core.decisions().slot)
+    decisions = len(learner.pool.replay.decisions().slot)
     for rounds in (1, 2):
         learner.run_round()
         assert learner.steps == rounds * decisions

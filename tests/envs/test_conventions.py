@@ -97,10 +97,10 @@ def test_a_step_limit_truncates_as_it_does_in_single_envs(mode):
         gym.make_vec(THESIS, 2, max_episode_steps=0)
 
 
-@pytest.mark.parametrize("core_bytes", [episodes.CORE_BYTES, 100_000])
+@pytest.mark.parametrize("replay_bytes", [episodes.REPLAY_BYTES, 100_000])
 @both_faces
-def test_a_reset_can_choose_the_session(vector, core_bytes, tiny_run, monkeypatch):
-    monkeypatch.setattr(episodes, "CORE_BYTES", core_bytes // 4)
+def test_a_reset_can_choose_the_session(vector, replay_bytes, tiny_run, monkeypatch):
+    monkeypatch.setattr(episodes, "REPLAY_BYTES", replay_bytes // 4)
     env = make(vector, run=tiny_run.path, min_step=1, interval=1).unwrapped
     first = env.reset(seed=1)
     step = env.step(env.neutral_action + 0.2)
@@ -127,11 +127,11 @@ def test_closing_the_last_env_frees_the_states_and_the_weights(vector, run_copy)
     for env in (one, two):
         env.reset(seed=0)
         env.step(env.neutral_action)
-    core = one._rows._episodes.core
-    held = [weakref.ref(core), weakref.ref(core.model)]
-    del core
+    replay = one._rows._episodes.replay
+    held = [weakref.ref(replay), weakref.ref(replay.model)]
+    del replay
     one.close()
-    assert make(vector, run=run_copy.path).unwrapped._rows._episodes.core is held[0]()
+    assert make(vector, run=run_copy.path).unwrapped._rows._episodes.replay is held[0]()
     expected = two.reset()
     two.close()
     assert [ref() for ref in held] == [None, None]

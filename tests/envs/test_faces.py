@@ -127,8 +127,8 @@ def test_envs_share_weights_and_states():
         gym.make(MEMORY, split=split).unwrapped._rows._episodes
         for split in ("agent", "agent", "valid")
     )
-    assert one.core is two.core
-    assert one.core.model is other.core.model
+    assert one.replay is two.replay
+    assert one.replay.model is other.replay.model
 
 
 def trace(env_id=MEMORY, **options):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from hgru_gym.envs.memory import FEATURES, READS, past, present, read_sessions, reads, timeline
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from tests import references
 from tests.support import log_of, random_model, random_users
 
@@ -12,7 +12,7 @@ def assert_follows_reference(users, chosen, **limits):
     log = log_of(users, 30)
     model = random_model(log)
     sessions = np.arange(len(log.session_users))[chosen]
-    tables = read_sessions(Replay(model, log), sessions, 0 * sessions)
+    tables = read_sessions(Trace(model, log), sessions, 0 * sessions)
     found_reads, found_features = tables["reads"], tables["features"]
     row = 0
     for session in sessions:
@@ -59,10 +59,10 @@ def test_later_events_change_nothing_before_them():
     users = random_users(1, sessions=(3, 4), lengths=(9, 10))
     log = log_of(users, 40)
     model, sessions = random_model(log), log.sessions("agent")
-    before = list(read_sessions(Replay(model, log), sessions, 0 * sessions).values())
+    before = list(read_sessions(Trace(model, log), sessions, 0 * sessions).values())
     for user in users:
         user[1][5:], user[2][:] = (user[1][5:] + 1) % 40, 0
-    after = read_sessions(Replay(model, log_of(users, 40)), sessions, 0 * sessions).values()
+    after = read_sessions(Trace(model, log_of(users, 40)), sessions, 0 * sessions).values()
     early = torch.arange(len(before[0])) % 9 < 5
     for old, new in zip(before, after, strict=True):
         torch.testing.assert_close(old[early], new[early])

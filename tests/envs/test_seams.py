@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from hgru_gym import InputError, Recommender
-from hgru_gym.envs.replay.core import Core
+from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.strategies import STRATEGIES, Strategy
 from hgru_gym.model.backbone import Backbone
 from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
 from tests.recommender.test_recommender import assert_gives_stored_ranks
@@ -27,20 +27,20 @@ class Echo(Strategy):
     actions = {"echo": "the last item's usual successor"}  # noqa: RUF012
     features = {"evidence": (0.0, 10.0)}  # noqa: RUF012
 
-    def precompute(self, replay, sessions, skipped):
-        log, rules = replay.log, replay.model.rules
+    def precompute(self, trace, sessions, skipped):
+        log, rules = trace.log, trace.model.rules
         last = np.concatenate(
             [log.session_items(s)[n:] for s, n in zip(sessions, skipped, strict=True)]
         )
         counts, best = rules.after_counts[last].max(1, keepdim=True)
-        pushes = replay.model.directions[rules.after_items[last].gather(1, best)[:, 0]]
-        return super().precompute(replay, sessions, skipped) | {
+        pushes = trace.model.directions[rules.after_items[last].gather(1, best)[:, 0]]
+        return super().precompute(trace, sessions, skipped) | {
             "features": counts.log1p(),
             "push": pushes,
         }
 
-    def apply(self, core, cursor, action):
-        return cursor.state + action * core.table("push", cursor)
+    def apply(self, replay, cursor, action):
+        return cursor.state + action * replay.table("push", cursor)
 
 
 def test_a_toy_strategy_trains_scores_and_serves(tmp_path, monkeypatch):
@@ -71,13 +71,13 @@ class LastItem(Backbone):
 
 def test_a_backbone_with_no_recurrence_plays_and_serves_but_cannot_carry():
     log = log_of(random_users(0, users=30, n_items=4, lengths=(2, 9)), 40)
-    replay, sessions = Replay(FrozenModel(LastItem()), log), log.sessions("test")
-    core = Core(replay, sessions, EnvSettings("noise"))
-    ranks, neutral = rollout([core], lambda core, cursor: core.observe(cursor)[:, :4] + 1)
+    trace, sessions = Trace(FrozenModel(LastItem()), log), log.sessions("test")
+    replay = Replay(trace, sessions, EnvSettings("noise"))
+    ranks, neutral = rollout([replay], lambda replay, cursor: replay.observe(cursor)[:, :4] + 1)
     targets = log.targets(sessions)
     assert ((neutral == 1).numpy() == (log.items[targets] == log.items[targets - 1])).all()
     assert not ranks.equal(neutral)
-    assert Recommender(log, replay.model, None).recommend("u1", ["i3", "i7"])[0][0] == "i7"
+    assert Recommender(log, trace.model, None).recommend("u1", ["i3", "i7"])[0][0] == "i7"
     for settings in (EnvSettings("noise", carry=True), EnvSettings("gate")):
         with pytest.raises(InputError, match="no state to carry"):
-            Core(replay, sessions, settings)
+            Replay(trace, sessions, settings)

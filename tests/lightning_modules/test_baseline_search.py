@@ -32,9 +32,9 @@ RETAIL = ROOT.parent / "shared/data/online_retail.csv.gz"
 LOG = random_log(0, n_users=30)
 OPTIONS = [
     (name, key, values)
-    for name, stages in METHODS.items()
-    for stage in stages
-    for key, values in stage.space.items()
+    for name, layers in METHODS.items()
+    for layer in layers
+    for key, values in layer.space.items()
 ]
 
 
@@ -141,7 +141,7 @@ def test_climb_goes_both_ways_and_judges_each_point_once():
 
 def test_the_cheap_ones_need_neither_a_search_nor_numba():
     assert all(search(name, LOG, 0) == {} for name in CHEAP)
-    assert all(any(stage.space for stage in METHODS[name]) for name in TUNED)
+    assert all(any(layer.space for layer in METHODS[name]) for name in TUNED)
     code = "import sys, lightning_modules.baseline_search; sys.exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 

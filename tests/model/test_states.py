@@ -7,7 +7,7 @@ from hgru_gym.model.hgru4rec import packed_gru
 from hgru_gym.model.hgru4rec.batches import Batches
 from hgru_gym.model.hgru4rec.packed_gru import run_gru
 from hgru_gym.model.hgru4rec.training import forward_lanes
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from tests import references
 from tests.support import NO_DROPOUT, log_of, random_model, random_users
 
@@ -41,18 +41,18 @@ def test_the_fused_gru_carries_its_state_across_spans(monkeypatch):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("chunk", [5, 1000])
 def test_replay_equals_a_plain_loop_for_each_user_alone(shape, chunk, monkeypatch):
-    monkeypatch.setattr("hgru_gym.model.states.CHUNK_EVENTS", chunk)
+    monkeypatch.setattr("hgru_gym.model.trace.CHUNK_EVENTS", chunk)
     users = random_users(3)
     log = log_of(users, 40)
     model = random_model(log, **shape)
-    replay, sessions = Replay(model, log), np.arange(len(log.session_users))
-    plain = [session for user in users for session in references.replay(model.network, user)]
-    replay.states(sessions[3::4])  # what was asked before must not matter
+    trace, sessions = Trace(model, log), np.arange(len(log.session_users))
+    plain = [session for user in users for session in references.trace(model.network, user)]
+    trace.states(sessions[3::4])  # what was asked before must not matter
     torch.testing.assert_close(
-        replay.states(sessions), torch.stack([s for p in plain for s in p[2]])
+        trace.states(sessions), torch.stack([s for p in plain for s in p[2]])
     )
     ranked = [state for session in plain for state in session[2][:-1]]
-    assert replay.ranks(sessions).tolist() == [
+    assert trace.ranks(sessions).tolist() == [
         references.rank(references.scores(model.network, state), target)
         for state, target in zip(ranked, log.items[log.targets(sessions)], strict=True)
     ]
@@ -66,7 +66,7 @@ def test_training_sees_the_states_of_replay(shape, lanes):
     log = log_of(users, users.size)
     model = random_model(log, lanes=lanes, piece_length=3, **NO_DROPOUT, **shape)
     network, sessions = model.network, np.arange(24)
-    expected = Replay(model, log).states(sessions)
+    expected = Trace(model, log).states(sessions)
     batches, state = Batches(log, sessions, network.settings, seed=0), torch.ones(lanes, 2, 8)
     for epoch in range(2):
         for step in range(batches.steps):

@@ -10,10 +10,10 @@ import torch
 
 from hgru_gym._support.devices import resolve_device
 from hgru_gym.envs.observations import observation_slices
-from hgru_gym.envs.replay.episodes import Pool
+from hgru_gym.envs.replay.episodes import SessionPool
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError, require, require_choice
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.runs import DEMO_RUN, Run
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 
@@ -22,8 +22,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 # Held weakly, so that they go when the last env that uses them is closed.
-_replays: WeakValueDictionary[tuple, Replay] = WeakValueDictionary()
-_pools: WeakValueDictionary[tuple, Pool] = WeakValueDictionary()
+_traces: WeakValueDictionary[tuple, Trace] = WeakValueDictionary()
+_pools: WeakValueDictionary[tuple, SessionPool] = WeakValueDictionary()
 
 
 class OptionError(InputError, TypeError):
@@ -71,18 +71,18 @@ class EnvOptions:
         run = Run(self.run)
         return run.manifest["log"], run.digest(f"models/{self.model}")
 
-    def replay(self) -> Replay:
+    def trace(self) -> Trace:
         device = resolve_device(self.device)
         key = (self.run, self.identity(), device)
-        if (replay := _replays.get(key)) is None:
+        if (trace := _traces.get(key)) is None:
             run = Run(self.run)
-            replay = _replays[key] = Replay(run.load_model(self.model, device), run.log)
-        return replay
+            trace = _traces[key] = Trace(run.load_model(self.model, device), run.log)
+        return trace
 
-    def pool(self) -> Pool:
-        key = (self.replay(), self.split, self.settings)
+    def pool(self) -> SessionPool:
+        key = (self.trace(), self.split, self.settings)
         if (pool := _pools.get(key)) is None:
-            pool = _pools[key] = Pool.of(*key)
+            pool = _pools[key] = SessionPool.of(*key)
         return pool
 
     def slices(self, hidden_size: int) -> dict[str, slice]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from hgru_gym.envs.replay.core import Core, Cursor
+from hgru_gym.envs.replay.dynamics import Cursor, Replay
 
 _SHOWN_EVENTS, _SHOWN_ITEMS = 10, 5
 
@@ -14,10 +14,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def describe(core: Core, cursor: Cursor, action: Tensor | None) -> str:
+def describe(replay: Replay, cursor: Cursor, action: Tensor | None) -> str:
     """The session, the top items with and without `action`, and the target, for one row."""
-    log, catalogue = core.log, core.model.catalogue
-    session, seen = core.sessions[int(cursor.slot)], int(cursor.seen)
+    log, catalogue = replay.log, replay.model.catalogue
+    session, seen = replay.sessions[int(cursor.slot)], int(cursor.seen)
     items = log.session_items(session)
 
     def names(items: Iterable[int]) -> str:
@@ -31,12 +31,12 @@ def describe(core: Core, cursor: Cursor, action: Tensor | None) -> str:
     if seen == len(items):
         return "\n".join([*lines, "  the session has ended\n"])
     lines.append(f"  target:  {names([items[seen]])}")
-    states = {"neutral:": core.at(cursor.slot, cursor.seen).state}
+    states = {"neutral:": replay.at(cursor.slot, cursor.seen).state}
     if action is not None:
-        states["agent:"] = core.perturb(cursor, action)
+        states["agent:"] = replay.perturb(cursor, action)
     for label, state in states.items():
         top = catalogue.scores(state)[0].topk(min(_SHOWN_ITEMS, log.n_items)).indices.tolist()
-        rank = int(catalogue.rank(state, core.next_items(cursor), core.cutoff))
-        place = rank if rank <= core.cutoff else f"beyond {core.cutoff}"
+        rank = int(catalogue.rank(state, replay.next_items(cursor), replay.cutoff))
+        place = rank if rank <= replay.cutoff else f"beyond {replay.cutoff}"
         lines.append(f"  {label:<9}{names(top)} (target's rank: {place})")
     return "\n".join(lines) + "\n"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hgru_gym._support.devices import batch_size
 from hgru_gym.data.log import offsets, ranges
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 
 MEMORY_SIZE = 1024  # (state, next item) pairs from a user's earlier sessions
 SESSION_WINDOW = 256  # events of the current session
@@ -47,8 +47,8 @@ class Timeline:
     """The `sessions` to be read, among the earlier ones that their memories reach into, with the
     state [events, H] after each event."""
 
-    def __init__(self, replay: Replay, sessions: np.ndarray) -> None:
-        log, self._tensor = replay.log, replay.model.tensor
+    def __init__(self, trace: Trace, sessions: np.ndarray) -> None:
+        log, self._tensor = trace.log, trace.model.tensor
         # With all targets numbered in order, a memory is a range of them.
         numbers = log.target_offsets
         user_firsts = log.user_offsets[log.session_users[sessions]]
@@ -57,7 +57,7 @@ class Timeline:
         firsts = np.minimum(firsts, sessions)
         held = np.unique(ranges(firsts, sessions - firsts + 1))
         items, lengths = log.items[log.events(held)].astype(np.int64), log.session_lengths[held]
-        self.states, self.items = replay.states(held), self._tensor(items)
+        self.states, self.items = trace.states(held), self._tensor(items)
         bounds, sessions = offsets(lengths), np.searchsorted(held, sessions)
         self._starts, self._lengths, self._sessions = bounds[sessions], lengths[sessions], sessions
         self.events = ranges(self._starts, self._lengths)

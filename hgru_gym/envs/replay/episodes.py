@@ -7,46 +7,46 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import chunks
-from hgru_gym.envs.replay.core import Core, Cursor, Outcome
+from hgru_gym.envs.replay.dynamics import Cursor, Outcome, Replay
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 
-CORE_BYTES = 1 << 30
-_MOST_STEPS_AHEAD = 2000  # a single env should not wait for a full core
-
-
-def core_events(settings: EnvSettings, hidden_size: int) -> int:
-    """How many events a core may hold."""
-    return CORE_BYTES // (4 * settings.acting.row_floats(hidden_size))
+REPLAY_BYTES = 1 << 30
+_MOST_STEPS_AHEAD = 2000  # a single env should not wait for a full replay
 
 
-def cores(replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> Iterator[Core]:
-    """`sessions` in order, as cores that are small enough to hold two at a time."""
-    budget = core_events(settings, replay.model.hidden_size) // 2
-    for part in chunks(replay.log.session_lengths[sessions], budget):
-        yield Core(replay, sessions[part], settings)
+def replay_events(settings: EnvSettings, hidden_size: int) -> int:
+    """How many events a replay may hold."""
+    return REPLAY_BYTES // (4 * settings.acting.row_floats(hidden_size))
 
 
-class Pool:
-    """Sessions that hold a decision, and one core for them if they fit in one."""
+def replays(trace: Trace, sessions: np.ndarray, settings: EnvSettings) -> Iterator[Replay]:
+    """`sessions` in order, as replays that are small enough to hold two at a time."""
+    budget = replay_events(settings, trace.model.hidden_size) // 2
+    for part in chunks(trace.log.session_lengths[sessions], budget):
+        yield Replay(trace, sessions[part], settings)
 
-    def __init__(self, replay: Replay, sessions: np.ndarray, settings: EnvSettings) -> None:
-        self.replay, self.sessions, self.settings = replay, sessions, settings
-        self.decisions = replay.model.tensor(settings.decisions(replay.log, sessions))
-        self.budget = core_events(settings, replay.model.hidden_size)
-        fits = replay.log.session_lengths[sessions].sum() <= self.budget or len(sessions) == 1
-        self.core = Core(replay, sessions, settings) if fits else None
 
-    @classmethod
-    def of(cls, replay: Replay, split: str, settings: EnvSettings) -> "Pool":
-        return cls(replay, settings.playable(replay.log, split), settings)
+class SessionPool:
+    """Sessions that hold a decision, and one replay for them if they fit in one."""
+
+    def __init__(self, trace: Trace, sessions: np.ndarray, settings: EnvSettings) -> None:
+        self.trace, self.sessions, self.settings = trace, sessions, settings
+        self.decisions = trace.model.tensor(settings.decisions(trace.log, sessions))
+        self.budget = replay_events(settings, trace.model.hidden_size)
+        fits = trace.log.session_lengths[sessions].sum() <= self.budget or len(sessions) == 1
+        self.replay = Replay(trace, sessions, settings) if fits else None
 
     @classmethod
-    def sample(cls, replay: Replay, split: str, settings: EnvSettings) -> "Pool":
+    def of(cls, trace: Trace, split: str, settings: EnvSettings) -> "SessionPool":
+        return cls(trace, settings.playable(trace.log, split), settings)
+
+    @classmethod
+    def sample(cls, trace: Trace, split: str, settings: EnvSettings) -> "SessionPool":
         """The whole split or, if it is too large, as much as fits, spread evenly over it."""
-        log, budget = replay.log, core_events(settings, replay.model.hidden_size)
+        log, budget = trace.log, replay_events(settings, trace.model.hidden_size)
         sessions = log.thin(settings.playable(log, split), budget)
-        return cls(replay, sessions[next(chunks(log.session_lengths[sessions], budget))], settings)
+        return cls(trace, sessions[next(chunks(log.session_lengths[sessions], budget))], settings)
 
     def draw(self, seeds: Tensor, episodes: Tensor) -> Tensor:
         """The index in `sessions` that each (row seed, episode number) stands for."""
@@ -56,21 +56,21 @@ class Pool:
 class Episodes:
     """A batch of rows over a pool. A row's sessions depend on its seed alone.
 
-    If the pool is too large for one core, the rows keep a core of their own for the sessions
+    If the pool is too large for one replay, the rows keep a replay of their own for the sessions
     that they will draw next, and replace it when it runs out.
     """
 
-    def __init__(self, pool: Pool, rows: int) -> None:
+    def __init__(self, pool: SessionPool, rows: int) -> None:
         self.pool = pool
-        model = pool.replay.model
+        model = pool.trace.model
         self.seeds = torch.zeros(rows, dtype=torch.long, device=model.device)
         self.numbers = torch.full_like(self.seeds, -1)
         self.chosen: Tensor | None = None  # indices in the pool that replace the draw, or -1
         self._window = self.seeds[:0]
         state = model.zeros(rows, model.hidden_size)
         self.cursor = Cursor(self.seeds.clone(), torch.ones_like(self.seeds), state)
-        if pool.core is not None:
-            self.core = pool.core
+        if pool.replay is not None:
+            self.replay = pool.replay
 
     def seed(self, seeds: Tensor, rows: Tensor) -> None:
         self.seeds = torch.where(rows, seeds, self.seeds)
@@ -80,10 +80,10 @@ class Episodes:
         """Start the next episode in the rows of a mask."""
         self.numbers = self.numbers + rows
         slot = self._slots()
-        self.cursor = self.core.begin(slot).where(rows, self.cursor._replace(slot=slot))
+        self.cursor = self.replay.begin(slot).where(rows, self.cursor._replace(slot=slot))
 
     def step(self, actions: Tensor) -> Outcome:
-        outcome = self.core.advance(self.cursor, actions)
+        outcome = self.replay.advance(self.cursor, actions)
         self.cursor = outcome.cursor
         return outcome
 
@@ -95,7 +95,7 @@ class Episodes:
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         saved = {key: value.to(self.seeds.device) for key, value in saved.items()}
         self.seeds, self.numbers = saved["seeds"], saved["numbers"]
-        if self.pool.core is None and len(saved["window"]):
+        if self.pool.replay is None and len(saved["window"]):
             self._hold(saved["window"])
         self.cursor = Cursor(self._slots(), saved["seen"], saved["state"])
 
@@ -104,7 +104,7 @@ class Episodes:
         drawn = pool.draw(self.seeds, self.numbers)
         if self.chosen is not None:
             drawn = torch.where(self.chosen < 0, drawn, self.chosen)
-        if pool.core is not None:
+        if pool.replay is not None:
             return drawn
         if not torch.isin(drawn, self._window).all():
             # Each row gets sessions for the same number of steps, so all run out together.
@@ -122,8 +122,8 @@ class Episodes:
 
     def _hold(self, window: Tensor) -> None:
         pool, self._window = self.pool, window
-        vars(self).pop("core", None)  # frees the old tables before the new ones are built
-        self.core = Core(pool.replay, pool.sessions[window.numpy(force=True)], pool.settings)
+        vars(self).pop("replay", None)  # frees the old tables before the new ones are built
+        self.replay = Replay(pool.trace, pool.sessions[window.numpy(force=True)], pool.settings)
 
 
 def _scramble(values: Tensor) -> Tensor:

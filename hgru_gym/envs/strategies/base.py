@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from hgru_gym.data.log import offsets, ranges
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 
 if TYPE_CHECKING:
-    from hgru_gym.envs.replay.core import Core, Cursor
+    from hgru_gym.envs.replay.dynamics import Cursor, Replay
 
 
 class Strategy:
@@ -33,14 +33,14 @@ class Strategy:
         return 2 * hidden_size
 
     def precompute(
-        self, replay: Replay, sessions: np.ndarray, skipped: np.ndarray
+        self, trace: Trace, sessions: np.ndarray, skipped: np.ndarray
     ) -> dict[str, Tensor]:
         """Tables of what no action can change: `states`, any `features`, and what `apply` needs.
         They have a row for each event of `sessions`, but for the first `skipped` of each."""
-        lengths = replay.log.session_lengths[sessions]
+        lengths = trace.log.session_lengths[sessions]
         rows = ranges(offsets(lengths)[:-1] + skipped, lengths - skipped)
-        return {"states": replay.states(sessions)[replay.model.tensor(rows)]}
+        return {"states": trace.states(sessions)[trace.model.tensor(rows)]}
 
-    def apply(self, core: "Core", cursor: "Cursor", action: Tensor) -> Tensor:
+    def apply(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         """The perturbed states [rows, H]."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from hgru_gym.envs.memory import FEATURES, READS, read_sessions
 from hgru_gym.envs.strategies.base import Strategy
 
 if TYPE_CHECKING:
-    from hgru_gym.envs.replay.core import Core, Cursor
+    from hgru_gym.envs.replay.dynamics import Cursor, Replay
 
 STATE_GAIN = 0.75
 READ_GAIN = 2.5
@@ -24,6 +24,6 @@ class Memory(Strategy):
     def row_floats(self, hidden_size: int) -> int:
         return (len(READS) + 2) * hidden_size
 
-    def apply(self, core: "Core", cursor: "Cursor", action: Tensor) -> Tensor:
-        mixed = torch.bmm(action[:, None, 1:], core.table("reads", cursor))[:, 0]
+    def apply(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
+        mixed = torch.bmm(action[:, None, 1:], replay.table("reads", cursor))[:, 0]
         return torch.add((1 + STATE_GAIN * action[:, :1]) * cursor.state, mixed, alpha=READ_GAIN)

@@ -8,7 +8,7 @@ from torch import Tensor
 from hgru_gym.envs.strategies.base import Strategy
 
 if TYPE_CHECKING:
-    from hgru_gym.envs.replay.core import Core, Cursor
+    from hgru_gym.envs.replay.dynamics import Cursor, Replay
 
 _DECISIONS = {"interval": 5, "min_step": 5, "min_sessions": 3}
 _DEFAULTS = {"reward": "hit", "paired": False, "carry": True, **_DECISIONS}
@@ -19,8 +19,8 @@ class Noise(Strategy):
 
     defaults = _DEFAULTS
 
-    def apply(self, core: "Core", cursor: "Cursor", action: Tensor) -> Tensor:
-        bound = core.model.network.state_bound
+    def apply(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
+        bound = replay.model.network.state_bound
         return (cursor.state + action).clamp(-bound, bound)
 
 
@@ -29,5 +29,5 @@ class Gate(Strategy):
 
     defaults, one_sided, needs_recurrent = _DEFAULTS, True, True
 
-    def apply(self, core: "Core", cursor: "Cursor", action: Tensor) -> Tensor:
-        return torch.lerp(cursor.state, core.predicted(cursor), action.clamp(min=0))
+    def apply(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
+        return torch.lerp(cursor.state, replay.predicted(cursor), action.clamp(min=0))

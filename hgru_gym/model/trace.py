@@ -13,7 +13,7 @@ from hgru_gym.ranking import require_finite
 CHUNK_EVENTS = 1 << 14
 
 
-class Replay:
+class Trace:
     """The unperturbed states of a log's sessions. Each user is run once, when first needed."""
 
     def __init__(self, model: FrozenModel, log: Log) -> None:

@@ -1,4 +1,4 @@
-"""The one tensor core. It steps a batch of sessions with fixed shapes and no host sync."""
+"""Log replay on tensors. It steps a batch of sessions with fixed shapes and no host sync."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from hgru_gym.envs.observations import observation_bounds
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require
 from hgru_gym.model.backbone import Recurrent
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF, gains
 
 
 class Cursor(NamedTuple):
     """Where each row stands."""
 
-    slot: Tensor  # [rows] its session, as an index into the core's
+    slot: Tensor  # [rows] its session, as an index into the replay's
     seen: Tensor  # [rows] how many of its events have happened
     state: Tensor  # [rows, H]
 
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     neutral_ranks: Tensor  # [rows, interval]
 
 
-class Core:
+class Replay:
     """Some sessions, with everything that no action can change computed once.
 
     It holds no position, so any number of envs can share it. Tables have a row per event or,
@@ -52,9 +52,9 @@ class Core:
     """
 
     def __init__(
-        self, replay: Replay, sessions: np.ndarray, settings: EnvSettings, latest_only: bool = False
+        self, trace: Trace, sessions: np.ndarray, settings: EnvSettings, latest_only: bool = False
     ) -> None:
-        self.model, self.log = model, log = replay.model, replay.log
+        self.model, self.log = model, log = trace.model, trace.log
         self.sessions, self.settings, self.strategy = sessions, settings, settings.acting
         require(
             isinstance(model.network, Recurrent)
@@ -70,8 +70,8 @@ class Core:
             model.tensor(lengths),
             model.tensor(bounds[:-1] - skipped),
         )
-        self._first_states, self._users = replay.starts(sessions)
-        self._tables = self.strategy.precompute(replay, sessions, skipped)
+        self._first_states, self._users = trace.starts(sessions)
+        self._tables = self.strategy.precompute(trace, sessions, skipped)
         self._states = self._tables["states"]
         self._next_items = model.tensor(np.roll(log.items[log.events(sessions)], -1)).long()
         self.scored_events = model.tensor(np.delete(np.arange(bounds[-1]), bounds[1:] - 1))

@@ -1,4 +1,4 @@
-"""The NumPy side of the core, which the single and the vector env both wrap."""
+"""The NumPy side of the replay, which the single and the vector env both wrap."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,7 +15,7 @@ from hgru_gym.envs.faces.conversion import register_conversions
 from hgru_gym.envs.faces.options import EnvOptions
 from hgru_gym.envs.faces.render import describe
 from hgru_gym.envs.observations import observation_bounds
-from hgru_gym.envs.replay.core import Core, Cursor
+from hgru_gym.envs.replay.dynamics import Cursor, Replay
 from hgru_gym.envs.replay.episodes import Episodes
 from hgru_gym.errors import InputError, require
 
@@ -40,12 +40,12 @@ def checked_actions(actions: Any, shape: tuple[int, ...]) -> np.ndarray:
     return values.clip(-1, 1).astype(np.float32)
 
 
-def observe(options: EnvOptions, core: Core, cursor: Cursor) -> np.ndarray:
-    view = core.observe if options.observation == "all" else core.actor_inputs
+def observe(options: EnvOptions, replay: Replay, cursor: Cursor) -> np.ndarray:
+    view = replay.observe if options.observation == "all" else replay.actor_inputs
     return view(cursor).numpy(force=True)
 
 
-class Rows:
+class NumpyEpisodes:
     """Some episodes, with checked inputs and NumPy outputs. A refused call changes nothing."""
 
     def __init__(self, options: EnvOptions, count: int) -> None:
@@ -54,7 +54,7 @@ class Rows:
         self._identity = options.identity()
         self._position: dict[str, np.ndarray] = {}  # of the episodes, while they are not loaded
         self._chosen = np.full(count, -1)
-        network, strategy = self._episodes.pool.replay.model.network, options.settings.acting
+        network, strategy = self._episodes.pool.trace.model.network, options.settings.acting
         size = network.hidden_size
         self.slices = options.slices(size)
         width = max(part.stop for part in self.slices.values())
@@ -62,7 +62,7 @@ class Rows:
         self.observation_space = spaces.Box(low, high, dtype=np.float32)
         self.action_space = spaces.Box(-1, 1, (strategy.action_size(size),), np.float32)
         self.started, self.ended = np.zeros(count, bool), np.zeros(count, bool)
-        self._last: tuple[Core, Cursor, torch.Tensor, np.ndarray] | None = None
+        self._last: tuple[Replay, Cursor, torch.Tensor, np.ndarray] | None = None
 
     @cached_property
     def _episodes(self) -> Episodes:
@@ -73,13 +73,13 @@ class Rows:
         )
         episodes = Episodes(self.options.pool(), self.count)
         if self._position:
-            tensor = episodes.pool.replay.model.tensor
+            tensor = episodes.pool.trace.model.tensor
             episodes.chosen = tensor(self._chosen.copy())
             episodes.load_state_dict({key: tensor(x.copy()) for key, x in self._position.items()})
         return episodes
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
-        return self._episodes.pool.replay.model.tensor(values)
+        return self._episodes.pool.trace.model.tensor(values)
 
     def starts(self, options: dict[str, Any], rows: np.ndarray) -> np.ndarray:
         """Each row's index in the pool that the `options` of a reset ask for, or -1 for any."""
@@ -139,7 +139,7 @@ class Rows:
         episodes, action = self._episodes, self._tensor(actions)
         before = episodes.cursor
         outcome = episodes.step(action)
-        self._last = (episodes.core, before, action, ~self.ended)
+        self._last = (episodes.replay, before, action, ~self.ended)
         reward = np.where(self.ended, 0, outcome.reward.numpy(force=True)).astype(np.float64)
         self.ended = outcome.terminated.numpy(force=True).copy()
         info = self.info()
@@ -149,12 +149,12 @@ class Rows:
         return reward, info
 
     def observe(self) -> np.ndarray:
-        return observe(self.options, self._episodes.core, self._episodes.cursor)
+        return observe(self.options, self._episodes.replay, self._episodes.cursor)
 
     def info(self) -> Info:
         """Where each row stands, before any target is ranked."""
-        cursor, log = self._episodes.cursor, self._episodes.core.log
-        sessions = self._episodes.core.sessions[cursor.slot.numpy(force=True)]
+        cursor, log = self._episodes.cursor, self._episodes.replay.log
+        sessions = self._episodes.replay.sessions[cursor.slot.numpy(force=True)]
         ranks = np.zeros((self.count, self.options.settings.interval), np.int64)
         return {
             "user": log.user_id_array[log.session_users[sessions]],
@@ -169,9 +169,9 @@ class Rows:
         self.require_running(ended_ok=True)
         part = slice(row, row + 1)
         if self._last is None or not self._last[3][row]:
-            return describe(self._episodes.core, self._episodes.cursor.take(part), None)
-        core, cursor, action, _ = self._last
-        return describe(core, cursor.take(part), action[part])
+            return describe(self._episodes.replay, self._episodes.cursor.take(part), None)
+        replay, cursor, action, _ = self._last
+        return describe(replay, cursor.take(part), action[part])
 
     def close(self) -> None:
         """Let go of the weights and the states. A later call loads them again."""

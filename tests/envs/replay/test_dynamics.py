@@ -7,14 +7,14 @@ import torch
 
 from hgru_gym.envs.memory import READS
 from hgru_gym.envs.replay import episodes
-from hgru_gym.envs.replay.core import Core
-from hgru_gym.envs.replay.episodes import Episodes, Pool, cores
+from hgru_gym.envs.replay.dynamics import Replay
+from hgru_gym.envs.replay.episodes import Episodes, SessionPool, replays
 from hgru_gym.envs.replay.rollout import rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
-from hgru_gym.model.states import Replay
+from hgru_gym.model.trace import Trace
 from tests import references
-from tests.support import log_of, random_model, random_replay, random_users
+from tests.support import log_of, random_model, random_trace, random_users
 
 STRATEGIES = ["noise", "gate", "memory"]
 WORTH = {
@@ -24,13 +24,13 @@ WORTH = {
 }
 
 
-def plain_episode(replay, session, settings, actions):
+def plain_episode(trace, session, settings, actions):
     """Each decision's (observation, ranks, neutral ranks), one event at a time."""
-    log, network = replay.log, replay.model.network
+    log, network = trace.log, trace.model.network
     history = [
         log.session_items(s) for s in range(session - log.session_numbers[session], session + 1)
     ]
-    (first, user, neutral), items = references.replay(network, history)[-1], history[-1]
+    (first, user, neutral), items = references.trace(network, history)[-1], history[-1]
     state, decisions = first, []
     for t in range(1, len(items)):
         state = (
@@ -50,7 +50,7 @@ def plain_episode(replay, session, settings, actions):
             elif settings.strategy == "gate":
                 state = (1 - action.relu()) * state + action.relu() * predicted
             else:
-                reads = references.memory(replay.model, history, t - 1)[0]
+                reads = references.memory(trace.model, history, t - 1)[0]
                 mixed = sum(a * reads[name] for a, name in zip(action[1:], READS, strict=True))
                 state = (1 + 0.75 * action[0]) * state + 2.5 * mixed
         if decisions:
@@ -69,23 +69,23 @@ def plain_episode(replay, session, settings, actions):
     ],
 )
 def test_steps_follow_the_reference(strategy, options):
-    replay = random_replay(
-        2, model={"propagation": "all"}, users=3, sessions=(2, 4), lengths=(5, 12)
-    )
+    trace = random_trace(2, model={"propagation": "all"}, users=3, sessions=(2, 4), lengths=(5, 12))
     settings = EnvSettings(strategy, **options)
-    core = Core(replay, settings.playable(replay.log, "test"), settings)
+    replay = Replay(trace, settings.playable(trace.log, "test"), settings)
     actions = (
         torch.rand(12, settings.acting.action_size(8), generator=torch.Generator().manual_seed(0))
         - 0.5
     )
-    for slot, session in enumerate(core.sessions):
+    for slot, session in enumerate(replay.sessions):
         cursor, plain = (
-            core.begin(torch.tensor([slot])),
-            plain_episode(replay, session, settings, actions),
+            replay.begin(torch.tensor([slot])),
+            plain_episode(trace, session, settings, actions),
         )
         for number, (observation, ranks, neutral) in enumerate(plain):
-            torch.testing.assert_close(core.observe(cursor)[0, :25], observation, atol=1e-4, rtol=0)
-            outcome = core.advance(cursor, actions[number, None])
+            torch.testing.assert_close(
+                replay.observe(cursor)[0, :25], observation, atol=1e-4, rtol=0
+            )
+            outcome = replay.advance(cursor, actions[number, None])
             cursor, padding = outcome.cursor, [0] * (settings.interval - len(ranks))
             assert outcome.ranks[0].tolist() == ranks + padding
             assert outcome.neutral_ranks[0].tolist() == neutral + padding
@@ -99,31 +99,31 @@ def test_steps_follow_the_reference(strategy, options):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("carry", [False, True])
 def test_the_zero_action_gives_the_frozen_ranks_exactly(strategy, carry, monkeypatch):
-    monkeypatch.setattr(episodes, "CORE_BYTES", 40_000)
-    replay = random_replay(0, users=40, lengths=(1, 25))
+    monkeypatch.setattr(episodes, "REPLAY_BYTES", 40_000)
+    trace = random_trace(0, users=40, lengths=(1, 25))
     settings = replace(default_settings(strategy), carry=carry)
-    sessions, size = replay.log.sessions("test"), settings.acting.action_size(8)
+    sessions, size = trace.log.sessions("test"), settings.acting.action_size(8)
 
     def ranks_under(value):
-        def policy(core, cursor):
+        def policy(replay, cursor):
             return torch.full((len(cursor.slot), size), value)
 
-        return rollout(cores(replay, sessions, settings), policy)
+        return rollout(replays(trace, sessions, settings), policy)
 
     (zero, neutral), (other, _) = ranks_under(0.0), ranks_under(0.7)
-    assert zero.equal(replay.ranks(sessions))
+    assert zero.equal(trace.ranks(sessions))
     assert zero.equal(neutral)
     assert not zero.equal(other)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_split_too_large_for_one_core_plays_the_same_episodes(strategy, monkeypatch):
-    replay = random_replay(1, users=60, sessions=(3, 6), lengths=(6, 12))
-    whole = Pool.of(replay, "agent", default_settings(strategy))
-    monkeypatch.setattr(episodes, "core_events", lambda *_: 90)
-    partial = Pool.of(replay, "agent", default_settings(strategy))
-    assert whole.core is not None
-    assert partial.core is None
+def test_a_split_too_large_for_one_replay_plays_the_same_episodes(strategy, monkeypatch):
+    trace = random_trace(1, users=60, sessions=(3, 6), lengths=(6, 12))
+    whole = SessionPool.of(trace, "agent", default_settings(strategy))
+    monkeypatch.setattr(episodes, "replay_events", lambda *_: 90)
+    partial = SessionPool.of(trace, "agent", default_settings(strategy))
+    assert whole.replay is not None
+    assert partial.replay is None
     everyone, both = (
         torch.ones(4, dtype=torch.bool),
         [Episodes(pool, 4) for pool in (whole, partial)],
@@ -131,12 +131,12 @@ def test_a_split_too_large_for_one_core_plays_the_same_episodes(strategy, monkey
     for rows in both:
         rows.seed(torch.arange(4), everyone)
         rows.reset(everyone)
-    action = torch.full((4, whole.core.action_size), 0.1)
+    action = torch.full((4, whole.replay.action_size), 0.1)
     for step in range(40):
         if step == 20:
             saved, both[1] = both[1].state_dict(), Episodes(partial, 4)
             both[1].load_state_dict(saved)
-        observations = [rows.core.observe(rows.cursor) for rows in both]
+        observations = [rows.replay.observe(rows.cursor) for rows in both]
         torch.testing.assert_close(*observations, atol=1e-4, rtol=0)
         outcomes = [rows.step(action) for rows in both]
         assert outcomes[0].ranks.equal(outcomes[1].ranks)
@@ -145,8 +145,8 @@ def test_a_split_too_large_for_one_core_plays_the_same_episodes(strategy, monkey
 
 
 def test_episodes_are_drawn_evenly_and_rows_do_not_follow_each_other():
-    pool = Pool.of(
-        random_replay(0, users=20, sessions=(3, 4), lengths=(3, 4)), "agent", EnvSettings()
+    pool = SessionPool.of(
+        random_trace(0, users=20, sessions=(3, 4), lengths=(3, 4)), "agent", EnvSettings()
     )
     drawn = pool.draw(torch.arange(200)[:, None], torch.arange(200))
     assert (drawn.flatten().bincount() - 2000).abs().max() < 200
@@ -155,14 +155,14 @@ def test_episodes_are_drawn_evenly_and_rows_do_not_follow_each_other():
 
 def test_a_split_with_no_decision_names_the_way_out():
     with pytest.raises(InputError, match=r"No session of the agent split.*Lower min_step"):
-        Pool.of(random_replay(0), "agent", EnvSettings(min_step=50))
+        SessionPool.of(random_trace(0), "agent", EnvSettings(min_step=50))
 
 
 def test_one_huge_session_does_not_crowd_the_others_out_of_a_sample(monkeypatch):
-    monkeypatch.setattr(episodes, "core_events", lambda *_: 200)
+    monkeypatch.setattr(episodes, "replay_events", lambda *_: 200)
     users = random_users(0, users=100, sessions=(3, 4), lengths=(4, 5))
     users[0][1] = np.zeros(190)
     log = log_of(users, 40)
-    pool = Pool.sample(Replay(random_model(log), log), "agent", EnvSettings())
+    pool = SessionPool.sample(Trace(random_model(log), log), "agent", EnvSettings())
     assert len(pool.sessions) == 50
     assert log.session_users[pool.sessions].max() > 95
