@@ -162,7 +162,7 @@ def test_slim_reaches_the_optimum(case):
 def test_factorisation_sums_item_features_and_learns(case):
     model = Factorisation(case.log, case.sessions, FactorisationSettings(8, 3, 0.5, epochs=30))
     contexts = np.array([slow.context(moment, 3, 0.5, 40) for moment in case.moments])
-    states = model.trace(case.targets)
+    states = model.states(case.targets)
     np.testing.assert_allclose(states, contexts @ model._in_session.values, atol=1e-5)
     ranks = model.rank(case.targets)
     expected = rank_scores(model.catalogue.scores(states), torch.from_numpy(case.items).long())
