@@ -1,5 +1,7 @@
 # The thesis's settings for 30Music: its Tables 2 and 3, and its update schedule.
 #   hgru study LOG --format 30music --config experiments/thesis_30music.yaml --out runs/30music
+data:
+  split: last-session
 model:
   hidden_size: 100
   tied_embeddings: false

@@ -1,5 +1,7 @@
 # The thesis's settings for Tianchi: its Tables 2 and 3, and its update schedule.
 #   hgru study LOG --format tianchi --config experiments/thesis_tianchi.yaml --out runs/tianchi
+data:
+  split: last-session
 model:
   hidden_size: 100
   tied_embeddings: false

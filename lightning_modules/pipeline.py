@@ -105,6 +105,12 @@ def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> 
             f"The {split} split has no target: bring a log with more users and sessions, or "
             "loosen the --data.min_* filters.",
         )
+    learnt, sessions = log.learnt("environment")
+    require(
+        len(learnt.targets(sessions)) > 0,
+        "The filters leave the network nothing to learn from: bring a log in which items come up "
+        "more often, or loosen the --data.min_* filters.",
+    )
     for agent in agents:
         agent.env.playable(log, "agent")
 

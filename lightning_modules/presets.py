@@ -22,6 +22,7 @@ class RunSettings:
         require_range(self, "seed", 0, 2**32 - 1)
 
 
+THESIS_DATA = DataSettings(split="last-session")
 # The Tianchi column of the thesis's Table 2, with about 100 targets a step.
 THESIS_MODEL = ModelSettings(
     hidden_size=100,
@@ -71,6 +72,6 @@ def thesis_agent(strategy: str) -> AgentSettings:
 
 PRESETS = {
     "memory": RunSettings(),
-    "thesis-noise": RunSettings(model=THESIS_MODEL, agent=thesis_agent("noise")),
-    "thesis-gate": RunSettings(model=THESIS_MODEL, agent=thesis_agent("gate")),
+    "thesis-noise": RunSettings(data=THESIS_DATA, model=THESIS_MODEL, agent=thesis_agent("noise")),
+    "thesis-gate": RunSettings(data=THESIS_DATA, model=THESIS_MODEL, agent=thesis_agent("gate")),
 }

@@ -45,7 +45,9 @@ def _backpropagate(actor: Actor, replay: Replay, rate: float, seed: int) -> Acto
         cursor = decisions.take(rows)
         states = replay.perturb(cursor, actor(replay.actor_inputs(cursor)))
         scores = replay.model.catalogue.scores(states)
-        return torch.nn.functional.cross_entropy(scores, replay.next_items(cursor))
+        unknown = replay.model.n_items
+        targets = replay.next_items(cursor).clamp(max=unknown)
+        return torch.nn.functional.cross_entropy(scores, targets, ignore_index=unknown)
 
     minimise(loss, actor.parameters(), rate, _STEPS)
     return actor

@@ -62,7 +62,7 @@ def _spans(trace: Trace, sessions: np.ndarray) -> Iterator[Span]:
 def _scores(trace: Trace, span: Span, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The blended scores [targets, items] of a span, and its targets."""
     log, model, (session, begin, states) = trace.log, trace.model, span
-    earlier = np.arange(log.user_offsets[log.session_users[session]], session)
+    earlier = np.arange(*np.ravel(log.past(np.array(session))))
     past, transitions = log.items[log.events(earlier)], log.targets(earlier)
     items = log.session_items(session)
     positions = np.arange(begin, begin + len(states))
@@ -85,10 +85,13 @@ def _scores(trace: Trace, span: Span, weights: Tensor) -> tuple[Tensor, Tensor]:
     )
     counted = model.tensor(np.stack(np.broadcast_arrays(*terms), 2, dtype=np.float32))
     assert model.rules is not None
-    last_items = model.tensor(last).long()
+    last_items = model.tensor(last.clip(max=model.n_items - 1)).long()
     rule_weights = model.rules.after_counts[last_items] ** 1.5
+    rule_weights *= model.tensor(last < model.n_items)[:, None]
     rule_weights /= 1 + rule_weights.sum(1, keepdim=True)
-    scores = model.catalogue.scores(states) * weights[0]
+    scores = model.catalogue.scores(states)
+    unknown = scores.amin(1, True).expand(-1, log.n_items - model.n_items) - 1
+    scores = torch.cat([scores, unknown], 1) * weights[0]
     scores.index_add_(1, model.tensor(own), counted @ weights[1:-1])
     scores.scatter_add_(
         1, model.rules.after_items[last_items].long(), weights[-1] * rule_weights.sqrt()

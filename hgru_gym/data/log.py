@@ -1,13 +1,13 @@
 """A prepared log, as flat arrays."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
 
-from hgru_gym.errors import InputError
+from hgru_gym.errors import InputError, require
 
 
 class Split(IntEnum):
@@ -48,7 +48,9 @@ def chunks(costs: np.ndarray, budget: float) -> Iterator[slice]:
 class Log:
     """Events ordered by user, then by session start, then by time.
 
-    Items are numbered by falling popularity in the training sessions.
+    Items are numbered by falling popularity in the training sessions. Under the forward split,
+    those that the `environment` model learns come first, then those that the final model adds,
+    and then the others by their first event: a model's catalogue is a prefix of the log's.
     """
 
     items: np.ndarray  # [events] int32
@@ -58,6 +60,23 @@ class Log:
     session_times: np.ndarray  # [sessions] float64, the start in epoch seconds
     user_ids: list[str]
     item_ids: list[str]
+    # A run of format 1 has none of the rest.
+    event_times: np.ndarray | None = None  # [events] int64, epoch microseconds
+    # Only under the forward split: how many of the two models pass each event through the filters.
+    event_learners: np.ndarray | None = None  # [events] int8
+
+    @property
+    def is_forward(self) -> bool:
+        return self.event_learners is not None
+
+    @property
+    def times(self) -> np.ndarray:
+        require(
+            self.event_times is not None,
+            "This needs each event's time, which a run of format 1 does not hold: make a new run "
+            "from the log itself, with `hgru run LOG --out NEW_DIR`.",
+        )
+        return self.event_times  # type: ignore[return-value]
 
     @property
     def n_items(self) -> int:
@@ -88,6 +107,51 @@ class Log:
     def session_numbers(self) -> np.ndarray:
         """How many sessions the user had before each one."""
         return np.arange(len(self.session_users)) - self.user_offsets[self.session_users]
+
+    @cached_property
+    def past_counts(self) -> np.ndarray:
+        """How many of the user's first sessions are each one's past. Under the forward split,
+        they must all have ended before it starts."""
+        if not self.is_forward:
+            return self.session_numbers
+        bounds = self.times[[self.session_offsets[:-1], self.session_offsets[1:] - 1]]
+        distinct, order = np.unique(bounds, return_inverse=True)
+        starts, ends = order.reshape(2, -1) + self.session_users * len(distinct)
+        ended = np.searchsorted(np.maximum.accumulate(ends), starts)
+        return ended - self.user_offsets[self.session_users]
+
+    def past(self, sessions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first session of each one's past, and the one after its last."""
+        firsts = self.user_offsets[self.session_users[sessions]]
+        return firsts, firsts + self.past_counts[sessions]
+
+    def learnt(self, split: str) -> "tuple[Log, np.ndarray]":
+        """What the model of `environment` or `train` learns from: a log, and its sessions."""
+        if self.event_learners is None:
+            return self, self.sessions(split)
+        log = self.keep_events(self.event_learners > (Split.VALID not in SPLITS[split]))
+        log = replace(log, item_ids=self.item_ids[: log.items.max(initial=-1) + 1])
+        return log, np.arange(len(log.session_times))
+
+    def keep_events(self, kept: np.ndarray) -> "Log":
+        """Sessions and users that are left empty go too. Items keep their numbers."""
+        lengths = np.diff(offsets(kept)[self.session_offsets])
+        counts = np.diff(offsets(lengths > 0)[self.user_offsets])
+        columns = {
+            field.name: column[kept]
+            for field in fields(self)
+            if field.name.startswith("event_") and (column := getattr(self, field.name)) is not None
+        }
+        return replace(
+            self,
+            items=self.items[kept],
+            session_offsets=offsets(lengths[lengths > 0]),
+            user_offsets=offsets(counts[counts > 0]),
+            session_splits=self.session_splits[lengths > 0],
+            session_times=self.session_times[lengths > 0],
+            user_ids=self.user_id_array[counts > 0].tolist(),
+            **columns,
+        )
 
     def sessions(self, split: str) -> np.ndarray:
         """The sessions of `environment`, `agent`, `valid`, `test` or `train` (all but test)."""

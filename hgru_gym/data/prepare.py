@@ -6,16 +6,16 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import take
-from hgru_gym.data.filters import apply_filters
+from hgru_gym.data.filters import apply_filters, count_learners
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import check_items
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.reading.dates import SECOND
 from hgru_gym.data.reading.events import read_events
 from hgru_gym.data.reading.source import Source
-from hgru_gym.data.sessions import Sessions, cut_sessions, drop_busiest_users
+from hgru_gym.data.sessions import Sessions, cut_sessions
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.data.splits import split_sessions
+from hgru_gym.data.splits import split_by_time, split_by_user
 
 ORDER_SAMPLE = 1000  # how many sessions are checked for being sorted by item id
 
@@ -37,30 +37,47 @@ def prepare(source: Source, settings: DataSettings) -> tuple[Log, dict[str, Any]
 
 def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Log, dict[str, Any]]:
     sessions = cut_sessions(read_events(source, settings, ledger), settings, ledger)
-    sessions = apply_filters(sessions, settings, ledger)
-    sessions = drop_busiest_users(sessions, settings, ledger)
-    sessions, splits = split_sessions(sessions, settings, ledger)
-    log, seen_items = _build_log(sessions, splits)
+    if settings.split == "time":
+        sessions, splits = split_by_time(sessions, settings.test_share, ledger)
+        learners = sessions.columns["event_learners"] = count_learners(sessions, splits, settings)
+        catalogue = _forward_catalogue(sessions, learners)
+    else:
+        sessions = apply_filters(sessions, settings, ledger)
+        splits = split_by_user(sessions)
+        support = sessions.support - sessions.support_of(_is_test(sessions, splits))
+        catalogue = np.flatnonzero(sessions.support)
+        check_items(len(catalogue))
+        catalogue = catalogue[np.argsort(-support[catalogue], kind="stable")]
+    log = _build_log(sessions, splits, catalogue)
+    seen = sessions.support > sessions.support_of(_is_test(sessions, splits))
     if _is_sorted_by_item(log):
         ledger.notice(
             "Nearly every session is sorted by item id, so the order of its events is probably "
             "not the real one, and next-item results will look better than they are."
         )
-    return log, _counts(log, seen_items, ledger)
+    return log, _counts(log, seen[catalogue], ledger)
 
 
-def _build_log(sessions: Sessions, splits: np.ndarray) -> tuple[Log, int]:
-    """The log, and how many of its items training sees. The others are numbered last."""
-    is_test = np.repeat(splits == Split.TEST, sessions.lengths)
-    support = sessions.support - sessions.support_of(is_test)
-    catalogue = np.flatnonzero(sessions.support)
-    check_items(len(catalogue))
-    catalogue = catalogue[np.argsort(-support[catalogue], kind="stable")]
-    numbers = np.empty(len(support), np.int32)
+def _is_test(sessions: Sessions, splits: np.ndarray) -> np.ndarray:
+    return np.repeat(splits == Split.TEST, sessions.lengths)
+
+
+def _forward_catalogue(sessions: Sessions, learners: np.ndarray) -> np.ndarray:
+    """The items in an order in which nothing after a cut moves those that came before it."""
+    first, final = (sessions.support_of(learners > least) for least in (1, 0))
+    check_items(int(np.count_nonzero(final)))
+    arrivals = np.full(len(first), np.iinfo(np.int64).max)
+    np.minimum.at(arrivals, sessions.items, sessions.columns["event_times"])
+    order = np.lexsort((arrivals, -final * (first == 0), -first))
+    return order[sessions.support[order] > 0]
+
+
+def _build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> Log:
+    numbers = np.empty(len(sessions.support), np.int32)
     numbers[catalogue] = np.arange(len(catalogue))
     user_sessions = np.bincount(sessions.users)
     users = np.flatnonzero(user_sessions)
-    log = Log(
+    return Log(
         items=take(numbers, sessions.items),
         session_offsets=offsets(sessions.lengths),
         user_offsets=offsets(user_sessions[users]),
@@ -68,8 +85,8 @@ def _build_log(sessions: Sessions, splits: np.ndarray) -> tuple[Log, int]:
         session_times=sessions.starts / SECOND,
         user_ids=sessions.user_ids.gather(users).to_list(),
         item_ids=sessions.item_ids.gather(catalogue).to_list(),
+        **sessions.columns,
     )
-    return log, int(np.count_nonzero(support))
 
 
 def _is_sorted_by_item(log: Log) -> bool:
@@ -92,7 +109,7 @@ def _is_sorted_by_item(log: Log) -> bool:
     return len(sessions) >= 5 and ascending >= 0.9 * len(sessions)
 
 
-def _counts(log: Log, seen_items: int, ledger: Ledger) -> dict[str, Any]:
+def _counts(log: Log, seen: np.ndarray, ledger: Ledger) -> dict[str, Any]:
     splits = {}
     for split in Split:
         lengths = log.session_lengths[log.session_splits == split]
@@ -108,5 +125,5 @@ def _counts(log: Log, seen_items: int, ledger: Ledger) -> dict[str, Any]:
         "skipped": ledger.skipped,
         "notices": ledger.notices,
         "splits": splits,
-        "unseen_test_targets": int(np.count_nonzero(test_targets >= seen_items)),
+        "unseen_test_targets": int(np.count_nonzero(~seen[test_targets])),
     }

@@ -25,7 +25,7 @@ class Sessions:
     """Events ordered by user, then by session start, then by time. No session is empty."""
 
     items: np.ndarray  # [events] int32, into item_ids
-    times: np.ndarray | None  # [events] int64, epoch microseconds; only the time split needs them
+    columns: dict[str, np.ndarray]  # [events] each, by their field of `Log`
     lengths: np.ndarray  # [sessions] int64
     users: np.ndarray  # [sessions] int32, into user_ids
     starts: np.ndarray  # [sessions] int64, the time of the first event, even if that is dropped
@@ -45,7 +45,7 @@ class Sessions:
         return replace(
             self,
             items=self.items[events],
-            times=None if self.times is None else self.times[events],
+            columns={name: column[events] for name, column in self.columns.items()},
             lengths=lengths[left],
             users=self.users[left],
             starts=self.starts[left],
@@ -86,7 +86,7 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
     items = take(events.items, order)
     sessions = Sessions(
         items=items,
-        times=times if settings.split == "time" else None,
+        columns={"event_times": times},
         lengths=lengths,
         users=users[firsts],
         starts=times[firsts],

@@ -1,7 +1,7 @@
 """How a log is read and prepared. Importing this does not import polars."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from hgru_gym.errors import InputError
@@ -20,6 +20,9 @@ FormatName = Literal[
 TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "d", "spreadsheet"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 SplitRule = Literal["last-session", "time"]
+
+FILTERS = ("min_item_events", "min_session_events", "min_user_sessions")
+_MINIMUMS = {"time": (3, 2, 1), "last-session": (20, 3, 5)}
 
 MISSING_VALUES = (
     *("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"),
@@ -50,10 +53,11 @@ class DataSettings:
         newest_first: Whether the rows run backwards in time. By default the times tell it.
         ignore_sessions: Cut sessions at idle gaps even if the log has a session column.
         idle_minutes: Without a session column, a longer gap starts a new session.
-        min_item_events: Items with fewer events are dropped.
-        min_session_events: Then sessions with fewer events are dropped.
-        min_user_sessions: Then users with fewer sessions are dropped.
-        split: Test on each user's last session, or on the sessions after one global time.
+        min_item_events: Items with fewer events are left out: under the time split, only of what
+            the network learns from. Null is 3 there, and 20 under `last-session`.
+        min_session_events: Then sessions with fewer events. Null is 2, or 3.
+        min_user_sessions: Then users with fewer sessions. Null is 1, or 5.
+        split: Test on the sessions after one global time, or on each user's last session.
         test_share: Under the time split, the share of sessions that start after the cut.
     """
 
@@ -74,10 +78,10 @@ class DataSettings:
     newest_first: bool | None = None
     ignore_sessions: bool = False
     idle_minutes: float = 30.0
-    min_item_events: int = 20
-    min_session_events: int = 3
-    min_user_sessions: int = 5
-    split: SplitRule = "last-session"
+    min_item_events: int | None = None
+    min_session_events: int | None = None
+    min_user_sessions: int | None = None
+    split: SplitRule = "time"
     test_share: float = 0.1
 
     def __post_init__(self) -> None:
@@ -89,8 +93,10 @@ class DataSettings:
         ):
             listed = ", ".join(filter(None, choices))
             self._require(field, getattr(self, field) in choices, f"one of {listed}")
-        for field in ("min_item_events", "min_session_events", "min_user_sessions"):
-            self._require(field, getattr(self, field) >= 1, "at least 1")
+        for field in FILTERS:
+            self._require(
+                field, getattr(self, field) is None or getattr(self, field) >= 1, "at least 1"
+            )
         for field, value in vars(self).items():
             if field.endswith("_column") and value is not None:
                 object.__setattr__(self, field, str(value))
@@ -102,6 +108,13 @@ class DataSettings:
         self._require("idle_minutes", self.idle_minutes >= 0, "at least 0")
         self._require("test_share", 0 < self.test_share < 1, "between 0 and 1")
         self._require("encoding", _is_encoding(self.encoding or "utf-8"), "a name such as cp1251")
+
+    def resolved(self) -> "DataSettings":
+        """With the split's own default for each filter that is null."""
+        defaults: dict = dict(zip(FILTERS, _MINIMUMS[self.split], strict=True))
+        return replace(
+            self, **{name: getattr(self, name) or value for name, value in defaults.items()}
+        )
 
     def _require(self, field: str, holds: bool, expected: str) -> None:
         if not holds:

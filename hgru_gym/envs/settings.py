@@ -62,7 +62,7 @@ class EnvSettings:
     def decisions(self, log: Log, sessions: np.ndarray) -> np.ndarray:
         """How many decisions each session holds."""
         counts = -(-np.maximum(log.session_lengths[sessions] - self.min_step, 0) // self.interval)
-        return counts * (log.session_numbers[sessions] + 1 >= self.min_sessions)
+        return counts * (log.past_counts[sessions] + 1 >= self.min_sessions)
 
     def is_due(self, seen: np.ndarray, earlier_sessions: np.ndarray) -> np.ndarray:
         """Whether a decision comes after `seen` events, in a session that goes on."""

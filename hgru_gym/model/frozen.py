@@ -24,6 +24,7 @@ class FrozenModel:
     def __init__(self, network: Backbone, rules: RuleTables | None = None) -> None:
         self.network = network.requires_grad_(False)
         self.device, self.hidden_size = network.output_bias.device, network.hidden_size
+        self.n_items = len(network.output_bias)  # it knows none of a log's later items
         self.rules = rules and RuleTables(*(table.to(self.device) for table in rules))
 
     @classmethod

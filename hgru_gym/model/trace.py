@@ -1,5 +1,7 @@
 """A frozen model's states over a log."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +16,10 @@ CHUNK_EVENTS = 1 << 14
 
 
 class Trace:
-    """The unperturbed states of a log's sessions. Each user is run once, when first needed."""
+    """The unperturbed states of a log's sessions. Each user is run once, when first needed.
+
+    An item that the model does not know leaves the state as it is, and so does a session of them.
+    """
 
     def __init__(self, model: FrozenModel, log: Log) -> None:
         self.model, self.log = model, log
@@ -31,8 +36,9 @@ class Trace:
         if not isinstance(network, Recurrent):
             return (network.encode(self.log, sessions)[0],) * 2
         self._catch_up(network, sessions)
-        users = self.user_states.index_select(0, self.model.tensor(sessions))
-        has_past = self.model.tensor(self.log.session_numbers[sessions] > 0)
+        firsts, stops = self.log.past(sessions)
+        users = self.user_states.index_select(0, self.model.tensor(stops))
+        has_past = self.model.tensor(self._known_before[stops] > self._known_before[firsts])
         return network.start_session(users) * has_past[:, None], users
 
     def states(self, sessions: np.ndarray) -> Tensor:
@@ -60,12 +66,34 @@ class Trace:
             ranks.append(self.model.catalogue.rank(states, targets))
         return torch.cat(ranks)
 
+    def opening_ranks(self, sessions: np.ndarray) -> Tensor:
+        """The frozen model's rank of each session's first item."""
+        items = self.model.tensor(self.log.items[self.log.session_offsets[sessions]]).long()
+        return self.model.catalogue.rank(self.starts(sessions)[0], items)
+
     def _run(self, sessions: np.ndarray) -> Tensor:
         log, network = self.log, self.model.network
         if not isinstance(network, Recurrent):
             return network.encode(log, sessions)[1]
         items, lengths = log.items[log.events(sessions)], log.session_lengths[sessions]
-        return network.run_sessions(items, lengths, *self.starts(sessions))
+        first, user = self.starts(sessions)
+        known, tensor = items < self.model.n_items, self.model.tensor
+        if known.all():
+            return network.run_sessions(items, lengths, first, user)
+        # Each event takes the row of the latest known event, or else its session's first state.
+        bounds = offsets(known)[offsets(lengths)]
+        rows, owners = np.cumsum(known), np.repeat(np.arange(len(lengths)), lengths)
+        rows = np.where(rows > bounds[owners], len(lengths) + rows - 1, owners)
+        if len(some := np.flatnonzero(np.diff(bounds))):
+            starts = first[tensor(some)], user[tensor(some)]
+            states = network.run_sessions(items[known], np.diff(bounds)[some], *starts)
+            first = torch.cat([first, states])
+        return first.index_select(0, tensor(rows))
+
+    @cached_property
+    def _known_before(self) -> np.ndarray:
+        """How many events of known items come before each session."""
+        return offsets(self.log.items < self.model.n_items)[self.log.session_offsets]
 
     def _catch_up(self, network: Recurrent, sessions: np.ndarray) -> None:
         """Run, one session of every lagging user at a time, all that precedes `sessions`."""
@@ -78,7 +106,10 @@ class Trace:
             for part in chunks(log.session_lengths[due], self._chunk):
                 rows = self.model.tensor(due[part])
                 ends = self.model.tensor(offsets(log.session_lengths[due[part]])[1:] - 1)
-                self.user_states[rows + 1] = network.end_session(
-                    self._run(due[part])[ends], self.user_states[rows]
+                before = self.user_states[rows]
+                after = network.end_session(self._run(due[part])[ends], before)
+                any_known = self._known_before[due[part] + 1] > self._known_before[due[part]]
+                self.user_states[rows + 1] = after.where(
+                    self.model.tensor(any_known)[:, None], before
                 )
             self.known[distinct] += 1

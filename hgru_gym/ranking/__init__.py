@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hgru_gym.ranking.screening import Screens
 
 CUTOFF = 20
+_UNKNOWN_SCORE = -100.0
 _SCREENED_ROWS = 8192
 _WIDE_SCORES = 1 << 27
 _GAINS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -77,18 +78,23 @@ class Catalogue:
         """The raw scores [..., rows, items] of `states` [..., rows, H], for all the items, a
         slice of them, or some [..., items] for each batch of rows."""
         if isinstance(items, Tensor):
-            return _with_one(states) @ torch.embedding(self._weights, items).mT
+            rows = torch.embedding(self._weights, items.clamp(max=len(self._weights) - 1))
+            unknown = (items >= len(self._weights)).unsqueeze(-2)
+            return (_with_one(states) @ rows.mT).masked_fill_(unknown, _UNKNOWN_SCORE)
         return _with_one(states) @ self._weights[items].T
 
     def rank(self, states: Tensor, targets: Tensor, cutoff: int = CUTOFF) -> Tensor:
-        """Rank `targets` [rows] from `states` [rows, H]."""
+        """Rank `targets` [rows] from `states` [rows, H]. One beyond the catalogue is a miss."""
         # Screening needs the host to look at each tile, which would stall an accelerator.
         if states.is_cpu:
             rank, rows = self._rank_by_screens, _SCREENED_ROWS
         else:
             rank, rows = self._rank_by_product, max(1, _WIDE_SCORES // len(self._weights))
-        blocks = zip(states.detach().split(rows), targets.split(rows), strict=True)
-        return torch.cat([rank(*block, cutoff) for block in blocks])
+        last = len(self._weights) - 1
+        blocks = zip(states.detach().split(rows), targets.clamp(max=last).split(rows), strict=True)
+        return torch.cat([rank(*block, cutoff) for block in blocks]).where(
+            targets <= last, cutoff + 1
+        )
 
     def _rank_by_product(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
         return _rank_dense(self.scores(states), targets, cutoff)

@@ -127,8 +127,8 @@ class Recommender:
             scores = self.model.catalogue.scores(states)
             if exclude_seen:
                 for row, session in zip(scores, sessions, strict=True):
-                    row[self.model.tensor(session)] = -torch.inf
-            top = scores.topk(min(k, self.log.n_items))
+                    row[self.model.tensor(session[session < len(row)])] = -torch.inf
+            top = scores.topk(min(k, self.model.n_items))
             for items, values in zip(top.indices.tolist(), top.values.tolist(), strict=True):
                 pairs = zip(items, values, strict=True)
                 results.append([(self.log.item_ids[i], v) for i, v in pairs if v != -torch.inf])

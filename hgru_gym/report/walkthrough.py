@@ -16,7 +16,6 @@ from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import Policy, actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.trace import Trace
-from hgru_gym.ranking import rank_scores
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import Method
 
@@ -130,6 +129,6 @@ def action_weights(
 
 def _rankings(replay: Replay, states: Tensor, targets: Tensor) -> list[Ranking]:
     scores, ids = replay.model.catalogue.scores(states), replay.log.item_ids
-    tops = scores.topk(min(_TOP_ITEMS, len(ids))).indices.tolist()
-    ranks = rank_scores(scores, targets, DEEPEST_RANK).tolist()
+    tops = scores.topk(min(_TOP_ITEMS, scores.shape[1])).indices.tolist()
+    ranks = replay.model.catalogue.rank(states, targets, DEEPEST_RANK).tolist()
     return [Ranking([ids[i] for i in top], rank) for top, rank in zip(tops, ranks, strict=True)]

@@ -10,7 +10,7 @@ from hgru_gym._support import files
 from hgru_gym.errors import InputError, require
 from hgru_gym.runs.ownership import LOG_FILES, RESULT_FILES, RUN, STAGES, own_files
 from hgru_gym.runs.prepared import Prepared
-from hgru_gym.runs.run import FORMAT, Run, log_digest, read_manifest
+from hgru_gym.runs.run import FORMAT, Run, read_manifest
 from hgru_gym.runs.settings import require_same
 
 LOCK = ".lock"
@@ -70,7 +70,7 @@ def claimed(path: Path, prepared: Prepared, overwrite: bool = False) -> Iterator
             run = Run(path)
             require_same(run.manifest, {"data": prepared.settings}, str(run), SAME_SETTINGS)
             require(
-                run.manifest["log"] == log_digest(prepared.log),
+                run.holds(prepared.log),
                 f"{run} was made from another log: {OTHER_FOLDER}.",
             )
         else:

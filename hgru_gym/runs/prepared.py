@@ -22,7 +22,7 @@ class Prepared:
         if run := Run.at(source):
             stored = parse_settings(DataSettings, run.manifest["data"])
             require(
-                settings in (stored, DataSettings()),
+                settings.resolved() == stored or settings == DataSettings(),
                 f"{source} was prepared with other data settings: give the log itself instead.",
             )
             return cls(run.log, run.read_json("data.json"), stored)
@@ -30,7 +30,7 @@ class Prepared:
         from hgru_gym.data.prepare import prepare
 
         log, counts = prepare(demo_log() if source is None else source, settings)
-        return cls(log, {**counts, "synthetic": source is None}, settings)
+        return cls(log, {**counts, "synthetic": source is None}, settings.resolved())
 
     def describe(self) -> str:
         """The counts after each step, and the notices."""

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
 
     from hgru_gym.model.frozen import FrozenModel
 
-FORMAT = 1
+FORMAT = 2
+_READ_FORMATS = (1, 2)
 DEMO_RUN = Path(__file__).parents[1] / "demo_run"
 _LOG_ARRAYS = ("items", "session_offsets", "user_offsets", "session_splits", "session_times")
 
@@ -37,6 +39,25 @@ def log_digest(log: Log) -> str:
     for name in _LOG_ARRAYS:
         digest.update(np.ascontiguousarray(getattr(log, name)).data)
     return digest.hexdigest()
+
+
+def _extras(log: Log) -> dict[str, Any]:
+    """The fields that format 2 added, as far as `log` has them."""
+    added = (field.name for field in fields(log) if field.default is None)
+    return {name: getattr(log, name) for name in added if getattr(log, name) is not None}
+
+
+def extras_digest(log: Log) -> str:
+    """Apart from `log_digest`, by which a run of format 1 knows its log when it is read again."""
+    extras = _extras(log).items()
+    return _arrays_digest(
+        {
+            name: np.ascontiguousarray(x)
+            if isinstance(x, np.ndarray)
+            else np.array(json.dumps(x).encode())
+            for name, x in extras
+        }
+    )
 
 
 def _arrays_digest(arrays: Mapping[str, np.ndarray]) -> str:
@@ -73,22 +94,29 @@ class Run:
     @classmethod
     def create(cls, path: Path, log: Log, counts: Mapping[str, Any], settings: Any) -> "Run":
         """Store a prepared log. `run.json` comes last: it marks the folder as whole."""
-        arrays = {name: np.ascontiguousarray(getattr(log, name)) for name in _LOG_ARRAYS}
+        stored = {name: getattr(log, name) for name in _LOG_ARRAYS} | _extras(log)
+        lists = {name: x for name, x in stored.items() if isinstance(x, list)}
+        arrays = {name: np.ascontiguousarray(x) for name, x in stored.items() if name not in lists}
         write_bytes(path / "log.safetensors", safetensors.numpy.save(arrays))
-        write_json(path / "ids.json", {"users": log.user_ids, "items": log.item_ids})
+        write_json(path / "ids.json", {"users": log.user_ids, "items": log.item_ids, **lists})
         write_json(path / "data.json", counts)
         manifest = {"format": FORMAT, "log": log_digest(log), "data": asdict(settings)}
-        write_json(path / RUN, manifest)
+        write_json(path / RUN, manifest | {"extras": extras_digest(log)})
         return cls(path)
 
     @cached_property
     def log(self) -> Log:
         ids, arrays = self.read_json("ids.json"), self._read_arrays("log")[0]
-        if set(arrays) == set(_LOG_ARRAYS) and set(ids) == {"users", "items"}:
-            log = Log(**arrays, user_ids=ids["users"], item_ids=ids["items"])
-            if log_digest(log) == self.manifest.get("log"):
+        with suppress(KeyError, TypeError):
+            log = Log(user_ids=ids.pop("users"), item_ids=ids.pop("items"), **arrays, **ids)
+            if self.holds(log):
                 return log
         raise _damaged(self.file("log"), "with ids.json, it is not the log that run.json names")
+
+    def holds(self, log: Log) -> bool:
+        """Whether `log` is this run's, in all that its format stores."""
+        same_extras = self.manifest["format"] == 1 or self.manifest["extras"] == extras_digest(log)
+        return same_extras and self.manifest["log"] == log_digest(log)
 
     @cached_property
     def _catalogue(self) -> str:
@@ -190,9 +218,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
     manifest = _read_json(path / RUN)
     require(RUN in own_files(path), f"{path / RUN} is damaged, or not hgru's: give a run folder.")
     require(
-        manifest.get("format") == FORMAT,
-        f"The run at {path} has format {manifest.get('format')}, and this hgru-gym reads format "
-        f"{FORMAT}: upgrade hgru-gym.",
+        manifest.get("format") in _READ_FORMATS,
+        f"The run at {path} has format {manifest.get('format')}, and this hgru-gym reads formats "
+        f"1 to {FORMAT}: upgrade hgru-gym.",
     )
     return manifest
 

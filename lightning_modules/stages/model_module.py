@@ -56,7 +56,8 @@ class HGRU4RECModule(StageModule):
             f"The name {name} is kept for the model of other sessions: choose another name.",
         )
         self.settings, self.split, self.cuda_graphs = settings, sessions, cuda_graphs
-        self.network = HGRU4REC(self.run.log.n_items, settings, seed)
+        self.learnt, self.sessions = self.run.log.learnt(sessions)
+        self.network = HGRU4REC(self.learnt.n_items, settings, seed)
         self.averaged = copy.deepcopy(self.network).requires_grad_(False)
         self.best: Backbone = copy.deepcopy(self.averaged)
 
@@ -66,8 +67,7 @@ class HGRU4RECModule(StageModule):
             require(stage != "validate", "This model trains on `valid` too: score it on `test`.")
             self.trainer.limit_val_batches = 0
         if self.fitting:
-            log, trainer = self.run.log, self.trainer
-            self.sessions = log.sessions(self.split)
+            log, trainer = self.learnt, self.trainer
             self.targets = len(log.targets(self.sessions))
             require(
                 self.targets > 0 and len(self.sessions) >= trainer.world_size,
@@ -139,7 +139,7 @@ class HGRU4RECModule(StageModule):
         self.best.load_state_dict(self.averaged.state_dict())
 
     def save_to_run(self) -> None:
-        rules = RuleTables.of(self.run.log, self.sessions)
+        rules = RuleTables.of(self.learnt, self.sessions)
         self.run.save_model(self.name, FrozenModel(self.best, rules), self.facts())
 
     def load_from_run(self) -> None:

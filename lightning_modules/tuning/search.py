@@ -22,7 +22,7 @@ from hgru_gym.errors import DivergenceError, InputError, require
 from hgru_gym.runs.claim import LOCK, claimed, free_folder, take
 from hgru_gym.runs.ownership import TUNING
 from hgru_gym.runs.prepared import Prepared
-from hgru_gym.runs.run import FORMAT, Run, log_digest
+from hgru_gym.runs.run import Run, log_digest
 from hgru_gym.runs.settings import differences
 from lightning_modules.pipeline import Stages, require_trainable
 from lightning_modules.presets import RunSettings
@@ -107,7 +107,7 @@ def tune(
         with lock:
             take(out, TUNING)
             require_unused(config)
-            write_json(out / TUNING, {"format": FORMAT})
+            write_json(out / TUNING, {"format": 1})
             if not storage:
                 reserve(out / DATABASE)
             database = stack.enter_context(opened(storage or local_url(out)))

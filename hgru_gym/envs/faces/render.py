@@ -35,7 +35,11 @@ def describe(replay: Replay, cursor: Cursor, action: Tensor | None) -> str:
     if action is not None:
         states["agent:"] = replay.perturb(cursor, action)
     for label, state in states.items():
-        top = catalogue.scores(state)[0].topk(min(_SHOWN_ITEMS, log.n_items)).indices.tolist()
+        top = (
+            catalogue.scores(state)[0]
+            .topk(min(_SHOWN_ITEMS, replay.model.n_items))
+            .indices.tolist()
+        )
         rank = int(catalogue.rank(state, replay.next_items(cursor), replay.cutoff))
         place = rank if rank <= replay.cutoff else f"beyond {replay.cutoff}"
         lines.append(f"  {label:<9}{names(top)} (target's rank: {place})")

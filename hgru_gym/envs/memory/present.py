@@ -34,7 +34,7 @@ def read_rules(reading: Reading) -> None:
         ("rules_before", last, rules[2:], True, 1),
         ("rules_previous", reading.previous, rules[:2], True, started),
     ):
-        items, counts = items[source], counts[source]
+        items, counts = reading.rows(items, source), reading.rows(counts, source)
         weights = counts * counts.sqrt() * readable * (reading.unseen(items) if fresh_only else 1)
         reading.features[f"{name}_count"] = weights.sum(2).log1p() / LOG_COUNT_UNIT
         weights /= 1 + weights.sum(2, True)

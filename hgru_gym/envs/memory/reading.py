@@ -31,8 +31,13 @@ class Reading:
 
     def project(self, items: Tensor, weights: dict[str, Tensor]) -> None:
         """Add a read for each of `weights` [B, T, N], over `items` [B, N]."""
-        directions = embedding(items, self.model.directions)
+        directions = self.rows(self.model.directions, items)
         self.reads |= {name: weight @ directions for name, weight in weights.items()}
+
+    def rows(self, table: Tensor, items: Tensor) -> Tensor:
+        """The rows of one of the model's tables, with zeros for items that it does not know."""
+        rows = embedding(items.clamp(max=len(table) - 1), table)
+        return rows.masked_fill_((items >= len(table))[..., None], 0)
 
     def cosines(self, events: Tensor) -> Tensor:
         """[B, T, N] between each current state and the states after `events` [B, N]."""

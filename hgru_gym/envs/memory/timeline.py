@@ -51,20 +51,20 @@ class Timeline:
         log, self._tensor = trace.log, trace.model.tensor
         # With all targets numbered in order, a memory is a range of them.
         numbers = log.target_offsets
-        user_firsts = log.user_offsets[log.session_users[sessions]]
-        sizes = np.minimum(numbers[sessions] - numbers[user_firsts], MEMORY_SIZE)
-        firsts = np.searchsorted(numbers, numbers[sessions] - sizes, "right") - 1
-        firsts = np.minimum(firsts, sessions)
+        user_firsts, stops = log.past(sessions)
+        sizes = np.minimum(numbers[stops] - numbers[user_firsts], MEMORY_SIZE)
+        firsts = np.minimum(np.searchsorted(numbers, numbers[stops] - sizes, "right") - 1, stops)
         held = np.unique(ranges(firsts, sessions - firsts + 1))
         items, lengths = log.items[log.events(held)].astype(np.int64), log.session_lengths[held]
         self.states, self.items = trace.states(held), self._tensor(items)
         bounds, sessions = offsets(lengths), np.searchsorted(held, sessions)
-        self._starts, self._lengths, self._sessions = bounds[sessions], lengths[sessions], sessions
+        self._starts, self._lengths = bounds[sessions], lengths[sessions]
         self.events = ranges(self._starts, self._lengths)
         self._targets = np.delete(np.arange(len(items)), bounds[:-1])
         self._target_sessions = np.repeat(np.arange(len(lengths)), lengths - 1)
         self._target_bounds = offsets(lengths - 1)
-        self._memory_ends = self._target_bounds[sessions]
+        self._past_stops = np.searchsorted(held, stops)
+        self._memory_ends = self._target_bounds[self._past_stops]
         self._memory_starts = self._memory_ends - sizes
         # Sorted by item and then by time, the entry before a key is that item's last occurrence.
         count = len(self._targets) + 1
@@ -123,7 +123,7 @@ class Timeline:
         targets, sessions = (
             x if len(x) else np.zeros(1, int) for x in (self._targets, self._target_sessions)
         )
-        ages = (self._sessions[owners, None] - 1 - sessions[entries]) * remembered
+        ages = (self._past_stops[owners, None] - 1 - sessions[entries]) * remembered
         seen_before = remembered & (self._previous[entries] >= self._memory_starts[owners, None])
         repeated = seen_before & (self._previous[entries] >= self._target_bounds[sessions[entries]])
         first = np.maximum(begins - SESSION_WINDOW + 1, 0)

@@ -168,11 +168,12 @@ class Replay:
 
     def _carry(self, state: Tensor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
         assert isinstance(self.model.network, Recurrent)
-        stepped = self.model.network.step(self._next_items[now], state, users)
+        items, last = self._next_items[now], self.model.n_items - 1
+        stepped = self.model.network.step(items.clamp(max=last), state, users)
         # Another kernel could move an unperturbed state's last bit, and with it a rank.
         unperturbed = (state == self._states.index_select(0, now)).all(1, keepdim=True)
         stepped = torch.where(unperturbed, self._states.index_select(0, after), stepped)
-        return torch.where((now == after)[:, None], state, stepped)
+        return torch.where(((now == after) | (items > last))[:, None], state, stepped)
 
     def predicted(self, cursor: Cursor) -> Tensor:
         """The state that the next session would start from. With no user state, it is this one."""
