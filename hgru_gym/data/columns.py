@@ -52,6 +52,7 @@ USUAL_NAMES = {
         *("eventtype", "event", "eventname", "actiontype", "action", "interactiontype"),
         *("behaviortype", "behaviourtype", "type"),
     ],
+    "value": [],  # a price, a quantity or a rating: only its user can say
 }
 
 
@@ -86,12 +87,14 @@ class Columns:
     """The names to look for, by role, and the roles that a table must have.
 
     A name made of digits is a position, counted from 0. `key` is the role whose values tell a
-    row of data from a header or a title.
+    row of data from a header or a title. `types` are the names of a column of event types that
+    nobody asked for: it is read if it looks like one, and has no say in anything else.
     """
 
     names: Mapping[str, Sequence[str]]
     required: Sequence[str]
     key: str = "time"
+    types: Sequence[str] = ()
 
     @classmethod
     def wanted(cls, settings: DataSettings, format_names: Mapping[str, str]) -> "Columns":
@@ -102,9 +105,8 @@ class Columns:
                 named[role] = name
         names = USUAL_NAMES | {role: [name] for role, name in named.items()}
         required = [*REQUIRED, *named, "event"]
-        if not settings.event_types:
-            del names["event"]
-        return cls(names, [role for role in dict.fromkeys(required) if role in names])
+        types = () if settings.event_types or "event" in named else names.pop("event")
+        return cls(names, [role for role in dict.fromkeys(required) if role in names], types=types)
 
     def is_named(self, role: str) -> bool:
         """Whether the user or a format chose the role's column."""

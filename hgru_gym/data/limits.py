@@ -4,6 +4,7 @@ from hgru_gym.errors import InputError
 
 MAX_ROWS = 600_000_000
 MAX_ITEMS = 5_000_000
+MAX_TYPES = 100  # a column with more holds something else
 
 
 def check_rows(rows: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -64,6 +65,16 @@ class Log:
     event_times: np.ndarray | None = None  # [events] int64, epoch microseconds
     # Only under the forward split: how many of the two models pass each event through the filters.
     event_learners: np.ndarray | None = None  # [events] int8
+    # If the log has event types. An outcome may come from a row later than its event's time.
+    type_names: list[str] | None = None  # "" is that of rows with no type
+    event_types: np.ndarray | None = None  # [events] int8, into type_names: the row's own
+    event_outcomes: np.ndarray | None = None  # [events] int8, likewise: what the choice ended as
+    # If the log or its catalogue has values.
+    event_values: np.ndarray | None = None  # [events] float32, NaN if there is none
+    # Each only if the catalogue has such a column.
+    item_names: list[str] | None = None  # "" if unknown
+    item_categories: list[str] | None = None  # "" if unknown
+    item_values: np.ndarray | None = None  # [items] float32, NaN if unknown
 
     @property
     def is_forward(self) -> bool:
@@ -85,6 +96,11 @@ class Log:
     @property
     def n_users(self) -> int:
         return len(self.user_offsets) - 1
+
+    def label(self, item: int) -> str:
+        """An item's id, and its name if it has one. It is the user's text: escape it to show it."""
+        name = self.item_names[item] if self.item_names else ""
+        return f"{self.item_ids[item]} ({name})" if name else self.item_ids[item]
 
     @cached_property
     def user_id_array(self) -> np.ndarray:
@@ -130,18 +146,24 @@ class Log:
         if self.event_learners is None:
             return self, self.sessions(split)
         log = self.keep_events(self.event_learners > (Split.VALID not in SPLITS[split]))
-        log = replace(log, item_ids=self.item_ids[: log.items.max(initial=-1) + 1])
-        return log, np.arange(len(log.session_times))
+        known = self._cut("item_", slice(log.items.max(initial=-1) + 1))
+        if log.event_types is not None and log.event_outcomes is not None:
+            last = int(np.maximum(log.event_types, log.event_outcomes).max(initial=-1))
+            known |= self._cut("type_", slice(last + 1))
+        return replace(log, **known), np.arange(len(log.session_times))
+
+    def _cut(self, prefix: str, kept: np.ndarray | slice) -> dict[str, Any]:
+        """A part of each field whose name has `prefix`."""
+        return {
+            field.name: column[kept]
+            for field in fields(self)
+            if field.name.startswith(prefix) and (column := getattr(self, field.name)) is not None
+        }
 
     def keep_events(self, kept: np.ndarray) -> "Log":
         """Sessions and users that are left empty go too. Items keep their numbers."""
         lengths = np.diff(offsets(kept)[self.session_offsets])
         counts = np.diff(offsets(lengths > 0)[self.user_offsets])
-        columns = {
-            field.name: column[kept]
-            for field in fields(self)
-            if field.name.startswith("event_") and (column := getattr(self, field.name)) is not None
-        }
         return replace(
             self,
             items=self.items[kept],
@@ -150,7 +172,7 @@ class Log:
             session_splits=self.session_splits[lengths > 0],
             session_times=self.session_times[lengths > 0],
             user_ids=self.user_id_array[counts > 0].tolist(),
-            **columns,
+            **self._cut("event_", kept),
         )
 
     def sessions(self, split: str) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import take
+from hgru_gym.data.details.choices import merge_choices, number_types_by_arrival
 from hgru_gym.data.filters import apply_filters, count_learners
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import check_items
@@ -39,6 +40,8 @@ def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Lo
     sessions = cut_sessions(read_events(source, settings, ledger), settings, ledger)
     if settings.split == "time":
         sessions, splits = split_by_time(sessions, settings.test_share, ledger)
+        if sessions.type_names:  # once sessions end at the cuts, so that no outcome crosses one
+            sessions = merge_choices(number_types_by_arrival(sessions), ledger)
         learners = sessions.columns["event_learners"] = count_learners(sessions, splits, settings)
         catalogue = _forward_catalogue(sessions, learners)
     else:
@@ -66,8 +69,7 @@ def _forward_catalogue(sessions: Sessions, learners: np.ndarray) -> np.ndarray:
     """The items in an order in which nothing after a cut moves those that came before it."""
     first, final = (sessions.support_of(learners > least) for least in (1, 0))
     check_items(int(np.count_nonzero(final)))
-    arrivals = np.full(len(first), np.iinfo(np.int64).max)
-    np.minimum.at(arrivals, sessions.items, sessions.columns["event_times"])
+    arrivals = sessions.arrivals(sessions.items, len(first))
     order = np.lexsort((arrivals, -final * (first == 0), -first))
     return order[sessions.support[order] > 0]
 
@@ -77,6 +79,8 @@ def _build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) ->
     numbers[catalogue] = np.arange(len(catalogue))
     user_sessions = np.bincount(sessions.users)
     users = np.flatnonzero(user_sessions)
+    columns: dict[str, Any] = {"event_outcomes": sessions.columns.get("event_types")}
+    columns |= sessions.columns
     return Log(
         items=take(numbers, sessions.items),
         session_offsets=offsets(sessions.lengths),
@@ -85,7 +89,8 @@ def _build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) ->
         session_times=sessions.starts / SECOND,
         user_ids=sessions.user_ids.gather(users).to_list(),
         item_ids=sessions.item_ids.gather(catalogue).to_list(),
-        **sessions.columns,
+        type_names=sessions.type_names,
+        **columns,
     )
 
 

@@ -32,6 +32,7 @@ class Sessions:
     support: np.ndarray  # [item_ids] int64, how many events each item has
     user_ids: pl.Series
     item_ids: pl.Series
+    type_names: list[str] | None
 
     def keep_events(self, kept: np.ndarray) -> "Sessions":
         lengths = np.add.reduceat(kept, offsets(self.lengths)[:-1], dtype=np.int32)
@@ -54,6 +55,12 @@ class Sessions:
 
     def support_of(self, events: np.ndarray) -> np.ndarray:
         return tally(self.items[events], len(self.item_ids))
+
+    def arrivals(self, codes: np.ndarray, size: int) -> np.ndarray:
+        """The time of the first event with each of `size` codes."""
+        times = np.full(size, np.iinfo(np.int64).max)
+        np.minimum.at(times, codes, self.columns["event_times"])
+        return times
 
     def count(self, label: str, ledger: Ledger) -> None:
         users = count_distinct(self.users, len(self.user_ids))
@@ -86,13 +93,15 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
     items = take(events.items, order)
     sessions = Sessions(
         items=items,
-        columns={"event_times": times},
+        columns={"event_times": times}
+        | {name: take(x, order) for name, x in events.columns.items()},
         lengths=lengths,
         users=users[firsts],
         starts=times[firsts],
         support=tally(items, len(events.item_ids)),
         user_ids=events.user_ids,
         item_ids=events.item_ids,
+        type_names=events.type_names,
     )
     sessions.count(label, ledger)
     if events.kinds is not None:

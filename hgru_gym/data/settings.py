@@ -19,6 +19,7 @@ FormatName = Literal[
 ]
 TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "d", "spreadsheet"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
+DecimalMark = Literal["point", "comma"]
 SplitRule = Literal["last-session", "time"]
 
 FILTERS = ("min_item_events", "min_session_events", "min_user_sessions")
@@ -42,6 +43,8 @@ class DataSettings:
         time_column: The column of times, if it has none of the usual names.
         session_column: The column of session ids, if it has none of the usual names.
         event_column: The column of event types, if it has none of the usual names.
+        value_column: The column of each event's value, such as its price. By default none is read.
+        decimal_mark: For values that could be read either way, such as 1,250.
         event_types: Keep only the events of these types. By default all are kept.
         time_unit: The unit of numeric times. By default their size tells it.
         date_order: The order of day, month and year in dates such as 01/02/2024.
@@ -83,12 +86,15 @@ class DataSettings:
     min_user_sessions: int | None = None
     split: SplitRule = "time"
     test_share: float = 0.1
+    value_column: str | int | None = None
+    decimal_mark: DecimalMark | None = None
 
     def __post_init__(self) -> None:
         for field, choices in (
             ("format", (*get_args(FormatName), None)),
             ("time_unit", (*get_args(TimeUnit), None)),
             ("date_order", (*get_args(DateOrder), None)),
+            ("decimal_mark", (*get_args(DecimalMark), None)),
             ("split", get_args(SplitRule)),
         ):
             listed = ", ".join(filter(None, choices))

@@ -106,7 +106,8 @@ class Run:
 
     @cached_property
     def log(self) -> Log:
-        ids, arrays = self.read_json("ids.json"), self._read_arrays("log")[0]
+        ids = self.read_json("ids.json")
+        arrays: dict[str, Any] = self._read_arrays("log")[0]
         with suppress(KeyError, TypeError):
             log = Log(user_ids=ids.pop("users"), item_ids=ids.pop("items"), **arrays, **ids)
             if self.holds(log):

@@ -1,13 +1,15 @@
 """From a log's rows to its usable events."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import take
+from hgru_gym.data.details.values import parse_values
 from hgru_gym.data.ledger import Ledger, count_distinct
+from hgru_gym.data.limits import MAX_TYPES
 from hgru_gym.data.reading.formats import FORMATS
 from hgru_gym.data.reading.guests import find_crowds, find_guests, sessions_as_users
 from hgru_gym.data.reading.ids import MISSING, Ids, unpack
@@ -30,6 +32,8 @@ class Events:
     user_ids: pl.Series
     item_ids: pl.Series
     kinds: np.ndarray | None = None  # [events], if a session keeps each (item, kind) only once
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # by their field of `Log`
+    type_names: list[str] | None = None
 
 
 def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Events:
@@ -76,7 +80,8 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
     table = table.with_columns(time=times)
     drop(table["time"].is_null(), "rows with no time", "check --data.time_column")
     if "part" in table:
-        drop(find_copies(table), "copies of another part", "remove them")
+        compared = table if settings.event_types else table.drop("event", strict=False)
+        drop(find_copies(compared), "copies of another part", "remove them")
     table = oldest_first(table, settings, ledger)
 
     if has_users and (is_guest := find_guests(table["user"].to_numpy(), user_ids, settings)).any():
@@ -97,6 +102,13 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
     def optional(role: str | None) -> np.ndarray | None:
         return table[role].to_numpy() if role and role in table else None
 
+    columns, type_names = {}, None
+    if "event" in ids and (types := _types(table["event"].to_numpy(), ids["event"].names, ledger)):
+        columns["event_types"], type_names = types
+    if settings.value_column is not None:
+        if "value" not in table:
+            raise InputError(f"--format {settings.format} has no values: drop --data.value_column.")
+        columns["event_values"] = parse_values(table["value"], settings)
     return Events(
         users=table["user"].to_numpy(),
         items=table["item"].to_numpy(),
@@ -105,7 +117,23 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
         user_ids=user_ids,
         item_ids=item_ids,
         kinds=optional(FORMATS[settings.format].unique_with),
+        columns=columns,
+        type_names=type_names,
     )
+
+
+def _types(
+    codes: np.ndarray, names: pl.Series, ledger: Ledger
+) -> tuple[np.ndarray, list[str]] | None:
+    """The codes and the names of the types that occur, if they are few enough to be types."""
+    is_used = np.zeros(len(names) + 1, bool)  # the last stands for MISSING
+    is_used[codes] = True
+    if (count := is_used[:-1].sum()) > MAX_TYPES:
+        ledger.notice(f"The event column has {count:,} distinct values, too many for event types.")
+    if not 0 < count <= MAX_TYPES:
+        return None
+    numbers = (np.cumsum(is_used) - 1).astype(np.int8)
+    return take(numbers, codes), pl.concat([names, pl.Series([""])]).filter(is_used).to_list()
 
 
 def _stand_in_for_users(sessions: Ids | None, settings: DataSettings, ledger: Ledger) -> Ids:

@@ -32,7 +32,7 @@ def as_text(frame: pl.LazyFrame, role: str) -> pl.Expr:
     if not dtype.is_float():
         return ids.cast(pl.String)
     exact_below = 2 ** (53 if dtype == pl.Float64 else 24)
-    if frame.select((ids.abs() >= exact_below).any()).collect().item():
+    if role != "event" and frame.select((ids.abs() >= exact_below).any()).collect().item():
         raise InputError(
             f"The {role} ids are floats too large to be exact, so different ids may have merged: "
             "export them again as text or as integers."
@@ -75,7 +75,7 @@ def _clean(spellings: pl.Series, missing_values: Sequence[str], ledger: Ledger) 
     role = spellings.name
     names = spellings.str.strip_chars()
     names = names.set(names.is_in(["", *missing_values]), None)
-    if names.str.contains("\n", literal=True).any():
+    if role != "event" and names.str.contains("\n", literal=True).any():
         raise InputError(
             f"One of the {role} ids holds a line break, which a stray quote can cause: "
             "remove it or, if quotes are plain characters in this log, pass --data.quoted false."
@@ -84,7 +84,8 @@ def _clean(spellings: pl.Series, missing_values: Sequence[str], ledger: Ledger) 
     if names.str.contains("[.,]0$").any() and names.str.contains(WHOLE_NUMBER).all():
         ledger.notice(f"The {role} ids are whole numbers, so a final '.0' is dropped.")
         return names.str.replace("[.,]0$", "")
-    _notice_spoiled(names, ledger)
+    if role != "event":
+        _notice_spoiled(names, ledger)
     return names
 
 

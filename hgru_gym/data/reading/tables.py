@@ -14,8 +14,9 @@ import fastexcel
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.columns import Columns, look_alike
+from hgru_gym.data.columns import USUAL_NAMES, Columns, look_alike
 from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.limits import MAX_TYPES
 from hgru_gym.data.reading.files import as_utf8, content_suffix, new_file, uncompressed
 from hgru_gym.data.reading.guests import refuse_overlooked_users
 from hgru_gym.data.reading.quotes import Quoting
@@ -86,7 +87,9 @@ class TableReader:
             [str(name) for name in frame.columns],
             lambda at: _from_pandas(frame.iloc[:SAMPLE_ROWS, at].astype("string")),
         )
-        columns = {role: _from_pandas(frame.iloc[:, at]) for role, at in positions.items()}
+        columns = {
+            role: _from_pandas(frame.iloc[:, at].rename(role)) for role, at in positions.items()
+        }
         return Part(pl.LazyFrame(columns), len(frame))
 
     def _find(self, header: Sequence[str], sample: Callable[[int], pl.Series]) -> dict[str, int]:
@@ -103,6 +106,10 @@ class TableReader:
             rest = {header[at]: sample(at) for at in others if at != positions["time"]}
             session = positions["session"]
             refuse_overlooked_users(sample(session).alias(header[session]), rest)
+        taken = [positions.get(role) for role in USUAL_NAMES]
+        for at in Columns({"event": self.columns.types}, ()).candidates(header).get("event", ()):
+            if at not in taken and _may_be_types(sample(at)):
+                positions.setdefault("event", at)
         for notice in notices:
             self.ledger.notice(notice)
         return positions
@@ -204,6 +211,7 @@ class TableReader:
         best = max(headers, key=lambda name: self.columns.likeness(headers[name]))
         positions, _ = self.columns.find(headers[best])
         event = heads[best][-1]
+        positions.pop("value", None)  # values come in any shape
         telling = [at for at in positions.values() if look_alike(event, event, at)]
         parts = []
         for name in headers:
@@ -226,6 +234,12 @@ class TableReader:
         return parts
 
 
+def _may_be_types(sample: pl.Series) -> bool:
+    dtype = sample.dtype
+    is_plain = dtype.is_numeric() or dtype in (pl.String, pl.Categorical, pl.Enum, pl.Boolean)
+    return is_plain and sample.n_unique() <= MAX_TYPES
+
+
 def _record(line: str, number: int) -> dict:
     with suppress(ValueError):
         if isinstance(record := json.loads(line), dict):
@@ -244,6 +258,8 @@ def _from_pandas(column: Any) -> pl.Series:
     """`pl.from_pandas` needs pyarrow for text, and refuses objects of mixed types."""
     if getattr(column.dtype, "tz", None):
         column = column.dt.tz_convert(None)
+    if column.name == "event" and column.dtype == object:
+        column = column.astype("string")  # lists cannot be factorized
     codes, distinct = column.factorize()
     values = np.asarray(distinct)
     if values.dtype.kind in "mM":
