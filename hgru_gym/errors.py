@@ -19,13 +19,15 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
         raise InputError(f"Unknown {name} {value!r}: choose one of {', '.join(map(str, choices))}.")
 
 
-def require_range(settings: object, names: str, low: float, high: float = math.inf) -> None:
-    """Check that each of the space-separated fields `names` lies in [low, high]."""
+def require_range(
+    settings: object, names: str, low: float, high: float = math.inf, at: str = ""
+) -> None:
+    """Check that the space-separated fields `names` lie in [low, high]. `at` begins their flags."""
     for name in names.split():
         value = getattr(settings, name)
         if not (isinstance(value, Real) and low <= float(value) <= high):
             bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise InputError(f"{name} must be a number, {bounds}; it is {value!r}.")
+            raise InputError(f"{at}{name} must be a number, {bounds}; it is {value!r}.")
 
 
 class DivergenceError(InputError):

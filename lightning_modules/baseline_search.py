@@ -23,7 +23,7 @@ from hgru_gym.baselines.session_knn import NeighbourSettings, SessionKNN
 from hgru_gym.baselines.simple import Popularity, RecentItems
 from hgru_gym.baselines.slim import SlimSettings, slim_weights
 from hgru_gym.data.log import Log
-from hgru_gym.errors import InputError
+from hgru_gym.errors import require_choice
 
 _VALID_TARGETS = 6000
 _PASSES = 2
@@ -151,6 +151,7 @@ TUNED: tuple[str, ...] = tuple(name for name in METHODS if name not in CHEAP)
 
 def run_baseline(name: str, log: Log, seed: int) -> tuple[np.ndarray, Choices]:
     """The ranks of the test targets after a fit on `train`, and the settings used."""
+    require_choice("baseline", name, METHODS)
     choices = search(name, log, seed) | {"seed": seed}
     baseline = fitter(name, log, log.sessions("train"))(choices)
     used: Choices = {}
@@ -162,7 +163,7 @@ def run_baseline(name: str, log: Log, seed: int) -> tuple[np.ndarray, Choices]:
 
 def fitter(name: str, log: Log, sessions: np.ndarray) -> Callable[[Choices], Baseline]:
     """A function that fits `name` on `sessions`, with some of its default settings replaced."""
-    first, *later = _layers(name)
+    first, *later = METHODS[name]
 
     # The first layer is the dear one, and many trials change only the later ones.
     @lru_cache(maxsize=2)
@@ -181,7 +182,7 @@ def fitter(name: str, log: Log, sessions: np.ndarray) -> Callable[[Choices], Bas
 def search(name: str, log: Log, seed: int) -> Choices:
     """The settings with the best Recall@5 + MRR@5 on `valid`, after a fit on `environment`."""
     # The last layer goes first: what it does about repeats changes what suits the others.
-    layers = _layers(name)[::-1]
+    layers = METHODS[name][::-1]
     space = {key: values for layer in layers for key, values in layer.space.items()}
     start = {key: getattr(layer.settings, key) for layer in layers for key in layer.space}
     targets = log.targets(log.sessions("valid"))
@@ -215,9 +216,3 @@ def climb(
                 if best[key] != values[here]:
                     break
     return best
-
-
-def _layers(name: str) -> tuple[Layer, ...]:
-    if name not in METHODS:
-        raise InputError(f"Unknown baseline {name!r}: choose one of {', '.join(METHODS)}.")
-    return METHODS[name]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hgru_gym.errors import InputError, require
+from hgru_gym.errors import require, require_choice
 
 
 class Split(IntEnum):
@@ -177,8 +177,7 @@ class Log:
 
     def sessions(self, split: str) -> np.ndarray:
         """The sessions of `environment`, `agent`, `valid`, `test` or `train` (all but test)."""
-        if split not in SPLITS:
-            raise InputError(f"Unknown split {split!r}: choose one of {', '.join(SPLITS)}.")
+        require_choice("split", split, SPLITS)
         return np.flatnonzero(np.isin(self.session_splits, SPLITS[split]))
 
     def session_items(self, session: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from hgru_gym.errors import InputError
+from hgru_gym.errors import require, require_choice, require_range
 
 FormatName = Literal[
     "tianchi",
@@ -90,30 +90,25 @@ class DataSettings:
     decimal_mark: DecimalMark | None = None
 
     def __post_init__(self) -> None:
-        for field, choices in (
-            ("format", (*get_args(FormatName), None)),
-            ("time_unit", (*get_args(TimeUnit), None)),
-            ("date_order", (*get_args(DateOrder), None)),
-            ("decimal_mark", (*get_args(DecimalMark), None)),
-            ("split", get_args(SplitRule)),
-        ):
-            listed = ", ".join(filter(None, choices))
-            self._require(field, getattr(self, field) in choices, f"one of {listed}")
-        for field in FILTERS:
-            self._require(
-                field, getattr(self, field) is None or getattr(self, field) >= 1, "at least 1"
-            )
+        require_choice("--format", self.format, (*get_args(FormatName), None))
+        require_choice("--data.time_unit", self.time_unit, (*get_args(TimeUnit), None))
+        require_choice("--data.date_order", self.date_order, (*get_args(DateOrder), None))
+        require_choice("--data.decimal_mark", self.decimal_mark, (*get_args(DecimalMark), None))
+        require_choice("--data.split", self.split, get_args(SplitRule))
+        given = (name for name in FILTERS if getattr(self, name) is not None)
+        require_range(self, " ".join(given), 1, at="--data.")
+        require_range(self, "idle_minutes", 0, at="--data.")
+        require(0 < self.test_share < 1, "--data.test_share must be between 0 and 1.")
+        require(_is_encoding(self.encoding), "--data.encoding must be a name such as cp1251.")
         for field, value in vars(self).items():
             if field.endswith("_column") and value is not None:
                 object.__setattr__(self, field, str(value))
         guests = () if self.guest_ids is None else ("guest_ids",)
         for field in ("event_types", "missing_values", *guests):
-            self._require(field, isinstance(getattr(self, field), list | tuple), "a list")
+            value = getattr(self, field)
+            require(isinstance(value, list | tuple), f"--data.{field} must be a list.")
             # JSON gives lists, and settings read back from it must equal the originals.
-            object.__setattr__(self, field, tuple(getattr(self, field)))
-        self._require("idle_minutes", self.idle_minutes >= 0, "at least 0")
-        self._require("test_share", 0 < self.test_share < 1, "between 0 and 1")
-        self._require("encoding", _is_encoding(self.encoding or "utf-8"), "a name such as cp1251")
+            object.__setattr__(self, field, tuple(value))
 
     def resolved(self) -> "DataSettings":
         """With the split's own default for each filter that is null."""
@@ -122,15 +117,10 @@ class DataSettings:
             self, **{name: getattr(self, name) or value for name, value in defaults.items()}
         )
 
-    def _require(self, field: str, holds: bool, expected: str) -> None:
-        if not holds:
-            flag = "--format" if field == "format" else f"--data.{field}"
-            raise InputError(f"{flag} is {getattr(self, field)!r}, but must be {expected}.")
 
-
-def _is_encoding(name: str) -> bool:
+def _is_encoding(name: str | None) -> bool:
     try:
-        codecs.lookup(name)
+        codecs.lookup(name or "utf-8")
     except LookupError:
         return False
     return True
