@@ -9,7 +9,7 @@ from lightning import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 
 from hgru_gym.errors import DivergenceError
-from hgru_gym.evaluation.metrics import rank_metrics
+from hgru_gym.evaluation.metrics import RankMetrics
 
 CHOICE_METRIC = "valid/mrr@20"
 BEST_METRIC = "valid/best_mrr@20"
@@ -23,7 +23,7 @@ class JudgedModule(LightningModule):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name, self.metrics = name, rank_metrics()
+        self.name, self.metrics = name, RankMetrics()
         self.history: list[dict[str, float]] = []
         self.best_score, self.best_epoch = -math.inf, 0
         self._row: dict[str, float] = {}

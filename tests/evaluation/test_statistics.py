@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import hgru_gym
-from hgru_gym.evaluation.metrics import rank_metrics
+from hgru_gym.evaluation.metrics import RankMetrics
 from hgru_gym.evaluation.results import results_of, verdict_text
 from hgru_gym.evaluation.statistics import compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
@@ -23,7 +23,7 @@ def test_metrics_by_hand():
         "mrr@20": (1 + 1 / 5 + 1 / 6 + 1 / 20) / 5,
         "targets": 5,
     }
-    metrics = rank_metrics()
+    metrics = RankMetrics()
     for part in torch.from_numpy(ranks).split(2):
         metrics.update(part)
     assert {key: value.item() for key, value in metrics.compute().items()} == pytest.approx(
