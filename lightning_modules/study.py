@@ -1,6 +1,6 @@
 """The thesis's chapter 5 on any log: a run for each seed, and their results together."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -21,7 +21,6 @@ from hgru_gym.runs.claim import free_folder, locked
 from hgru_gym.runs.ownership import STUDY
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings, thesis_agent
-from lightning_modules.stages.fitter import Fitter
 from lightning_modules.tracking.tracker import Tracker
 
 
@@ -44,10 +43,9 @@ def run_study(
     thesis: AgentSettings | None = None,
     ablations: bool = True,
     methods: Collection[str] = (),
-    fitter: Fitter | None = None,
     tracker: Tracker | None = None,
-    overwrite: bool = False,
     show_ids: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
     """What `hgru study` does. Finished stages are reused. Returns `study.json`.
 
@@ -58,11 +56,7 @@ def run_study(
         seeds: How many seeds.
         thesis: The settings of the `noise` and `gate` agents, apart from the strategy.
         ablations: Also train Table 5's agents.
-        methods: Controls and tuned baselines to add.
-        fitter: Where to train.
-        tracker: Who is told of each stage and of the results.
-        overwrite: Replace the runs of these seeds.
-        show_ids: Put a test session, and the notices that may quote ids, in the report.
+        methods, tracker, show_ids, options: As for `run_pipeline`, in each seed's run.
     """
     settings, out = settings or RunSettings(), free_folder(out, STUDY)
     tracker = tracker or Tracker()
@@ -78,10 +72,9 @@ def run_study(
                 replace(settings, seed=seed),
                 methods=("gru4rec", *methods),
                 extra_agents=agents,
-                fitter=fitter,
                 tracker=tracker,
-                overwrite=overwrite,
                 show_ids=show_ids,
+                **options,
             )
             # Later seeds take the prepared log from this one.
             source = folder
@@ -98,10 +91,10 @@ def seed_ranks(runs: Sequence[Run]) -> dict[str, np.ndarray]:
     return {method: np.stack([ranks[method] for ranks in by_run]) for method in shared}
 
 
-def combine(runs: Sequence[Run], ranks: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[str, Any]:
     """`results.json` for several seeds: means over them, and intervals that count their spread."""
     log, singles = runs[0].log, [run.read_json("results.json") for run in runs]
-    targets = Targets.of(log, log.sessions("test"))
+    ranks, targets = seed_ranks(runs), Targets.of(log, log.sessions("test"))
     results = results_of(ranks, targets, singles[0]["served"])
     results["seeds"] = [run.read_json("config.json")["seed"] for run in runs]
     results["by_seed"] = {
@@ -113,14 +106,6 @@ def combine(runs: Sequence[Run], ranks: Mapping[str, np.ndarray]) -> dict[str, A
         neutral = [one["agents"][name]["neutral"] for one in singles if name in one["agents"]]
         results["agents"][name] = {"neutral": all(neutral), "neutral_seeds": sum(neutral)}
     results["verdict_text"] = verdict_text(results)
-    return results
-
-
-def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[str, Any]:
-    ranks = seed_ranks(runs)
-    results = combine(runs, ranks)
-    log = runs[0].log
-    targets = Targets.of(log, log.sessions("test"))
     results["slices"] = slice_results(ranks, targets, log)
     write_json(out / "study.json", results)
     write_report(out / "report.html", runs, results, ranks, targets, show_ids)
