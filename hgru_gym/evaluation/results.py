@@ -10,7 +10,7 @@ import polars as pl
 
 from hgru_gym._support.files import write_bytes
 from hgru_gym.data.log import Log
-from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise, verdict
+from hgru_gym.evaluation.statistics import HEADLINE, compare, side, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, Method
@@ -21,6 +21,11 @@ _TITLES = dict(zip(HEADLINE, ("Recall@5", "MRR@5"), strict=True))
 def base_of(method: str) -> str:
     """`hgru4rec` for `hgru4rec+agent`. A method with no plus sign is its own base."""
     return Method.parse(method).base
+
+
+def gains_over_base(results: Mapping[str, Any], method: str) -> Mapping[str, Any]:
+    """By metric, the lead of `method` over its base on all targets. A base has none."""
+    return results["paired"].get(method, {}).get(base_of(method), {}).get("all", {})
 
 
 def results_of(ranks: Mapping[str, np.ndarray], targets: Targets, served: str) -> dict[str, Any]:
@@ -83,7 +88,7 @@ def _rival_text(results: Mapping[str, Any], metric: str) -> str | None:
     }
     if not leads:
         return None
-    clear = [method for method, lead in leads.items() if (lead["high"] or 0) < 0]
+    clear = [method for method, lead in leads.items() if side(lead) == "below"]
     best = min(clear or leads, key=lambda method: leads[method]["gain"])
     theirs, ours = (results["test"][method]["all"][metric] for method in (best, served))
     doubt = "" if clear else ", which may be noise"
@@ -125,8 +130,8 @@ def results_table(results: Mapping[str, Any]) -> str:
     ]
     for method, subsets in results["test"].items():
         recall, mrr = (subsets["all"][name] for name in HEADLINE)
-        gains = results["paired"].get(method, {}).get(base_of(method))
-        cells = [f"{gain_text(gains['all'][name]):<26}" for name in HEADLINE] if gains else []
+        gains = gains_over_base(results, method)
+        cells = [f"{gain_text(gains[name]):<26}" for name in HEADLINE] if gains else []
         lines.append("  ".join([f"{method:<{width}}  {recall:8.4f}  {mrr:6.4f}", *cells]).rstrip())
     count = results["test"][results["served"]]["all"]["targets"]
     note = f"{count:,} test targets. A gain is over the model before the plus sign, paired by user."

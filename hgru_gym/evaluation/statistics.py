@@ -3,6 +3,7 @@
 Ranks are [targets], or [seeds, targets]: a figure is then the mean over the seeds.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -76,14 +77,19 @@ def paired(ranks: np.ndarray, base: np.ndarray, users: np.ndarray) -> dict[str, 
     return results
 
 
+def side(gain: Mapping[str, Any]) -> str:
+    """Whether an interval lies `above` zero, `below` it, or is `level` with it."""
+    if gain["low"] is not None and gain["low"] > 0:
+        return "above"
+    return "below" if gain["high"] is not None and gain["high"] < 0 else "level"
+
+
 def verdict(comparison: dict[str, Any]) -> str:
     """`helped` if both headline intervals are above zero, `hurt` if one is below, or `unclear`."""
-    headline = [comparison["all"][name] for name in HEADLINE]
-    if headline[0]["low"] is None:
-        return "unclear"
-    if any(figure["high"] < 0 for figure in headline):
+    sides = {side(comparison["all"][name]) for name in HEADLINE}
+    if "below" in sides:
         return "hurt"
-    return "helped" if all(figure["low"] > 0 for figure in headline) else "unclear"
+    return "helped" if sides == {"above"} else "unclear"
 
 
 def _capped(ranks: np.ndarray) -> np.ndarray:

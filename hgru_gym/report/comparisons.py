@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hgru_gym.evaluation.results import base_of
-from hgru_gym.evaluation.statistics import HEADLINE
+from hgru_gym.evaluation.results import base_of, gains_over_base
+from hgru_gym.evaluation.statistics import HEADLINE, side
 from hgru_gym.runs.methods import MODELS, Method
 
 
@@ -19,13 +19,6 @@ class Row:
     figures: Mapping[str, Any]
     spread: Mapping[str, float] | None
     gains: Mapping[str, Mapping[str, Any]] | None
-
-
-def side(gain: Mapping[str, Any]) -> str:
-    """Whether an interval lies `above` zero, `below` it, or is `level` with it."""
-    if gain["low"] is not None and gain["low"] > 0:
-        return "above"
-    return "below" if gain["high"] is not None and gain["high"] < 0 else "level"
 
 
 class Comparisons:
@@ -112,11 +105,7 @@ class Comparisons:
         return max(ends, default=0) or 1
 
     def _over_base(self, methods: Iterable[str]) -> list[Row]:
-        paired = self._results["paired"]
-        return [
-            self._row(method, "all", paired.get(method, {}).get(base_of(method), {}).get("all"))
-            for method in methods
-        ]
+        return [self._row(one, "all", gains_over_base(self._results, one)) for one in methods]
 
     def _row(self, method: str, subset: str, gains: Mapping[str, Any] | None) -> Row:
         seeds, spread = self._results.get("by_seed", {}).get(method, ()), None

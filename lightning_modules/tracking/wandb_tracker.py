@@ -13,7 +13,7 @@ import wandb
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from hgru_gym.errors import InputError, require
-from hgru_gym.evaluation.results import base_of
+from hgru_gym.evaluation.results import gains_over_base
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
 from hgru_gym.report import holds_no_ids
 from lightning_modules.stages.stage import StageModule
@@ -158,18 +158,13 @@ def _plain(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:50]
 
 
-def _gains(results: Mapping[str, Any], method: str) -> Mapping[str, Any]:
-    """By metric, the lead of `method` over its base on all targets. A base has none."""
-    return results["paired"].get(method, {}).get(base_of(method), {}).get("all", {})
-
-
 def _headline(results: Mapping[str, Any]) -> dict[str, float]:
     served, figures = results["served"], {}
     for metric in METRICS:
         for method, subsets in results["test"].items():
             figures[tracker.method_key(method, metric)] = subsets["all"][metric]
         figures[tracker.served_key(metric)] = results["test"][served]["all"][metric]
-    for metric, lead in _gains(results, served).items():
+    for metric, lead in gains_over_base(results, served).items():
         figures[tracker.gain_key(metric)] = lead["gain"]
     return figures
 
@@ -180,7 +175,10 @@ def _results_table(results: Mapping[str, Any]) -> wandb.Table:
         [
             method,
             *(subsets["all"][name] for name in (*METRICS, "targets")),
-            *(_gains(results, method).get(metric, {}).get(figure) for metric, figure in leads),
+            *(
+                gains_over_base(results, method).get(metric, {}).get(figure)
+                for metric, figure in leads
+            ),
         ]
         for method, subsets in results["test"].items()
     ]
