@@ -6,10 +6,8 @@ import numpy as np
 
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import actor_policy, play
-from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.slices import bins
 from hgru_gym.report.walkthrough import Shown, action_weights
-from hgru_gym.runs.methods import Method
 
 _EVENTS = 4000
 
@@ -25,19 +23,9 @@ class Stretch:
     lowered: float
 
 
-@dataclass(frozen=True)
-class MeanActions:
-    """If the agent fell back to `neutral`, these are the actions of its last checkpoint."""
-
-    method: Method
-    settings: EnvSettings
-    neutral: bool
-    stretches: list[Stretch]
-
-
-def mean_actions(shown: Shown) -> MeanActions:
-    """Over sessions that are spread evenly over `test`."""
-    method, agent, trace = shown
+def mean_actions(shown: Shown) -> list[Stretch]:
+    """Over evenly spread `test` sessions; of the last checkpoint if the agent is neutral."""
+    _, agent, trace = shown
     log, settings = trace.log, agent.settings.env
     replay = Replay(trace, log.thin(settings.playable(log, "test"), _EVENTS), settings)
     rows, seen, moves = [], [], []
@@ -47,7 +35,7 @@ def mean_actions(shown: Shown) -> MeanActions:
         seen += cursor.seen.tolist()
         moves += (outcome.neutral_ranks - outcome.ranks)[:, 0].tolist()
     weights, climbs = np.array([list(row.values()) for row in rows]), np.array(moves)
-    stretches = [
+    return [
         Stretch(
             row["label"],
             len(chosen),
@@ -57,4 +45,3 @@ def mean_actions(shown: Shown) -> MeanActions:
         )
         for row, chosen in bins(np.array(seen))
     ]
-    return MeanActions(method, settings, agent.best is None, stretches)

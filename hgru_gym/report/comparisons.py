@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from hgru_gym.evaluation.results import base_of, gains_over_base
-from hgru_gym.evaluation.statistics import HEADLINE, side
+from hgru_gym.evaluation.slices import bins
+from hgru_gym.evaluation.statistics import HEADLINE, paired, side
+from hgru_gym.evaluation.targets import Targets
 from hgru_gym.runs.methods import MODELS, Method
 
 
@@ -112,6 +114,16 @@ class Comparisons:
         if subset == "all" and len(seeds) > 1:
             spread = {name: float(np.std([x[name] for x in seeds], ddof=1)) for name in HEADLINE}
         return Row(method, self._results["test"][method][subset], spread, gains)
+
+
+def gains_by_position(
+    ranks: np.ndarray, base_ranks: np.ndarray, targets: Targets
+) -> list[dict[str, Any]]:
+    """A row per bin of the `position` slice, with each metric's `paired` figures."""
+    return [
+        row | paired(ranks[..., chosen], base_ranks[..., chosen], targets.users[chosen])
+        for row, chosen in bins(targets.positions)
+    ]
 
 
 def _reversed(lead: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

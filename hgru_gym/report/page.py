@@ -16,9 +16,8 @@ from hgru_gym.evaluation.targets import LATE_POSITION, Targets
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.charts import learning_charts, position_charts
-from hgru_gym.report.comparisons import Comparisons
+from hgru_gym.report.comparisons import Comparisons, gains_by_position
 from hgru_gym.report.dataset import dataset_statistics
-from hgru_gym.report.positions import gains_by_position
 from hgru_gym.report.walkthrough import DEEPEST_RANK, shown_agents, walkthrough
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT
@@ -67,6 +66,7 @@ def write_report(
         position_gains=gains,
         position_charts=position_charts(gains),
         learning_charts=learning_charts(runs, agents),
+        agents_shown=shown,
         mean_actions=[mean_actions(agent) for agent in shown],
         walkthroughs=[walkthrough(agent) for agent in shown if detailed],
     )

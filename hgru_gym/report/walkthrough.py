@@ -43,7 +43,6 @@ class Decision:
 class Walkthrough:
     """For an agent that fell back to neutral, these are the decisions of its last checkpoint."""
 
-    settings: EnvSettings
     user: str
     earlier_sessions: int
     length: int
@@ -77,7 +76,6 @@ def walkthrough(shown: Shown) -> Walkthrough:
     replay = Replay(trace, np.array([session]), settings)
     decisions = _decisions(replay, actor_policy(agent.best or agent.last))
     return Walkthrough(
-        settings,
         log.user_ids[log.session_users[session]],
         int(log.session_numbers[session]),
         int(log.session_lengths[session]),
@@ -88,8 +86,7 @@ def walkthrough(shown: Shown) -> Walkthrough:
 def shown_session(log: Log, settings: EnvSettings) -> int:
     """Of the test sessions with nearest to ten decisions, the one with the median number of
     earlier sessions. The choice looks at no result."""
-    sessions = log.sessions("test")
-    sessions = sessions[settings.decisions(log, sessions) > 0]
+    sessions = settings.playable(log, "test")
     distances = np.abs(settings.decisions(log, sessions) - _DECISIONS)
     nearest = sessions[distances == distances.min()]
     return int(nearest[np.argsort(log.session_numbers[nearest], kind="stable")[len(nearest) // 2]])

@@ -14,7 +14,7 @@ from hgru_gym.evaluation.statistics import compare
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.report.actions import mean_actions
-from hgru_gym.report.positions import gains_by_position
+from hgru_gym.report.comparisons import gains_by_position
 from hgru_gym.report.walkthrough import shown_agents, shown_session, walkthrough
 from hgru_gym.runs import Run
 from lightning_modules.outputs import write_outputs
@@ -166,7 +166,7 @@ def test_a_walkthrough_shows_the_ranks_that_were_scored(name, tiny_run, study):
     (shown,) = shown_agents(run, [name])
     walk = walkthrough(shown)
     targets = Targets.of(run.log, run.log.sessions("test"))
-    in_session = targets.sessions == shown_session(run.log, walk.settings)
+    in_session = targets.sessions == shown_session(run.log, shown.agent.settings.env)
     ranks = stored_ranks(run)[shown.method][in_session]
     assert walk.decisions
     for step in walk.decisions:
@@ -177,7 +177,7 @@ def test_a_walkthrough_shows_the_ranks_that_were_scored(name, tiny_run, study):
 
 def test_mean_actions_count_the_ranks_that_were_scored(tiny_run):
     (shown,) = shown_agents(tiny_run, ["agent"])
-    stretches, ranks = mean_actions(shown).stretches, stored_ranks(tiny_run)
+    stretches, ranks = mean_actions(shown), stored_ranks(tiny_run)
     climbs = ranks["hgru4rec"] - ranks["hgru4rec+agent"]
     assert sum(one.decisions for one in stretches) == len(climbs)
     assert round(sum(one.decisions * one.raised for one in stretches)) == (climbs > 0).sum() > 0
