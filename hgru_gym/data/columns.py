@@ -150,11 +150,7 @@ class Columns:
         key = self.candidates(nameless)[self.key][0]
         full = [at for at, row in enumerate(rows) if any(row) and not self.missing([""] * len(row))]
         for at, row in enumerate(rows):
-            is_event = (
-                any(look_alike(row, rows[full[-1]], cell) for cell in range(len(row)))
-                if full
-                else False
-            )
+            is_event = full and any(look_alike(row, rows[full[-1]], n) for n in range(len(row)))
             if at in full:
                 is_name = row[key] == str(key) or not (is_event or re.search(r"\d\d", row[key]))
                 return (row, at + 1) if is_name else (nameless, at)

@@ -8,7 +8,6 @@ import numpy as np
 from hgru_gym.data.log import Log
 from hgru_gym.evaluation.statistics import means
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.ranking import CUTOFF
 
 # Lengths have long tails, so bins of equal width would put nearly all targets in the first.
 _EDGE_QUANTILES = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
@@ -25,14 +24,13 @@ def slice_results(
     `ranks` are [targets] or [seeds, targets]. A bin holds `low <= value < high`, and the last
     one's `high` is null. Every target lies in one bin of each kind.
     """
-    capped = {method: np.minimum(x, CUTOFF + 1).astype(np.uint8) for method, x in ranks.items()}
 
     def figures(chosen: np.ndarray) -> dict[str, Any]:
         return {
             "targets": len(chosen),
             "sessions": len(np.unique(targets.sessions[chosen])),
             "users": len(np.unique(targets.users[chosen])),
-            "methods": {method: means(x.take(chosen, -1)) for method, x in capped.items()},
+            "methods": {method: means(x.take(chosen, -1)) for method, x in ranks.items()},
         }
 
     return {

@@ -30,10 +30,6 @@ DEMO_RUN = Path(__file__).parents[1] / "demo_run"
 _LOG_ARRAYS = ("items", "session_offsets", "user_offsets", "session_splits", "session_times")
 
 
-def catalogue_digest(log: Log) -> str:
-    return hashlib.sha256(json.dumps(log.item_ids).encode()).hexdigest()
-
-
 def log_digest(log: Log) -> str:
     digest = hashlib.sha256(json.dumps([log.user_ids, log.item_ids]).encode())
     for name in _LOG_ARRAYS:
@@ -121,7 +117,7 @@ class Run:
 
     @cached_property
     def _catalogue(self) -> str:
-        return catalogue_digest(self.log)
+        return hashlib.sha256(json.dumps(self.log.item_ids).encode()).hexdigest()
 
     def file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"

@@ -52,12 +52,6 @@ def add_show_ids_flag(parser: ArgumentParser) -> None:
     )
 
 
-def add_accelerator_flag(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--accelerator", default="auto", help="Lightning's. `auto` takes a GPU if there is one."
-    )
-
-
 def parse_run(
     command: str, arguments: Sequence[str], add_own_flags: Callable[[ArgumentParser], Any]
 ) -> tuple[Namespace, "RunSettings"]:
@@ -72,7 +66,9 @@ def parse_run(
             "--preset", choices=list(PRESETS), default="memory", help="The defaults."
         )
         parser.add_argument("--seed", type=int, default=0, help="Seeds every stage.")
-        add_accelerator_flag(parser)
+        parser.add_argument(
+            "--accelerator", default="auto", help="Lightning's. `auto` takes a GPU if there is one."
+        )
         parser.add_argument("--quiet", action="store_true", help="Show no progress.")
         add_own_flags(parser)
         parser.add_argument("--model", type=type(preset.model), default=preset.model)

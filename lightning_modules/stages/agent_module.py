@@ -1,6 +1,7 @@
 """Trains the DDPG agent."""
 
 import copy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from lightning_modules.stages.distributed import average_before_step
 from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.stage import StageModule
 
-_TRAIN_KEYS = ("train/reward", "train/critic_loss", "train/actor_loss")
+TRAIN_KEYS = ("train/reward", "train/critic_loss", "train/actor_loss")
 
 
 class DDPGModule(StageModule):
@@ -63,15 +64,12 @@ class DDPGModule(StageModule):
             self.networks = DDPG(make_actor(settings, hidden_size), settings)
         self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
         self._stored: StoredAgent | None = None
-        self._trace: Trace | None = None
         self._valid_replays: list[Replay] = []
 
-    @property
+    @cached_property
     def trace(self) -> Trace:
         """The frozen model. It is no submodule, so no checkpoint or `.train()` reaches it."""
-        if self._trace is None:
-            self._trace = Trace(self.run.load_model(ENVIRONMENT, self.device), self.run.log)
-        return self._trace
+        return Trace(self.run.load_model(ENVIRONMENT, self.device), self.run.log)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return self.networks.make_optimizers()
@@ -90,7 +88,7 @@ class DDPGModule(StageModule):
         self.learner = Learner(
             self.networks, trainer.optimizers, pool, self.seed, self.global_rank, trainer.world_size
         )
-        self._sums = torch.zeros(len(_TRAIN_KEYS), device=self.device)
+        self._sums = torch.zeros(len(TRAIN_KEYS), device=self.device)
         if saved is not None:
             self.learner.load_state_dict(saved["learner"])
             self._sums.copy_(saved["sums"])
@@ -110,7 +108,7 @@ class DDPGModule(StageModule):
 
     def epoch_figures(self) -> dict[str, float]:
         sums = self.trainer.strategy.reduce(self._sums, reduce_op="mean")
-        figures = dict(zip(_TRAIN_KEYS, (sums / self.steps_per_epoch).tolist(), strict=True))
+        figures = dict(zip(TRAIN_KEYS, (sums / self.steps_per_epoch).tolist(), strict=True))
         self._sums.zero_()
         steps = self.learner.steps * self.trainer.world_size
         return {"env_steps": steps, "updates": self.learner.updates, **figures}

@@ -16,6 +16,8 @@ from hgru_gym._support.files import atomic_write, is_remote, reserve
 from hgru_gym.errors import InputError
 from hgru_gym.runs.ownership import LOGGER_FILES
 
+_UNREADABLE = (RuntimeError, EOFError, OSError, pickle.UnpicklingError, zipfile.BadZipFile)
+
 
 class SafeCheckpointIO(TorchCheckpointIO):
     """Replaces a checkpoint atomically, and loads nothing but tensors and plain values."""
@@ -33,13 +35,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         try:
             return super().load_checkpoint(path, weights_only=True)
-        except (
-            RuntimeError,
-            EOFError,
-            OSError,
-            pickle.UnpicklingError,
-            zipfile.BadZipFile,
-        ) as error:
+        except _UNREADABLE as error:
             raise InputError(
                 f"{path} is missing, damaged or not a checkpoint: delete it to train this stage "
                 "from its start."

@@ -8,6 +8,7 @@ from wandb_workspaces.workspaces import Section, Workspace
 
 from hgru_gym.errors import require
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
+from lightning_modules.stages.agent_module import TRAIN_KEYS
 from lightning_modules.tracking import tracker
 from lightning_modules.tracking.wandb_tracker import (
     is_online,
@@ -18,17 +19,16 @@ from lightning_modules.tracking.wandb_tracker import (
 
 SLICES = ("session_length", "user_mean_session_length", "history_length", "position")
 _VALID = tuple(f"valid/{metric}" for metric in METRICS)
-_AGENT_TRAINING = ("train/reward", "train/critic_loss", "train/actor_loss")
 
 
 def build(entity: str, project: str) -> Workspace:
     sections: dict[str, list[Any]] = {
         "Results on test": [
-            _bars("The served method", [tracker.served_key(metric) for metric in HEADLINE]),
-            _bars("The agent's gain", [tracker.gain_key(metric) for metric in HEADLINE]),
+            _bars("The served method", tracker.SERVED_KEY),
+            _bars("The agent's gain", tracker.GAIN_KEY),
             panels.WeavePanelSummaryTable(table_name=tracker.RESULTS_TABLE),
         ],
-        "Agents, by environment step": _curves("env_steps", *_VALID, *_AGENT_TRAINING),
+        "Agents, by environment step": _curves("env_steps", *_VALID, *TRAIN_KEYS),
         "All stages, by epoch": _curves("epoch", *_VALID, "train/loss"),
         "Slices of test": [_slice_chart(kind, metric) for kind in SLICES for metric in HEADLINE],
     }
@@ -50,8 +50,8 @@ def publish(entity: str | None = None, project: str | None = None) -> str:
         return build(str(entity), project or project_name()).save().url
 
 
-def _bars(title: str, keys: list[Any]) -> panels.BarPlot:
-    return panels.BarPlot(title=title, metrics=keys)
+def _bars(title: str, key: str) -> panels.BarPlot:
+    return panels.BarPlot(title=title, metrics=[key.format(metric=name) for name in HEADLINE])
 
 
 def _curves(axis: str, *keys: str) -> list[panels.LinePlot]:
@@ -59,9 +59,10 @@ def _curves(axis: str, *keys: str) -> list[panels.LinePlot]:
 
 
 def _slice_chart(kind: str, metric: str) -> panels.CustomChart:
+    key = tracker.SLICE_KEY.format(kind=kind, metric=metric)
     return panels.CustomChart(
         # W&B logs a chart's data under the chart's key, with this ending.
-        query={"summaryTable": {"tableKey": f"{tracker.slice_key(kind, metric)}_table"}},
+        query={"summaryTable": {"tableKey": f"{key}_table"}},
         chart_name="wandb/line/v0",
         chart_fields=tracker.slice_fields(metric),
         chart_strings={"title": tracker.slice_title(kind, metric)},

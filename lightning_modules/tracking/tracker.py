@@ -10,22 +10,9 @@ from lightning.pytorch.loggers import Logger
 from lightning_modules.stages.stage import StageModule
 
 RESULTS_TABLE = "results"
-
-
-def method_key(method: str, metric: str) -> str:
-    return f"test/{method}/{metric}"
-
-
-def served_key(metric: str) -> str:
-    return f"served/{metric}"
-
-
-def gain_key(metric: str) -> str:
-    return f"served/{metric}_gain"
-
-
-def slice_key(kind: str, metric: str) -> str:
-    return f"slices/{kind}/{metric}"
+METHOD_KEY = "test/{method}/{metric}"
+SERVED_KEY, GAIN_KEY = "served/{metric}", "served/{metric}_gain"
+SLICE_KEY = "slices/{kind}/{metric}"
 
 
 def slice_title(kind: str, metric: str) -> str:

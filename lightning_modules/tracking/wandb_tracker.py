@@ -162,10 +162,12 @@ def _headline(results: Mapping[str, Any]) -> dict[str, float]:
     served, figures = results["served"], {}
     for metric in METRICS:
         for method, subsets in results["test"].items():
-            figures[tracker.method_key(method, metric)] = subsets["all"][metric]
-        figures[tracker.served_key(metric)] = results["test"][served]["all"][metric]
+            figures[tracker.METHOD_KEY.format(method=method, metric=metric)] = subsets["all"][
+                metric
+            ]
+        figures[tracker.SERVED_KEY.format(metric=metric)] = results["test"][served]["all"][metric]
     for metric, lead in gains_over_base(results, served).items():
-        figures[tracker.gain_key(metric)] = lead["gain"]
+        figures[tracker.GAIN_KEY.format(metric=metric)] = lead["gain"]
     return figures
 
 
@@ -195,7 +197,7 @@ def _slice_charts(results: Mapping[str, Any]) -> dict[str, Any]:
                 for method, figures in one["methods"].items()
             ]
             table = wandb.Table(["method", metric, *_SLICE_FIGURES], rows)
-            charts[tracker.slice_key(kind, metric)] = wandb.plot.line(
+            charts[tracker.SLICE_KEY.format(kind=kind, metric=metric)] = wandb.plot.line(
                 table, **tracker.slice_fields(metric), title=tracker.slice_title(kind, metric)
             )
     return charts

@@ -91,7 +91,8 @@ def tune(
     prepared = Prepared.of(source, settings.data)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, [settings.agent] if target == "agent" else [])
-    _quiet_optuna()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
     base = getattr(settings, target)
     basis = {
@@ -116,11 +117,6 @@ def tune(
         run = _shared_run(out, source, prepared, settings, target, fitter)
         worker = _Worker(study, run, settings, target, space, fitter, lock)
         return worker.work(trials, config)
-
-
-def _quiet_optuna() -> None:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
 
 def _shared_run(
