@@ -167,7 +167,7 @@ def test_a_walkthrough_shows_the_ranks_that_were_scored(name, tiny_run, study):
     walk = walkthrough(shown)
     targets = Targets.of(run.log, run.log.sessions("test"))
     in_session = targets.sessions == shown_session(run.log, shown.agent.settings.env)
-    ranks = stored_ranks(run)[shown.method][in_session]
+    ranks = stored_ranks(run)[str(shown.method)][in_session]
     assert walk.decisions
     for step in walk.decisions:
         scored = step.before if shown.agent.best is None else step.after

@@ -104,7 +104,8 @@ def decay_and_step(model: HGRU4REC, step: Callable[[], object]) -> None:
         if grad.is_sparse:
             grad, touched = grad.values(), weight.index_select(0, grad.indices()[0])
         grad.add_(touched, alpha=model.settings.weight_decay)
-    with torch.sparse.check_sparse_tensor_invariants(False):
+    # Adagrad builds its sparse tensors on the default device.
+    with torch.sparse.check_sparse_tensor_invariants(False), model.items.device:
         step()
 
 

@@ -64,6 +64,7 @@ def test_a_module_resumes_exactly_after_ctrl_c(run_copy, module_class, settings)
     whole, broken, resumed = (
         module_class(str(run_copy.path), settings, name=name) for name in "abb"
     )
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     QUIET.fit(whole)
     with pytest.raises(KeyboardInterrupt):
         QUIET.fit(broken, callbacks=[CtrlC()])
