@@ -1,13 +1,13 @@
 """The baselines by name, and the search that chooses their settings on `valid`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from hgru_gym.baselines.base import Baseline
+from hgru_gym.baselines.base import Baseline, as_fitted
 from hgru_gym.baselines.factorisation import Factorisation, FactorisationSettings
 from hgru_gym.baselines.history import LONGEST_CONTEXT, Context
 from hgru_gym.baselines.item_knn import CosineSettings, ItemKNN, cosine_weights
@@ -23,7 +23,8 @@ from hgru_gym.baselines.session_knn import NeighbourSettings, SessionKNN
 from hgru_gym.baselines.simple import Popularity, RecentItems
 from hgru_gym.baselines.slim import SlimSettings, slim_weights
 from hgru_gym.data.log import Log
-from hgru_gym.errors import require_choice
+from hgru_gym.errors import InputError, require_choice
+from hgru_gym.evaluation.scoring import Scorer
 
 _VALID_TARGETS = 6000
 _PASSES = 2
@@ -43,8 +44,9 @@ class Layer:
     build: Callable[..., Any]
     settings: Any = None
     space: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    needs_times: bool = False  # it reads `Log.times`, which a run of format 1 lacks
 
-    def configured(self, choices: Choices) -> Any:
+    def configured(self, choices: Mapping[str, Any]) -> Any:
         if self.settings is None:
             return None
         names = {setting.name for setting in fields(self.settings)} & choices.keys()
@@ -152,17 +154,42 @@ TUNED: tuple[str, ...] = tuple(name for name in METHODS if name not in CHEAP)
 def run_baseline(name: str, log: Log, seed: int) -> tuple[np.ndarray, Choices]:
     """The ranks of the test targets after a fit on `train`, and the settings used."""
     require_choice("baseline", name, METHODS)
+    used = _settings(name, log, seed)
+    return _fit_on_train(name, log, used).rank(log.targets(log.sessions("test"))), used
+
+
+def score_baselines(scorer: Scorer, names: Iterable[str], seed: int) -> None:
+    """Store the ranks of `names`, and complete those of any other baseline that the run holds."""
+    log = scorer.run.log
+    unfinished = (name for name in scorer.without_openings() if name in METHODS)
+    for name in dict.fromkeys([*names, *unfinished]):
+        if any(layer.needs_times for layer in METHODS[name]):
+            try:
+                _ = log.times
+            except InputError as error:
+                scorer.say(f"Leaving out {name}. {error}")
+                continue
+        scorer.baseline(
+            name, partial(_settings, name, log, seed), partial(_fit_on_train, name, log)
+        )
+
+
+def _settings(name: str, log: Log, seed: int) -> Choices:
     choices = search(name, log, seed) | {"seed": seed}
-    baseline = fitter(name, log, log.sessions("train"))(choices)
     used: Choices = {}
     for layer in METHODS[name]:
         if layer.settings is not None:
             used |= asdict(layer.configured(choices))
-    return baseline.rank(log.targets(log.sessions("test"))), used
+    return used
+
+
+def _fit_on_train(name: str, log: Log, choices: Mapping[str, Any]) -> Baseline:
+    return fitter(name, log, log.sessions("train"))(dict(choices))
 
 
 def fitter(name: str, log: Log, sessions: np.ndarray) -> Callable[[Choices], Baseline]:
     """A function that fits `name` on `sessions`, with some of its default settings replaced."""
+    log = as_fitted(log, sessions)
     first, *later = METHODS[name]
 
     # The first layer is the dear one, and many trials change only the later ones.
@@ -186,7 +213,7 @@ def search(name: str, log: Log, seed: int) -> Choices:
     space = {key: values for layer in layers for key, values in layer.space.items()}
     start = {key: getattr(layer.settings, key) for layer in layers for key in layer.space}
     targets = log.targets(log.sessions("valid"))
-    if not len(targets):
+    if not (space and len(targets)):
         return start
     targets = np.sort(np.random.default_rng(seed).permutation(targets)[:_VALID_TARGETS])
     fit = fitter(name, log, log.sessions("environment"))

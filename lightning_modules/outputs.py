@@ -4,18 +4,21 @@ from typing import Any
 
 from hgru_gym._support.files import write_json
 from hgru_gym.agent.stored import served
-from hgru_gym.evaluation.results import results_of, verdict_text, write_ranks
+from hgru_gym.evaluation.results import add_subsets, results_of, verdict_text, write_ranks
 from hgru_gym.evaluation.scoring import stored_ranks
 from hgru_gym.evaluation.slices import slice_results
-from hgru_gym.evaluation.targets import Targets
+from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.report import write_report
 from hgru_gym.runs import Run
 
 
 def write_outputs(run: Run, show_ids: bool = False) -> dict[str, Any]:
     """Write `ranks.parquet`, `results.json` and `report.html` from the stored ranks."""
-    ranks, targets = stored_ranks(run), Targets.of(run.log, run.log.sessions("test"))
+    sessions = run.log.sessions("test")
+    ranks, targets = stored_ranks(run), Targets.of(run.log, sessions)
     results = results_of(ranks, targets, str(served(run)))
+    add_subsets(results, stored_ranks(run, OPENING), Targets.openings(run.log, sessions))
+    results["split"] = "time" if run.log.is_forward else "last-session"
     results["agents"] = {
         name: {key: run.facts(f"agents/{name}")[key] for key in ("neutral", "best_epoch")}
         for name in run.names("agents")

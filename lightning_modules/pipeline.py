@@ -20,7 +20,7 @@ from hgru_gym.runs.claim import SAME_SETTINGS, claimed, free_folder
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, FLAT, FLAT_CHOOSER
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.settings import require_same
-from lightning_modules.baseline_search import CHEAP, TUNED, run_baseline
+from lightning_modules.baseline_search import CHEAP, TUNED, score_baselines
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
@@ -89,8 +89,8 @@ def run_pipeline(
         scorer.networks()
         for name in (name for name in CONTROL_NAMES if name in methods):
             scorer.control(name, settings.seed)
-        for name in (*CHEAP, *(name for name in TUNED if name in methods)):
-            scorer.baseline(name, run_baseline, settings.seed)
+        tuned = (name for name in TUNED if name in methods)
+        score_baselines(scorer, (*CHEAP, *tuned), settings.seed)
         results = write_outputs(run, show_ids)
         tracker.results(run.path, results, asdict(settings))
         return results

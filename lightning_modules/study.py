@@ -10,11 +10,11 @@ import numpy as np
 from hgru_gym._support.files import require_unused, write_json
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
-from hgru_gym.evaluation.results import results_of, verdict_text
-from hgru_gym.evaluation.scoring import stored_ranks
+from hgru_gym.evaluation.results import add_subsets, results_of, verdict_text
+from hgru_gym.evaluation.scoring import NEXT_ITEMS, stored_ranks
 from hgru_gym.evaluation.slices import slice_results
-from hgru_gym.evaluation.statistics import summarise
-from hgru_gym.evaluation.targets import Targets
+from hgru_gym.evaluation.statistics import means
+from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.report import write_report
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import free_folder, locked
@@ -83,10 +83,10 @@ def run_study(
         return results
 
 
-def seed_ranks(runs: Sequence[Run]) -> dict[str, np.ndarray]:
+def seed_ranks(runs: Sequence[Run], key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
     """The ranks [seeds, targets] of each method that all `runs`, of one log, have."""
     require(len({run.manifest["log"] for run in runs}) == 1, "The runs are of different logs.")
-    by_run = [stored_ranks(run) for run in runs]
+    by_run = [stored_ranks(run, key) for run in runs]
     shared = [method for method in by_run[0] if all(method in ranks for ranks in by_run)]
     return {method: np.stack([ranks[method] for ranks in by_run]) for method in shared}
 
@@ -96,9 +96,11 @@ def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[
     log, singles = runs[0].log, [run.read_json("results.json") for run in runs]
     ranks, targets = seed_ranks(runs), Targets.of(log, log.sessions("test"))
     results = results_of(ranks, targets, singles[0]["served"])
+    add_subsets(results, seed_ranks(runs, OPENING), Targets.openings(log, log.sessions("test")))
+    results["split"] = singles[0]["split"]
     results["seeds"] = [run.read_json("config.json")["seed"] for run in runs]
     results["by_seed"] = {
-        method: [summarise(one, targets)["all"] for one in values]
+        method: [means(one) | {"targets": len(one)} for one in values]
         for method, values in ranks.items()
     }
     results["agents"] = {}

@@ -4,7 +4,7 @@ import pytest
 
 from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
-from tests.support import QUIET, TINY, tiny_log
+from tests.support import FORWARD, QUIET, TINY, tiny_log
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +12,14 @@ def tiny_run(tmp_path_factory):
     """A whole, small run on a synthetic log. Tests must not change it: see `run_copy`."""
     path = tmp_path_factory.mktemp("tiny") / "run"
     run_pipeline(tiny_log(), path, TINY, fitter=QUIET)
+    return Run(path)
+
+
+@pytest.fixture(scope="session")
+def forward_run(tmp_path_factory):
+    """The twin of `tiny_run` under the forward split."""
+    path = tmp_path_factory.mktemp("forward") / "run"
+    run_pipeline(tiny_log(), path, FORWARD, fitter=QUIET)
     return Run(path)
 
 

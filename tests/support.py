@@ -1,7 +1,7 @@
 """Small logs, models and settings that tests share."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -32,6 +32,7 @@ TINY = RunSettings(
         actor_rate=1e-3,
     ),
 )
+FORWARD = replace(TINY, data=DataSettings(min_item_events=3, test_share=0.2))
 
 
 def tiny_log():

@@ -32,17 +32,20 @@ class Factorisation(Baseline):
     """Item i scores `q_i . sum_j y_j + b_i`, over the weighted items j of the context.
 
     q and y are fitted to the next item by sampled softmax. b is the log of the rate at which an
-    item is drawn as a negative, so the sampling needs no other correction.
+    item is drawn as a negative, so the sampling needs no other correction. An item that the fit
+    does not know adds nothing to a session, and is a miss.
     """
 
+    ranks_openings = False
+
     def __init__(self, log: Log, sessions: np.ndarray, settings: FactorisationSettings) -> None:
-        self.log = log
+        super().__init__(log)
         self._context = Context(settings.window, settings.decay)
         generator = np.random.default_rng(settings.seed)
-        shape = (log.n_items, settings.factors)
+        shape = (max(self.n_known, 1), settings.factors)
         self._in_session = _Features(shape, settings.learning_rate, generator)
         self._as_target = _Features(shape, settings.learning_rate, generator)
-        rates = np.sqrt(log.support(sessions) + 1)
+        rates = np.sqrt(log.support(sessions)[: shape[0]] + 1)
         cumulative_rates = rates.cumsum()
         targets = log.targets(sessions)
         steps_left = settings.max_steps
@@ -59,14 +62,17 @@ class Factorisation(Baseline):
 
     def states(self, targets: np.ndarray) -> torch.Tensor:
         """[targets, factors]: the features of each session so far."""
-        return torch.from_numpy(self._context.rows(self.log, targets) @ self._in_session.values)
+        return torch.from_numpy(self._known_context(targets) @ self._in_session.values)
+
+    def _known_context(self, targets: np.ndarray) -> csr_array:
+        return self._context.rows(self.log, targets)[:, : len(self._in_session.values)]
 
     def _rank_chunk(self, targets: np.ndarray) -> torch.Tensor:
         items = torch.from_numpy(self.log.items[targets]).long()
         return self.catalogue.rank(self.states(targets), items)
 
     def _step(self, targets: np.ndarray, negatives: np.ndarray) -> None:
-        context, positives = self._context.rows(self.log, targets), self.log.items[targets]
+        context, positives = self._known_context(targets), self.log.items[targets]
         states = context @ self._in_session.values
         right, wrong = self._as_target.values[positives], self._as_target.values[negatives]
         logits = np.column_stack([(states * right).sum(1), states @ wrong.T])

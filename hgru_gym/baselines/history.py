@@ -20,27 +20,42 @@ class Context:
 
     def rows(self, log: Log, targets: np.ndarray) -> csr_array:
         """[targets, items], with one entry per event."""
-        starts = log.session_offsets[session_of(log, targets)]
-        return recent_events(log, starts, targets, self.decay ** np.arange(self.window))
+        lengths = np.minimum(events_before(log, targets), self.window)
+        ages = ranges(np.zeros_like(lengths), lengths)
+        weights = (self.decay ** np.arange(self.window)).astype(np.float32)
+        items = log.items[np.repeat(targets - 1, lengths) - ages]
+        return from_rows(weights[ages], items, lengths, log.n_items)
+
+
+LAST_ITEM = Context(window=1)
 
 
 def session_of(log: Log, events: np.ndarray) -> np.ndarray:
     return np.searchsorted(log.session_offsets, events, "right") - 1
 
 
-def user_starts(log: Log, sessions: np.ndarray) -> np.ndarray:
-    """The first event of each session's user."""
-    return log.session_offsets[sessions - log.session_numbers[sessions]]
+def events_before(log: Log, targets: np.ndarray) -> np.ndarray:
+    """How many events of its session come before each target."""
+    return targets - log.session_offsets[session_of(log, targets)]
 
 
-def recent_events(
-    log: Log, starts: np.ndarray, stops: np.ndarray, weights: np.ndarray
-) -> csr_array:
-    """[rows, items]: the events from `start` to before `stop`; the last weighs `weights[0]`."""
-    lengths = np.minimum(stops - starts, len(weights))
+def past_events(log: Log, sessions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first event of each session's past, and the one after its last."""
+    firsts, stops = log.past(sessions)
+    return log.session_offsets[firsts], log.session_offsets[stops]
+
+
+def latest_events(
+    log: Log, targets: np.ndarray, most: int, lead_in: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `most` events before each target, latest first, and how many each has. The user's
+    past fills a session of fewer than `lead_in` events."""
+    own, (firsts, stops) = events_before(log, targets), past_events(log, session_of(log, targets))
+    lengths = np.minimum(np.clip(lead_in, own, own + stops - firsts), most)
     ages = ranges(np.zeros_like(lengths), lengths)
-    items = log.items[np.repeat(stops - 1, lengths) - ages]
-    return from_rows(weights.astype(np.float32)[ages], items, lengths, log.n_items)
+    in_session = ages < np.repeat(own, lengths)
+    ends = np.where(in_session, np.repeat(targets, lengths), np.repeat(stops + own, lengths))
+    return ends - 1 - ages, lengths
 
 
 def what_followed(

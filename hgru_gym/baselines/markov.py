@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from hgru_gym.baselines.base import SparseBaseline, scale_rows
-from hgru_gym.baselines.history import session_of, what_followed
+from hgru_gym.baselines.history import LAST_ITEM, events_before, what_followed
 from hgru_gym.data.log import Log, ranges
 from hgru_gym.data.rules import count_rules, keep_strongest
 
@@ -58,12 +58,12 @@ class MarkovMixture(SparseBaseline):
     def _transitions(self, targets: np.ndarray, order: int) -> csr_array:
         log = self.log
         if order == 1:
-            return self._first_order[log.items[targets - 1]]
+            return LAST_ITEM.rows(log, targets) @ self._first_order
         states, ends = self._indexes[order]
         wanted = self._states(targets - 1, order)
         first = np.searchsorted(states, wanted)
         found = np.minimum(np.searchsorted(states, wanted, "right") - first, _OCCURRENCES)
-        found[targets - log.session_offsets[session_of(log, targets)] < order] = 0
+        found[events_before(log, targets) < order] = 0
         counts = what_followed(log, ends[ranges(first, found)], found, self._skip_weights)
         return self._probabilities(counts)
 

@@ -10,7 +10,6 @@ from hgru_gym._support.compiled import compiled
 
 
 class Index(NamedTuple):
-    items: np.ndarray  # [events]
     voting_items: np.ndarray  # [events] the item, or -1 if it comes again in its session
     event_sessions: np.ndarray  # [events]
     session_offsets: np.ndarray  # [sessions + 1]
@@ -35,17 +34,23 @@ def score(
     index: Index,
     weights: Weights,
     neighbours: int,
-    targets: np.ndarray,
-    context_starts: np.ndarray,
+    sessions: np.ndarray,
+    contexts: np.ndarray,
+    context_offsets: np.ndarray,
     user_starts: np.ndarray,
+    past_stops: np.ndarray,
     user_stops: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The scores, their items, and how many each target has. A target's best score is 1."""
-    n_items, n_sessions, n_events = len(weights.item), len(index.session_days), len(index.items)
+    """The scores, their items, and how many each target has. A target's best score is 1.
+
+    A target's context is the items before it, latest first. Starts and stops are events.
+    """
+    n_items, n_sessions = len(weights.item), len(index.session_days)
+    n_events = len(index.event_sessions)
     reach = len(weights.distance) - 1
-    room = len(targets) * min(n_items, neighbours * (2 * reach + 1)) + 1
+    room = len(sessions) * min(n_items, neighbours * (2 * reach + 1)) + 1
     values, columns = np.empty(room, np.float32), np.empty(room, np.int32)
-    lengths = np.zeros(len(targets), np.int64)
+    lengths = np.zeros(len(sessions), np.int64)
     # Dense scratch arrays, of which a target clears only what it touched.
     overlaps, votes = np.zeros(n_sessions), np.zeros(n_items)
     candidates = np.empty(n_sessions, np.int32)
@@ -53,24 +58,22 @@ def score(
     priors, priors_for = np.empty(n_sessions), np.zeros(n_sessions, np.int32)
     item_read_for = np.zeros(n_items, np.int32)
     filled = 0
-    for row, target in enumerate(targets):
-        session = index.event_sessions[target]
+    for row, session in enumerate(sessions):
         session_start = index.session_offsets[session]
-        user_start = user_starts[row]
+        user_start, past_stop = user_starts[row], past_stops[row]
         # With a boost, the user's earlier sessions come from `keys`, fitted or not.
         hidden_start = user_start if weights.boost else session_start
         hidden_stop = user_stops[row]
 
         n_candidates = 0
-        for age in range(min(len(weights.position), target - context_starts[row])):
-            item = index.items[target - 1 - age]
+        for age, item in enumerate(contexts[context_offsets[row] : context_offsets[row + 1]]):
             if item_read_for[item] == row + 1:
                 continue
             item_read_for[item] = row + 1
             first, stop = index.offered_offsets[item], index.offered_offsets[item + 1]
             own_stop = own = 0
             if weights.boost:
-                own_stop = _count_below(index.keys, item * n_events + session_start)
+                own_stop = _count_below(index.keys, item * n_events + past_stop)
                 own = own_stop - _count_below(index.keys, item * n_events + user_start)
             for entry in range(first, stop + min(own, neighbours)):
                 if entry < stop:
@@ -93,7 +96,7 @@ def score(
             if priors_for[other] != session + 1:
                 days = abs(index.session_days[other] - index.session_days[session])
                 priors[other] = math.exp(-days * weights.per_day) / index.session_norms[other]
-                if user_start <= anchors[other] < session_start:
+                if user_start <= anchors[other] < past_stop:
                     priors[other] *= 1 + weights.boost
                 priors_for[other] = session + 1
             similarity = overlaps[other] * priors[other]

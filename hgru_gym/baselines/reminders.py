@@ -41,13 +41,12 @@ class Reminded(SparseBaseline):
 
     def _earlier_items(self, sessions: np.ndarray) -> csr_array:
         log = self.log
-        oldest = sessions - np.minimum(
-            log.session_numbers[sessions], self._settings.reminded_sessions
-        )
-        stops = log.session_offsets[sessions]
-        lengths = np.minimum(stops - log.session_offsets[oldest], REMINDED_EVENTS)
-        events = ranges(stops - lengths, lengths)
-        sessions_ago = np.repeat(sessions, lengths) - session_of(log, events)
+        firsts, stops = log.past(sessions)
+        oldest = np.maximum(firsts, stops - self._settings.reminded_sessions)
+        ends = log.session_offsets[stops]
+        lengths = np.minimum(ends - log.session_offsets[oldest], REMINDED_EVENTS)
+        events = ranges(ends - lengths, lengths)
+        sessions_ago = np.repeat(stops, lengths) - session_of(log, events)
         weights = 1 / sessions_ago.astype(np.float32)
         items = from_rows(weights, log.items[events], lengths, log.n_items)
         items.sum_duplicates()

@@ -6,9 +6,16 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from hgru_gym.baselines.base import SparseBaseline
-from hgru_gym.baselines.history import occurrence_keys, session_of, user_starts, what_followed
+from hgru_gym.baselines.history import (
+    LAST_ITEM,
+    events_before,
+    occurrence_keys,
+    past_events,
+    session_of,
+    what_followed,
+)
 from hgru_gym.data.log import Log, ranges
-from hgru_gym.data.rules import count_rules, keep_strongest
+from hgru_gym.data.rules import count_rules, keep_strongest, sum_successors
 
 OWN_OCCURRENCES = 64  # the user's latest events of the last item that are read
 
@@ -36,7 +43,7 @@ class BoostSettings:
 class SequentialRules(SparseBaseline):
     """The plain counts. Their ties stand, so that the figures compare with session-rec's."""
 
-    breaks_ties = False
+    breaks_ties = ranks_openings = False
 
     def __init__(self, log: Log, sessions: np.ndarray, settings: RuleSettings) -> None:
         super().__init__(log)
@@ -45,14 +52,14 @@ class SequentialRules(SparseBaseline):
         self._rules = keep_strongest(rules, settings.successors)
 
     def scores(self, targets: np.ndarray) -> csr_array:
-        return self._rules[self.log.items[targets - 1]]
+        return LAST_ITEM.rows(self.log, targets) @ self._rules
 
 
 class BoostedRules(SparseBaseline):
     """Rules in which those of the user's earlier sessions stand out.
 
     The user's own counts are added before the boost, so a rule counts even if it was pruned or
-    is newer than the fit.
+    is newer than the fit. An opening has the rules from the starts of those sessions.
     """
 
     def __init__(self, log: Log, rules: SequentialRules, settings: BoostSettings) -> None:
@@ -65,11 +72,17 @@ class BoostedRules(SparseBaseline):
         return shared + (own * (1 + self._boost) + shared * own.sign() * self._boost)
 
     def _own_rules(self, targets: np.ndarray) -> csr_array:
-        log = self.log
-        sessions = session_of(log, targets)
+        log, weights = self.log, self._rules.settings.weights
+        sessions, opens = session_of(log, targets), events_before(log, targets) == 0
         item_keys = log.items[targets - 1].astype(np.int64) * len(log.items)
-        first = np.searchsorted(self._keys, item_keys + user_starts(log, sessions))
-        stop = np.searchsorted(self._keys, item_keys + log.session_offsets[sessions])
-        found = np.minimum(stop - first, OWN_OCCURRENCES)
+        first, stop = np.searchsorted(self._keys, item_keys + past_events(log, sessions))
+        found = np.minimum(stop - first, OWN_OCCURRENCES) * ~opens
         events = self._keys[ranges(stop - found, found)] % len(log.items)
-        return what_followed(log, events, found, self._rules.settings.weights)
+        rules = what_followed(log, events, found, weights)
+        if opens.any():
+            first, stop = log.past(sessions)
+            found = np.minimum(stop - first, OWN_OCCURRENCES) * opens
+            past = ranges(stop - found, found)
+            starts, lengths = log.session_offsets[past] - 1, log.session_lengths[past]
+            rules += sum_successors(log.items, starts, lengths, found, weights, log.n_items)
+        return rules

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from hgru_gym.baselines.base import SparseBaseline
-from hgru_gym.baselines.history import occurrence_keys, session_of, user_starts
-from hgru_gym.data.log import Log
+from hgru_gym.baselines.history import latest_events, occurrence_keys, past_events, session_of
+from hgru_gym.data.log import Log, offsets
 from hgru_gym.data.rules import from_rows, keep_strongest
 
 REACH = 128  # how far from the shared item a neighbour is read, in events
@@ -61,7 +61,6 @@ class SessionKNN(SparseBaseline):
         )
         offered = keep_strongest(times, settings.sample)
         self._index = neighbour_kernel.Index(
-            items=log.items,
             voting_items=voting_items,
             event_sessions=event_sessions,
             session_offsets=log.session_offsets,
@@ -86,15 +85,15 @@ class SessionKNN(SparseBaseline):
     def scores(self, targets: np.ndarray) -> csr_array:
         log, settings = self.log, self._settings
         sessions = session_of(log, targets)
-        first_events = user_starts(log, sessions)
-        starts = np.minimum(log.session_offsets[sessions], targets - settings.extend)
+        context, sizes = latest_events(log, targets, len(self._weights.position), settings.extend)
         values, items, lengths = self._score(
             self._index,
             self._weights,
             settings.neighbours,
-            targets,
-            np.maximum(starts, first_events),
-            first_events,
+            sessions,
+            log.items[context],
+            offsets(sizes),
+            *past_events(log, sessions),
             log.session_offsets[log.user_offsets[log.session_users[sessions] + 1]],
         )
         return from_rows(values, items, lengths, log.n_items)

@@ -4,13 +4,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from hgru_gym.baselines.base import SparseBaseline
-from hgru_gym.baselines.history import recent_events, session_of, user_starts
-from hgru_gym.data.log import Log
-from hgru_gym.data.rules import keep_strongest
+from hgru_gym.baselines.history import latest_events
+from hgru_gym.data.log import Log, ranges
+from hgru_gym.data.rules import from_rows, keep_strongest
 from hgru_gym.ranking import CUTOFF
 
 # Under a half, so that an event outweighs all older ones together.
-_RECENCY_WEIGHTS = 0.45 ** np.arange(100)
+_RECENCY_WEIGHTS = (0.45 ** np.arange(100)).astype(np.float32)
 
 
 class Popularity(SparseBaseline):
@@ -25,10 +25,12 @@ class Popularity(SparseBaseline):
 
 
 class RecentItems(SparseBaseline):
-    """The items of the user's last 100 events, in any session, latest first."""
+    """The items of the user's last 100 events, in this session and their past, latest first."""
 
     def scores(self, targets: np.ndarray) -> csr_array:
-        starts = user_starts(self.log, session_of(self.log, targets))
-        scores = recent_events(self.log, starts, targets, _RECENCY_WEIGHTS)
+        log, most = self.log, len(_RECENCY_WEIGHTS)
+        events, lengths = latest_events(log, targets, most, lead_in=most)
+        weights = _RECENCY_WEIGHTS[ranges(np.zeros_like(lengths), lengths)]
+        scores = from_rows(weights, log.items[events], lengths, log.n_items)
         scores.sum_duplicates()
         return scores

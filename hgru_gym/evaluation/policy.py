@@ -41,13 +41,15 @@ def evaluate_policy(
     ranks, neutral = (
         x.numpy(force=True) for x in rollout(replays(trace, sessions, env.settings), act)
     )
-    targets = Targets.of(trace.log, sessions)
-    comparison = compare(ranks, neutral, targets)
+    targets, openings = Targets.of(trace.log, sessions), Targets.openings(trace.log, sessions)
+    # An env has no decision before a session's first item, so the model ranks it.
+    opening = trace.opening_ranks(sessions).numpy(force=True)
+    comparison = compare(ranks, neutral, targets) | compare(opening, opening, openings)
     return {
         "run": str(env.run),
         "synthetic": bool(Run(env.run).read_json("data.json").get("synthetic")),
-        "policy": summarise(ranks, targets),
-        "neutral": summarise(neutral, targets),
+        "policy": summarise(ranks, targets) | summarise(opening, openings),
+        "neutral": summarise(neutral, targets) | summarise(opening, openings),
         "paired": comparison,
         "verdict": verdict(comparison),
     }

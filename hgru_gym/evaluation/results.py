@@ -23,26 +23,30 @@ def base_of(method: str) -> str:
     return Method.parse(method).base
 
 
-def gains_over_base(results: Mapping[str, Any], method: str) -> Mapping[str, Any]:
-    """By metric, the lead of `method` over its base on all targets. A base has none."""
-    return results["paired"].get(method, {}).get(base_of(method), {}).get("all", {})
+def gains_over_base(
+    results: Mapping[str, Any], method: str, subset: str = "all"
+) -> Mapping[str, Any]:
+    """By metric, the lead of `method` over its base. A base has none."""
+    return results["paired"].get(method, {}).get(base_of(method), {}).get(subset, {})
 
 
 def results_of(ranks: Mapping[str, np.ndarray], targets: Targets, served: str) -> dict[str, Any]:
     """`paired[a][b]` is a's lead over b: every method over its base, and `served` over all."""
-    paired: dict[str, dict[str, Any]] = {}
-    for method in ranks:
-        others = [other for other in ranks if method == served or other == base_of(method)]
-        for other in others:
-            if other != method:
-                paired.setdefault(method, {})[other] = compare(ranks[method], ranks[other], targets)
-    has_agent = served != base_of(served)
-    return {
-        "served": served,
-        "verdict": verdict(paired[served][base_of(served)]) if has_agent else None,
-        "test": {method: summarise(values, targets) for method, values in ranks.items()},
-        "paired": paired,
-    }
+    results: dict[str, Any] = {"served": served, "verdict": None, "test": {}, "paired": {}}
+    add_subsets(results, ranks, targets)
+    if served != base_of(served):
+        results["verdict"] = verdict(results["paired"][served][base_of(served)])
+    return results
+
+
+def add_subsets(results: dict[str, Any], ranks: Mapping[str, np.ndarray], targets: Targets) -> None:
+    """Add the subsets of `targets` to the figures and the comparisons of each method in `ranks`."""
+    for method, own in ranks.items():
+        results["test"].setdefault(method, {}).update(summarise(own, targets))
+        for other in ranks:
+            if other != method and (method == results["served"] or other == base_of(method)):
+                lead = results["paired"].setdefault(method, {}).setdefault(other, {})
+                lead.update(compare(own, ranks[other], targets))
 
 
 def write_ranks(path: Path, ranks: Mapping[str, np.ndarray], targets: Targets, log: Log) -> None:

@@ -10,17 +10,20 @@ from torch import Tensor
 
 from hgru_gym.agent.controls import CONTROLS
 from hgru_gym.agent.stored import StoredAgent, models_for, served
+from hgru_gym.baselines.base import Baseline
 from hgru_gym.baselines.blend import TERMS, blend_ranks, fit_blend
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.episodes import SessionPool, replays
 from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.evaluation.targets import OPENING
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, MODELS, Method
 
 Choices = Mapping[str, Any]
+NEXT_ITEMS = "ranks"  # a ranks file holds this key and `OPENING`
 
 
 class Scorer:
@@ -31,6 +34,7 @@ class Scorer:
         self.sessions = run.log.sessions("test")
         self._stale: set[str] = set()
         self._traces: dict[str, Trace] = {}
+        self._openings: dict[str, Tensor] = {}
 
     def networks(self, afresh: bool = False) -> None:
         """Every stored model, alone and under each agent that can act on it.
@@ -47,7 +51,11 @@ class Scorer:
                 if not env.acting.features:
                     self._policy(Method(model, name, True), name, env, lambda a=agent: a.last)
             if self._needs(Method(model)):
-                self._store(Method(model), self._trace(model).ranks(self.sessions), [model])
+                ranks = self._trace(model).ranks(self.sessions)
+                self._store(Method(model), ranks, self._opening(model), [model])
+            for name in self.without_openings():
+                if Method.parse(name).base == model:
+                    self._add_opening(name, self._opening(model))
             self._traces.clear()
         self._stale.clear()
 
@@ -63,14 +71,28 @@ class Scorer:
             weights = fit_blend(self._trace(ENVIRONMENT), self.run.log.sessions("agent"), seed)
             ranks = blend_ranks(self._trace(method.base), self.sessions, weights)
             chosen = dict(zip(TERMS, weights.tolist(), strict=True))
-            self._store(method, ranks, [ENVIRONMENT, method.base], chosen=chosen)
+            opening = self._opening(method.base)
+            self._store(method, ranks, opening, [ENVIRONMENT, method.base], chosen=chosen)
 
     def baseline(
-        self, name: str, rank: Callable[..., tuple[np.ndarray, Choices]], seed: int
+        self, name: str, choose: Callable[[], Choices], fit: Callable[[Choices], Baseline]
     ) -> None:
-        if self._needs(Method(name)):
-            ranks, chosen = rank(name, self.run.log, seed)
-            self._store(Method(name), torch.from_numpy(ranks), [], chosen=chosen)
+        """`choose` gives the settings, unless the run holds ranks and lacks only the openings."""
+        log, method = self.run.log, Method(name)
+        events = log.targets(self.sessions), log.session_offsets[self.sessions]
+        if self._needs(method):
+            baseline = fit(chosen := choose())
+            ranks, opening = (torch.from_numpy(baseline.rank(targets)) for targets in events)
+            self._store(method, ranks, opening, [], chosen=chosen)
+        elif name in self.without_openings():
+            self.say(f"Scoring the openings of {name}")
+            baseline = fit(self.run.facts(f"ranks/{name}")["chosen"] or {})
+            self._add_opening(name, torch.from_numpy(baseline.rank(events[1])))
+
+    def without_openings(self) -> list[str]:
+        """The methods whose current ranks were stored in format 1."""
+        current = (name for name in self.run.names("ranks") if self._has(Method.parse(name)))
+        return [name for name in current if OPENING not in self.run.load(f"ranks/{name}")[0]]
 
     @cached_property
     def _agent(self) -> StoredAgent:
@@ -89,8 +111,18 @@ class Scorer:
             model, policy = method.base, actor_policy(actor())
             ranks, neutral = rollout(replays(self._trace(model), self.sessions, env), policy)
             if not self._has(Method(model)):
-                self._store(Method(model), neutral, [model])
-            self._store(method, ranks, [model], agent)
+                self._store(Method(model), neutral, self._opening(model), [model])
+            opening = self._opening(model)  # a policy takes no decision before the first item
+            self._store(method, ranks, opening, [model], agent)
+
+    def _opening(self, model: str) -> Tensor:
+        if model not in self._openings:
+            self._openings[model] = self._trace(model).opening_ranks(self.sessions)
+        return self._openings[model]
+
+    def _add_opening(self, method: str, opening: Tensor) -> None:
+        arrays, facts = self.run.load(f"ranks/{method}")
+        self.run.save(f"ranks/{method}", arrays | {OPENING: _packed(opening)}, facts)
 
     def _has(self, method: Method) -> bool:
         return str(method) not in self._stale and is_current(self.run, str(method))
@@ -109,14 +141,20 @@ class Scorer:
         self,
         method: Method,
         ranks: Tensor,
+        opening: Tensor,
         models: list[str],
         agent: str = "",
         chosen: Choices | None = None,
     ) -> None:
         sources = [f"models/{model}" for model in models] + [f"agents/{agent}"] * bool(agent)
         facts = {"sources": {name: self.run.digest(name) for name in sources}, "chosen": chosen}
-        self.run.save(f"ranks/{method}", {"ranks": ranks.clamp(max=CUTOFF + 1).byte()}, facts)
+        arrays = {NEXT_ITEMS: _packed(ranks), OPENING: _packed(opening)}
+        self.run.save(f"ranks/{method}", arrays, facts)
         self._stale.discard(str(method))
+
+
+def _packed(ranks: Tensor) -> Tensor:
+    return ranks.clamp(max=CUTOFF + 1).byte()
 
 
 def is_current(run: Run, method: str) -> bool:
@@ -127,8 +165,9 @@ def is_current(run: Run, method: str) -> bool:
     return all(run.has(name) and run.digest(name) == digest for name, digest in sources.items())
 
 
-def stored_ranks(run: Run) -> dict[str, np.ndarray]:
+def stored_ranks(run: Run, key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
     """Every current method's ranks: the models with their policies, and then the baselines."""
     methods = [Method.parse(name) for name in run.names("ranks") if is_current(run, name)]
     methods.sort(key=lambda method: ((*MODELS, method.base).index(method.base), method))
-    return {str(one): run.load(f"ranks/{one}")[0]["ranks"].astype(np.int64) for one in methods}
+    stored = {str(one): run.load(f"ranks/{one}")[0] for one in methods}
+    return {name: arrays[key].astype(np.int64) for name, arrays in stored.items() if key in arrays}

@@ -58,10 +58,11 @@ def _slice_values(targets: Targets, log: Log) -> dict[str, np.ndarray]:
     """What each kind of slice measures, for each target."""
     user_starts = log.session_offsets[log.user_offsets]
     mean_lengths = np.diff(user_starts) / np.diff(log.user_offsets)
+    past_stops = log.past(targets.sessions)[1]
     return {
         "session_length": log.session_lengths[targets.sessions],
         "user_mean_session_length": mean_lengths[targets.users],
-        "history_length": log.session_offsets[targets.sessions] - user_starts[targets.users],
+        "history_length": log.session_offsets[past_stops] - user_starts[targets.users],
         "position": targets.positions,
     }
 

@@ -34,7 +34,7 @@ def summarise(ranks: np.ndarray, targets: Targets) -> dict[str, dict[str, Any]]:
     ranks = _capped(ranks)
     return {
         name: {**means(ranks.compress(chosen, -1)), "targets": int(chosen.sum())}
-        for name, chosen in targets.subsets().items()
+        for name, chosen in targets.subsets.items()
     }
 
 
@@ -43,7 +43,7 @@ def compare(ranks: np.ndarray, base_ranks: np.ndarray, targets: Targets) -> dict
     ranks, base = _capped(ranks), _capped(base_ranks)
     return {
         name: paired(ranks.compress(chosen, -1), base.compress(chosen, -1), targets.users[chosen])
-        for name, chosen in targets.subsets().items()
+        for name, chosen in targets.subsets.items()
         if chosen.any()
     }
 

@@ -41,6 +41,7 @@ class Comparisons:
         rows = [
             self._row(method, subset, _reversed(leads[method][subset]) if method in leads else None)
             for method in self._others
+            if subset in self._results["test"][method]
         ]
         return sorted(rows, key=lambda row: [-row.figures[name] for name in HEADLINE])
 

@@ -12,7 +12,7 @@ from hgru_gym._support.files import write_bytes
 from hgru_gym.envs.faces.render import printable
 from hgru_gym.evaluation.results import base_of, verdict_text
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
-from hgru_gym.evaluation.targets import LATE_POSITION, Targets
+from hgru_gym.evaluation.targets import LATE_POSITION, TYPE_PREFIX, Targets
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.charts import learning_charts, position_charts
@@ -94,6 +94,7 @@ def _template() -> jinja2.Template:
         METRICS=METRICS,
         CUTOFF=CUTOFF,
         LATE_POSITION=LATE_POSITION,
+        TYPE_PREFIX=TYPE_PREFIX,
     )
     return environment.get_template("page.html.jinja")
 

@@ -22,12 +22,11 @@ def main(command: str, arguments: Sequence[str]) -> None:
     from hgru_gym._support.threads import sharing_cores
     from hgru_gym.evaluation.results import results_table
     from hgru_gym.evaluation.scoring import Scorer
-    from lightning_modules.baseline_search import CHEAP, run_baseline
+    from lightning_modules.baseline_search import CHEAP, score_baselines
     from lightning_modules.outputs import write_outputs
 
     with locked(run.path), sharing_cores():
         scorer = Scorer(run, resolve_device(options.device), partial(print, file=sys.stderr))
         scorer.networks(afresh=True)
-        for name in CHEAP:
-            scorer.baseline(name, run_baseline, seed=0)
+        score_baselines(scorer, CHEAP, seed=0)
         print(results_table(write_outputs(run, options.show_ids)))

@@ -27,6 +27,7 @@ def build(entity: str, project: str) -> Workspace:
             _bars("The served method", tracker.SERVED_KEY),
             _bars("The agent's gain", tracker.GAIN_KEY),
             panels.WeavePanelSummaryTable(table_name=tracker.RESULTS_TABLE),
+            panels.WeavePanelSummaryTable(table_name=tracker.SUBSETS_TABLE),
         ],
         "Agents, by environment step": _curves("env_steps", *_VALID, *TRAIN_KEYS),
         "All stages, by epoch": _curves("epoch", *_VALID, "train/loss"),

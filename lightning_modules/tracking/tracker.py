@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning_modules.stages.stage import StageModule
 
 RESULTS_TABLE = "results"
+SUBSETS_TABLE = "subsets"
 METHOD_KEY = "test/{method}/{metric}"
 SERVED_KEY, GAIN_KEY = "served/{metric}", "served/{metric}_gain"
 SLICE_KEY = "slices/{kind}/{metric}"

@@ -21,6 +21,7 @@ from lightning_modules.tracking import tracker
 
 DEFAULT_PROJECT = "hgru-gym"
 _STAGE_AXES = {"models": "epoch", "agents": "env_steps"}
+_SUMMARY = ("served", "split", "verdict", "verdict_text")
 _GAIN_FIGURES = ("gain", "low", "high", "p")
 _SLICE_FIGURES = ("label", "low", "high", "targets", "sessions", "users")
 # Named, so that nothing else that a user keeps in the folder is uploaded.
@@ -108,9 +109,8 @@ class WandbTracker(tracker.Tracker):
         with self._run(folder, "results", f"{kind}-results") as run:
             data = {name: config["data"][name] for name in _DATA_SETTINGS}
             run.config.update(dict(config) if self._run_folder else {**config, "data": data})
-            table = {tracker.RESULTS_TABLE: _results_table(results)}
-            run.log({**_headline(results), **table, **_slice_charts(results)})
-            run.summary.update({key: results[key] for key in ("served", "verdict", "verdict_text")})
+            run.log({**_headline(results), **_tables(results), **_slice_charts(results)})
+            run.summary.update({key: results[key] for key in _SUMMARY})
             run.log_artifact(self._artifact(folder, kind))
 
     @contextmanager
@@ -171,20 +171,28 @@ def _headline(results: Mapping[str, Any]) -> dict[str, float]:
     return figures
 
 
-def _results_table(results: Mapping[str, Any]) -> wandb.Table:
+def _tables(results: Mapping[str, Any]) -> dict[str, wandb.Table]:
+    """A subset's name can quote an event type, so it stands in a cell and never in a key."""
     leads = [(metric, figure) for metric in HEADLINE for figure in _GAIN_FIGURES]
+    columns: list[str | int] = ["subset", "method", *METRICS, "targets", *map(" ".join, leads)]
     rows = [
         [
+            subset,
             method,
-            *(subsets["all"][name] for name in (*METRICS, "targets")),
+            *(figures[name] for name in (*METRICS, "targets")),
             *(
-                gains_over_base(results, method).get(metric, {}).get(figure)
-                for metric, figure in leads
+                gains_over_base(results, method, subset).get(metric, {}).get(key)
+                for metric, key in leads
             ),
         ]
         for method, subsets in results["test"].items()
+        for subset, figures in subsets.items()
     ]
-    return wandb.Table(["method", *METRICS, "targets", *map(" ".join, leads)], rows)
+    overall = [row[1:] for row in rows if row[0] == "all"]
+    return {
+        tracker.RESULTS_TABLE: wandb.Table(columns[1:], overall),
+        tracker.SUBSETS_TABLE: wandb.Table(columns, rows),
+    }
 
 
 def _slice_charts(results: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from tests.support import log_of
 
 
 def targets_of(users):
-    return Targets(users, users, np.full(len(users), 2), users, np.zeros(len(users), bool))
+    subsets = {"all": users >= 0, "late": users < 0}
+    return Targets(users, users, np.full(len(users), 2), users, subsets)
 
 
 def test_metrics_by_hand():
@@ -39,8 +40,8 @@ def test_targets_know_their_position_and_whether_they_repeat():
     targets = Targets.of(log, log.sessions("test"))
     assert targets.users.tolist() == [0] * 6 + [1]
     assert targets.positions.tolist() == [2, 3, 4, 5, 6, 7, 2]
-    assert targets.items[targets.subsets()["repeat"]].tolist() == [1, 3, 4]
-    assert targets.items[targets.subsets()["late"]].tolist() == [6, 4]
+    assert targets.items[targets.subsets["repeat"]].tolist() == [1, 3, 4]
+    assert targets.items[targets.subsets["late"]].tolist() == [6, 4]
 
 
 def test_gains_are_means_over_seeds():

@@ -153,7 +153,7 @@ def test_an_unknown_name_lists_the_known_ones():
 
 @pytest.mark.skipif(not RETAIL.exists(), reason="needs the Online Retail log")
 def test_level_with_session_rec_on_online_retail():
-    log, _ = prepare(RETAIL, DataSettings())
+    log, _ = prepare(RETAIL, DataSettings(split="last-session"))
 
     def lead(name, recall, mrr):
         ranks, _ = run_baseline(name, log, seed=0)

@@ -187,6 +187,6 @@ def test_mean_actions_count_the_ranks_that_were_scored(tiny_run):
 def test_a_position_has_the_interval_of_the_tables():
     ranks, base = np.random.default_rng(0).integers(1, 22, (2, 3, 84))
     users = np.repeat(np.arange(12), 7)
-    targets = Targets(users, users, np.full(84, 2), users, np.zeros(84, bool))
+    targets = Targets(users, users, np.full(84, 2), users, {"all": users >= 0})
     (row,) = gains_by_position(ranks, base, targets)
     assert row["mrr@5"] == compare(ranks, base, targets)["all"]["mrr@5"]

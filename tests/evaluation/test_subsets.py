@@ -1,0 +1,83 @@
+"""Results by subset, the openings among them."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+from hgru_gym.evaluation.scoring import Scorer, stored_ranks
+from hgru_gym.evaluation.targets import MOST_TYPES, OPENING, Targets
+from hgru_gym.model.trace import Trace
+from hgru_gym.runs import Run
+from lightning_modules.baseline_search import CHEAP, METHODS, score_baselines
+from lightning_modules.outputs import write_outputs
+from tests.baselines.small_logs import forward_log
+
+FORMAT_1 = Path(__file__).parents[1] / "stored/format_1"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_subsets_match_a_plain_loop(seed):
+    log = forward_log(seed)
+    test, train = log.sessions("test"), log.sessions("train")
+    trained = set(log.items[log.events(train)])
+    expected = {"repeat": [], "cold_items": [], "cold_users": []}
+    for session in test:
+        past = [item for one in range(*log.past(session)) for item in log.session_items(one)]
+        items = log.session_items(session).tolist()
+        for place, item in enumerate(items[1:], 1):
+            expected["repeat"].append(item in past + items[:place])
+            expected["cold_items"].append(item not in trained)
+            expected["cold_users"].append(
+                log.session_users[session] not in log.session_users[train]
+            )
+    subsets = Targets.of(log, test).subsets
+    for name, flags in expected.items():
+        assert 0 < sum(flags) < len(flags)
+        assert subsets[name].tolist() == flags
+
+
+@pytest.mark.parametrize(("types", "shown"), [(1, 0), (3, 3), (MOST_TYPES + 1, 0)])
+def test_each_of_a_few_types_is_a_subset(types, shown):
+    log = forward_log(0)
+    codes = (np.arange(len(log.items)) % types).astype(np.int8)
+    names = [f"t{code}" for code in range(types)]
+    log = replace(log, type_names=names, event_types=codes * 0, event_outcomes=codes)
+    subsets, events = (
+        Targets.of(log, log.sessions("test")).subsets,
+        log.targets(log.sessions("test")),
+    )
+    found = {name: mask.tolist() for name, mask in subsets.items() if name.startswith("type:")}
+    assert found == {f"type:t{code}": (events % types == code).tolist() for code in range(shown)}
+
+
+def test_openings_are_reported_apart(forward_run):
+    log, results = forward_run.log, forward_run.read_json("results.json")
+    test = log.sessions("test")
+    ranks = Trace(forward_run.load_model("hgru4rec", "cpu"), log).opening_ranks(test).numpy()
+    assert results["test"]["hgru4rec"][OPENING]["recall@20"] == pytest.approx(np.mean(ranks <= 20))
+    assert {one[OPENING]["targets"] for one in results["test"].values()} == {len(test)}
+    served = results["served"]
+    lead = results["test"][served][OPENING]["mrr@20"] - results["test"]["recent"][OPENING]["mrr@20"]
+    assert results["paired"][served]["recent"][OPENING]["mrr@20"]["gain"] == pytest.approx(lead)
+    assert pl.read_parquet(forward_run.path / "ranks.parquet")["position"].min() == 2
+
+
+def test_a_run_of_format_1_gets_its_openings_and_keeps_its_ranks(tmp_path, monkeypatch):
+    run, said = Run(shutil.copytree(FORMAT_1, tmp_path / "run")), []
+    before = stored_ranks(run)
+    assert OPENING not in write_outputs(run)["test"]["recent"]
+    monkeypatch.setitem(METHODS, "timed", (replace(METHODS["recent"][0], needs_times=True),))
+    scorer = Scorer(run, torch.device("cpu"), said.append)
+    scorer.networks()
+    score_baselines(scorer, ["timed"], seed=0)
+    np.testing.assert_equal(stored_ranks(run), before)
+    assert stored_ranks(run, OPENING).keys() == before.keys()
+    (line,) = (line for line in said if "timed" in line)
+    assert "hgru run LOG" in line
+    score_baselines(scorer, CHEAP, seed=0)
+    assert all(OPENING in subsets for subsets in write_outputs(run)["test"].values())
