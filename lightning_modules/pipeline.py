@@ -37,6 +37,7 @@ def run_pipeline(
     out: str | Path,
     settings: RunSettings | None = None,
     *,
+    items: Any = None,
     methods: Collection[str] = (),
     extra_agents: Mapping[str, AgentSettings] | None = None,
     fitter: Fitter | None = None,
@@ -50,6 +51,7 @@ def run_pipeline(
         source: A log's path, a polars or pandas frame, a run folder, or None for the demo.
         out: The run folder.
         settings: The run's settings.
+        items: A catalogue's path or frame: item ids with names, categories or values.
         methods: Controls and tuned baselines to add, from `OPTIONAL_METHODS`.
         extra_agents: More agents to train against the same model, by name.
         fitter: Where to train.
@@ -65,7 +67,7 @@ def run_pipeline(
     device = fitter.device
     if any(agent.cuda_graphs for agent in agents.values()):
         require_one_gpu(device)
-    prepared = Prepared.of(source, settings.data)
+    prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, agents.values())
 

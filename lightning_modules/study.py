@@ -39,6 +39,7 @@ def run_study(
     out: str | Path,
     settings: RunSettings | None = None,
     *,
+    items: Any = None,
     seeds: int = 5,
     thesis: AgentSettings | None = None,
     ablations: bool = True,
@@ -53,6 +54,7 @@ def run_study(
         source: As for `run_pipeline`.
         out: The study's folder. It gets a run folder `seed-N` for each seed.
         settings: The first seed's settings.
+        items: As for `run_pipeline`.
         seeds: How many seeds.
         thesis: The settings of the `noise` and `gate` agents, apart from the strategy.
         ablations: Also train Table 5's agents.
@@ -70,6 +72,7 @@ def run_study(
                 source,
                 folder,
                 replace(settings, seed=seed),
+                items=items,
                 methods=("gru4rec", *methods),
                 extra_agents=agents,
                 tracker=tracker,
@@ -77,7 +80,7 @@ def run_study(
                 **options,
             )
             # Later seeds take the prepared log from this one.
-            source = folder
+            source, items = folder, None
         results = write_study(out, [Run(folder) for folder in folders.values()], show_ids)
         tracker.results(out, results, {**asdict(settings), "seeds": list(folders)})
         return results

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import take
+from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
 from hgru_gym.data.details.choices import merge_choices, number_types_by_arrival
 from hgru_gym.data.filters import apply_filters, count_learners
 from hgru_gym.data.ledger import Ledger
@@ -21,19 +22,24 @@ from hgru_gym.data.splits import split_by_time, split_by_user
 ORDER_SAMPLE = 1000  # how many sessions are checked for being sorted by item id
 
 
-def prepare(source: Source, settings: DataSettings) -> tuple[Log, dict[str, Any]]:
+def prepare(
+    source: Source, settings: DataSettings, items: "Source | None" = None
+) -> tuple[Log, dict[str, Any]]:
     """The prepared log, and the counts for `data.json`.
 
     Args:
         source: A file, a folder of parts, or a polars or pandas frame.
         settings: How to read, filter and split it.
+        items: A catalogue, in any of the same forms: item ids with names, categories or values.
 
     Raises:
         InputError: If the log cannot be read without guessing, or nothing is left of it.
     """
     ledger = Ledger()
+    catalogue = None if items is None else read_catalogue(items, settings, ledger)
     with ledger.explaining():
-        return _prepare(source, settings, ledger)
+        log, counts = _prepare(source, settings, ledger)
+        return log if catalogue is None else with_catalogue(log, catalogue, ledger), counts
 
 
 def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Log, dict[str, Any]]:

@@ -93,7 +93,7 @@ def shown_session(log: Log, settings: EnvSettings) -> int:
 
 
 def _decisions(replay: Replay, policy: Policy) -> Iterator[Decision]:
-    ids, items = replay.log.item_ids, replay.log.session_items(replay.sessions[0])
+    label, items = replay.log.label, replay.log.session_items(replay.sessions[0])
     for cursors, actions, _ in play(replay, policy):
         cursor, actions = cursors.take(slice(_DECISIONS)), actions[:_DECISIONS].clamp(-1, 1)
         moved, rows = replay.perturb(cursor, actions), len(actions)
@@ -102,8 +102,8 @@ def _decisions(replay: Replay, policy: Policy) -> Iterator[Decision]:
         for row, seen in enumerate(cursor.seen.tolist()):
             yield Decision(
                 seen,
-                ids[items[seen - 1]],
-                ids[items[seen]],
+                label(items[seen - 1]),
+                label(items[seen]),
                 action_weights(replay.settings, actions[row], cursor.state[row], moved[row]),
                 before=rankings[row],
                 after=rankings[rows + row],
@@ -125,7 +125,7 @@ def action_weights(
 
 
 def _rankings(replay: Replay, states: Tensor, targets: Tensor) -> list[Ranking]:
-    scores, ids = replay.model.catalogue.scores(states), replay.log.item_ids
+    scores, label = replay.model.catalogue.scores(states), replay.log.label
     tops = scores.topk(min(_TOP_ITEMS, scores.shape[1])).indices.tolist()
     ranks = replay.model.catalogue.rank(states, targets, DEEPEST_RANK).tolist()
-    return [Ranking([ids[i] for i in top], rank) for top, rank in zip(tops, ranks, strict=True)]
+    return [Ranking([label(i) for i in top], rank) for top, rank in zip(tops, ranks, strict=True)]

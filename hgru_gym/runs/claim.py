@@ -68,11 +68,7 @@ def claimed(path: Path, prepared: Prepared, overwrite: bool = False) -> Iterator
             files.require_unused(path / name)
         if not overwrite and (path / RUN).exists() and "log" in read_manifest(path):
             run = Run(path)
-            require_same(run.manifest, {"data": prepared.settings}, str(run), SAME_SETTINGS)
-            require(
-                run.holds(prepared.log),
-                f"{run} was made from another log: {OTHER_FOLDER}.",
-            )
+            _require_made_from(run, prepared)
         else:
             for name in STAGES:
                 files.require_unused(path / f"{name}.safetensors")
@@ -81,3 +77,22 @@ def claimed(path: Path, prepared: Prepared, overwrite: bool = False) -> Iterator
             files.delete_written(path, but=RUN)
             run = Run.create(path, prepared.log, prepared.counts, prepared.settings)
         yield run
+
+
+def _require_made_from(run: Run, prepared: Prepared) -> None:
+    split = run.manifest["data"].get("split")
+    require(
+        split == prepared.settings.split,
+        f"{run} has data.split={split!r}: to go on with it, pass --data.split {split} or "
+        f"--config {run.path / 'config.json'}; otherwise {OTHER_FOLDER}.",
+    )
+    require(
+        not (run.manifest["format"] == 1 and split == "time" and prepared.log.is_forward),
+        f"{run} was split by time under earlier rules: to go on with it, give its folder as the "
+        f"log; otherwise {OTHER_FOLDER}.",
+    )
+    require_same(run.manifest, {"data": prepared.settings}, str(run), SAME_SETTINGS)
+    require(
+        run.holds(prepared.log),
+        f"{run} was made from another log, or with other --items: {OTHER_FOLDER}.",
+    )

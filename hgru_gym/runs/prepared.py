@@ -17,9 +17,14 @@ class Prepared:
     settings: DataSettings
 
     @classmethod
-    def of(cls, source: Any, settings: DataSettings) -> "Prepared":
+    def of(cls, source: Any, settings: DataSettings, items: Any = None) -> "Prepared":
         """From a log, a frame, a run folder's own log, or None for the synthetic demo."""
-        if run := Run.at(source):
+        run = Run.at(source)
+        require(
+            items is None or not (run or source is None),
+            "--items describes the items of a log: give the log itself with it.",
+        )
+        if run:
             stored = parse_settings(DataSettings, run.manifest["data"])
             require(
                 settings.resolved() == stored or settings == DataSettings(),
@@ -29,7 +34,7 @@ class Prepared:
         from hgru_gym.data.demo import demo_log
         from hgru_gym.data.prepare import prepare
 
-        log, counts = prepare(demo_log() if source is None else source, settings)
+        log, counts = prepare(demo_log() if source is None else source, settings, items)
         return cls(log, {**counts, "synthetic": source is None}, settings.resolved())
 
     def describe(self) -> str:

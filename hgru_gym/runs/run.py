@@ -112,7 +112,10 @@ class Run:
 
     def holds(self, log: Log) -> bool:
         """Whether `log` is this run's, in all that its format stores."""
-        same_extras = self.manifest["format"] == 1 or self.manifest["extras"] == extras_digest(log)
+        if self.manifest["format"] == 1:  # of what it lacks, only a catalogue was asked for
+            same_extras = not any(name.startswith("item_") for name in _extras(log))
+        else:
+            same_extras = self.manifest["extras"] == extras_digest(log)
         return same_extras and self.manifest["log"] == log_digest(log)
 
     @cached_property

@@ -35,6 +35,10 @@ def add_data_flags(parser: ArgumentParser) -> None:
         help="A file, a folder of parts, or a run folder. Without it: the synthetic demo log.",
     )
     parser.add_argument("--out", required=True, help="The folder to write.")
+    # Read as options["items"], since a Namespace has a method of that name.
+    parser.add_argument(
+        "--items", help="A catalogue: a table of item ids with names, categories or values."
+    )
     parser.add_argument("--config", action="config", help="A YAML or JSON file of these flags.")
     parser.add_argument("--format", type=FormatName | None, help="Short for --data.format.")
     parser.add_argument("--data", type=DataSettings, default=DataSettings())

@@ -13,6 +13,6 @@ def main(command: str, arguments: Sequence[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace a run that is in --out.")
     options = parser.instantiate(parser.parse_args(list(arguments)))
     out = free_folder(options.out)
-    prepared = Prepared.of(options.log, data_settings(options))
+    prepared = Prepared.of(options.log, data_settings(options), options["items"])
     with claimed(out, prepared, options.overwrite):
         print(prepared.describe())

@@ -85,8 +85,12 @@ def main(command: str, arguments: Sequence[str]) -> None:
         )
     for warning in caught:
         print(warning.message, file=sys.stderr)
+    names = dict(zip(recommender.log.item_ids, recommender.log.item_names or (), strict=False))
     for query, answer in zip(queries, answers, strict=True):
         if options.batch:
-            print(json.dumps({"user": query.get("user"), "recommendations": answer}))
-        else:
-            print("\n".join(f"{printable(item)}\t{score:.4f}" for item, score in answer))
+            named = {"names": [names[item] for item, _ in answer]} if names else {}
+            print(json.dumps({"user": query.get("user"), "recommendations": answer, **named}))
+            continue
+        for item, score in answer:
+            name = f"\t{printable(names[item])}" if names else ""
+            print(f"{printable(item)}\t{score:.4f}{name}")

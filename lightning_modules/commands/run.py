@@ -42,6 +42,7 @@ def pipeline_arguments(options: Namespace) -> dict[str, Any]:
 
         tracker = WandbTracker(options.out, options.quiet, options.wandb_run_folder)
     return {
+        "items": options["items"],
         "methods": OPTIONAL_METHODS if options.all_methods else options.methods,
         "fitter": Fitter(options.accelerator, progress=not options.quiet),
         "tracker": tracker,

@@ -39,6 +39,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
         options.log,
         options.out,
         settings,
+        items=options["items"],
         target=options.target,
         ranges=options.ranges or ("thesis" if options.preset.startswith("thesis") else "default"),
         fixed=options.fixed,

@@ -58,6 +58,7 @@ def tune(
     out: str | Path,
     settings: RunSettings | None = None,
     *,
+    items: Any = None,
     target: str = "model",
     ranges: str = "default",
     fixed: Collection[str] = (),
@@ -72,6 +73,7 @@ def tune(
         source: As for `run_pipeline`.
         out: The folder for the prepared log, the local storage and the best config.
         settings: The settings that trials start from.
+        items: As for `run_pipeline`.
         target: `model` or `agent`.
         ranges: `default` or `thesis`.
         fixed: Settings to leave out of the search.
@@ -88,7 +90,7 @@ def tune(
         f"--study {name!r} also names a file: use up to 100 letters, digits, dots and dashes.",
     )
     _ = fitter.device  # refuses a bad accelerator before a trial is spent on it
-    prepared = Prepared.of(source, settings.data)
+    prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, [settings.agent] if target == "agent" else [])
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -129,7 +131,8 @@ def _shared_run(
     for manifest in sorted(out.glob("runs/*/run.json")):
         with suppress(InputError):  # another worker is making it
             run = Run(manifest.parent)
-            if not any(differences(run.manifest, log)) and (target == "model" or _has(run, model)):
+            is_same = not any(differences(run.manifest, log)) and run.holds(prepared.log)
+            if is_same and (target == "model" or _has(run, model)):
                 return run
     identity = json.dumps([*log.values(), target == "agent" and model], default=asdict)
     path = out / "runs" / hashlib.sha256(identity.encode()).hexdigest()[:12]

@@ -26,18 +26,21 @@ if TYPE_CHECKING:
 Source: TypeAlias = "str | Path | pl.DataFrame | pl.LazyFrame | pd.DataFrame"
 
 ID_ROLES = ("user", "item", "session", "event")
+TEXT_ROLES = (*ID_ROLES, "name", "category")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".xlsx")
 
 
-def load_table(source: Source, settings: DataSettings, ledger: Ledger) -> pl.DataFrame:
-    """The log's rows in file order, with one column per role and the ids packed.
+def load_table(
+    source: Source, settings: DataSettings, ledger: Ledger, columns: Columns | None = None
+) -> pl.DataFrame:
+    """The rows in file order, with one column per role (by default, a log's) and the ids packed.
 
     If there are several parts, the column `part` names each row's.
     """
     layout = FORMATS[settings.format]
     name = repr(str(source)) if isinstance(source, str | Path) else "the frame"
     with _explained(name, settings), tempfile.TemporaryDirectory() as scratch:
-        columns = Columns.wanted(settings, layout.columns)
+        columns = columns or Columns.wanted(settings, layout.columns)
         parts = open_parts(source, TableReader(settings, columns, Path(scratch), ledger))
         check_rows(sum(part.rows for part in parts))
         frame = layout.convert(_join(parts))
@@ -101,19 +104,19 @@ def _join(parts: list[Part]) -> pl.LazyFrame:
             )
     for role, dtype in (column for schema in schemas for column in schema.items()):
         if dtype.is_nested() or dtype == pl.Object:
-            raise InputError(
-                f"The {role} column holds {dtype.base_type()} values: give the log one row per "
-                f"event, or name another column with --data.{role}_column."
-            )
+            way_out = "give each row one plain value"
+            if "time" in schemas[0]:
+                way_out += f", or name another column with --data.{role}_column"
+            raise InputError(f"The {role} column holds {dtype.base_type()} values: {way_out}.")
     # A common type for numbers and dates would read the one as the other.
-    times_differ = len({schema["time"] for schema in schemas}) > 1
+    times_differ = len({schema.get("time") for schema in schemas}) > 1
     names = pl.Enum(list(dict.fromkeys(part.name for part in parts)))
     for at, (frame, schema) in enumerate(zip(frames, schemas, strict=True)):
         if "header" in schema:
             frame = frame.filter(~pl.col("header")).drop("header")
         frames[at] = frame.with_columns(
-            *(ids.as_text(frame, role) for role in ID_ROLES if role in schema),
-            pl.col("time").cast(pl.String) if times_differ else pl.col("time"),
+            *(ids.as_text(frame, role) for role in TEXT_ROLES if role in schema),
+            *([pl.col("time").cast(pl.String)] if times_differ else []),
             *([pl.lit(parts[at].name, names).alias("part")] if len(parts) > 1 else []),
         )
     return pl.concat(frames, how="diagonal_relaxed")

@@ -21,7 +21,7 @@ def describe(replay: Replay, cursor: Cursor, action: Tensor | None) -> str:
     items = log.session_items(session)
 
     def names(items: Iterable[int]) -> str:
-        return ", ".join(printable(log.item_ids[item]) for item in items)
+        return ", ".join(printable(log.label(item)) for item in items)
 
     user = printable(log.user_ids[log.session_users[session]])
     lines = [
