@@ -46,9 +46,9 @@ def count_learners(sessions: Sessions, splits: np.ndarray, settings: DataSetting
     filters to its own sessions alone."""
     learners = np.zeros(len(sessions.items), np.int8)
     numbered = replace(sessions, columns={"events": np.arange(len(learners))})
-    for last in (Split.VALID, Split.ENVIRONMENT):
+    for count, last in enumerate((Split.VALID, Split.ENVIRONMENT), 1):
         numbered = numbered.keep_sessions(splits <= last)
         splits = splits[splits <= last]
         with suppress(InputError):  # a run says so when it comes to train
-            learners[apply_filters(numbered, settings, Ledger()).columns["events"]] += 1
+            learners[apply_filters(numbered, settings, Ledger()).columns["events"]] = count
     return learners

@@ -26,8 +26,9 @@ class Prepared:
         )
         if run:
             stored = parse_settings(DataSettings, run.manifest["data"])
+            defaults = (DataSettings(), DataSettings(split=stored.split))
             require(
-                settings.resolved() == stored or settings == DataSettings(),
+                settings.resolved() == stored or settings in defaults,
                 f"{source} was prepared with other data settings: give the log itself instead.",
             )
             return cls(run.log, run.read_json("data.json"), stored)

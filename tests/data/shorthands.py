@@ -8,10 +8,11 @@ import pytest
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.reading.events import read_events
-from hgru_gym.data.settings import DataSettings
+from hgru_gym.data.settings import FILTERS, DataSettings
 from hgru_gym.errors import InputError
 
-UNFILTERED = {"min_item_events": 1, "min_session_events": 1, "min_user_sessions": 1}
+# Under this split, even a log of one session is prepared, and keeps all its rows.
+UNFILTERED = dict.fromkeys(FILTERS, 1) | {"split": "last-session"}
 
 
 def shop(users=6, days=5) -> pl.DataFrame:

@@ -1,8 +1,10 @@
 """`prepare` against a slow, plain reference."""
 
 import json
+import math
 import random
 from collections import Counter, defaultdict
+from itertools import groupby
 
 import numpy as np
 import polars as pl
@@ -36,34 +38,83 @@ def reference_sessions(rows, settings):
             {"user": user, "start": events[0]["time"], "events": events}
             for events in by_key.values()
         ]
-    support = Counter(row["item"] for row in rows)
-    for session in sessions:
-        events = session["events"]
-        session["events"] = [e for e in events if support[e["item"]] >= settings.min_item_events]
+    return sessions
+
+
+def reference_filters(sessions, settings):
+    support = Counter(event["item"] for session in sessions for event in session["events"])
+    sessions = [
+        s | {"events": [e for e in s["events"] if support[e["item"]] >= settings.min_item_events]}
+        for s in sessions
+    ]
     sessions = [s for s in sessions if len(s["events"]) >= settings.min_session_events]
     per_user = Counter(session["user"] for session in sessions)
     return [s for s in sessions if per_user[s["user"]] >= settings.min_user_sessions]
 
 
-def reference_splits(sessions, settings):
-    if settings.split == "time":
-        starts = sorted(session["start"] for session in sessions)
-        cut = starts[-round(settings.test_share * len(starts)) - 1]
-        for session in sessions:
-            if session["start"] > cut:
-                session["split"] = Split.TEST
-            else:
-                session["events"] = [event for event in session["events"] if event["time"] <= cut]
-        sessions = [session for session in sessions if session["events"]]
+def reference_last_session(sessions, settings):
+    """The sessions with their splits, and the items in order."""
+    sessions = reference_filters(sessions, settings)
     for index, user in enumerate(sorted({session["user"] for session in sessions})):
-        own = [session for session in sessions if session["user"] == user]
-        if settings.split == "last-session":
-            own[-1]["split"] = Split.TEST
-        training = [session for session in own if "split" not in session]
+        *training, last = [session for session in sessions if session["user"] == user]
+        last["split"] = Split.TEST
         for number, session in enumerate(training):
             later = Split.VALID if index % 5 == 0 else Split.AGENT
             session["split"] = Split.ENVIRONMENT if number < len(training) * 8 // 10 else later
-    return sessions
+    support = support_of(s for s in sessions if s["split"] != Split.TEST)
+    return sessions, sorted(support_of(sessions), key=lambda item: (-support[item], item))
+
+
+def reference_forward(sessions, settings):
+    starts = sorted(session["start"] for session in sessions if len(session["events"]) > 1)
+    cuts = [
+        min(starts, key=lambda time: abs(starts.index(time) - earlier * len(starts)))
+        for earlier in np.array([0.8, 0.96, 1]) * (1 - settings.test_share)
+    ]
+    for session in sessions:
+        session["split"] = sum(session["start"] >= cut for cut in cuts)
+        end = [*cuts, math.inf][session["split"]]
+        session["events"] = reference_choices([e for e in session["events"] if e["time"] < end])
+    first, final = (
+        support_of(reference_learnt(sessions, last, settings))
+        for last in (Split.ENVIRONMENT, Split.VALID)
+    )
+    events = [event for session in sessions for event in session["events"]]
+
+    def place(item):
+        arrival = min(event["time"] for event in events if event["item"] == item)
+        return -first[item], 0 if first[item] else -final[item], arrival, item
+
+    return sessions, sorted(support_of(sessions), key=place)
+
+
+def reference_choices(events):
+    choices = []
+    for _, run in groupby(events, lambda event: event["item"]):
+        run = list(run)
+        for previous, row in zip([run[0], *run], run, strict=False):
+            if row["type"] == previous["type"] == run[0]["type"]:
+                choices.append(dict(row))
+                has_value = row["price"] is not None
+                continue
+            if row["type"] != choices[-1]["type"]:
+                choices[-1]["outcome"] = row["type"]
+            if not has_value and row["price"] is not None:
+                choices[-1]["price"] = row["price"]
+    return choices
+
+
+def reference_learnt(sessions, last, settings):
+    return reference_filters([s for s in sessions if s["split"] <= last], settings)
+
+
+def support_of(sessions):
+    return Counter(event["item"] for session in sessions for event in session["events"])
+
+
+def items_of(log):
+    sessions = range(len(log.session_times))
+    return [[log.item_ids[item] for item in log.session_items(session)] for session in sessions]
 
 
 def random_rows(seed, with_sessions):
@@ -76,8 +127,11 @@ def random_rows(seed, with_sessions):
     for user in users:
         for session in generator.sample(range(20), generator.randint(1, 12)):
             start = START + 600 * generator.randrange(200)
-            for item in generator.choices(items, weights, k=generator.randint(1, 8)):
+            chosen = generator.choices(items, weights, k=generator.randint(1, 6))
+            for item in chosen + chosen[:1] * generator.randrange(6):
                 row = {"user": user, "item": item, "time": start + 600 * generator.randrange(5)}
+                row["type"] = generator.choice(["view", "view", "view", "cart", "buy"])
+                row["price"] = generator.choice([None, generator.randrange(99) / 4])
                 rows.append(row | {"session": session} if with_sessions else row)
     generator.shuffle(rows)
     return rows
@@ -94,21 +148,37 @@ def test_prepare_equals_the_reference(seed, with_sessions, split):
         min_user_sessions=3,
         split=split,
         test_share=0.3,
+        value_column="price",
     )
     log, counts = prepare(pl.DataFrame(rows), settings)
 
-    expected = reference_splits(reference_sessions(rows, settings), settings)
+    reference = reference_forward if split == "time" else reference_last_session
+    expected, catalogue = reference(reference_sessions(rows, settings), settings)
     items = [[event["item"] for event in session["events"]] for session in expected]
     splits = [session["split"] for session in expected]
     assert [log.user_ids[user] for user in log.session_users] == [s["user"] for s in expected]
-    assert [[log.item_ids[i] for i in log.session_items(s)] for s in range(len(items))] == items
+    assert items_of(log) == items
     assert log.session_splits.tolist() == splits
     assert log.session_times.tolist() == [session["start"] for session in expected]
 
+    events = [event for session in expected for event in session["events"]]
+    names = np.array(log.type_names)
+    assert log.event_times.tolist() == [event["time"] * 10**6 for event in events]
+    assert names[log.event_types].tolist() == [event["type"] for event in events]
+    assert names[log.event_outcomes].tolist() == [e.get("outcome", e["type"]) for e in events]
+    np.testing.assert_equal(log.event_values, np.array([e["price"] for e in events], np.float32))
+    if split == "time":
+        assert any("outcome" in event for event in events)
+        for name, last in (("environment", Split.ENVIRONMENT), ("train", Split.VALID)):
+            learnt = reference_learnt(expected, last, settings)
+            assert items_of(log.learnt(name)[0]) == [
+                [e["item"] for e in s["events"]] for s in learnt
+            ]
+            assert set(log.learnt(name)[0].item_ids) == set(support_of(learnt))
+
     by_split = {s: [own for own, at in zip(items, splits, strict=True) if at == s] for s in Split}
     support = Counter(i for s in Split if s != Split.TEST for own in by_split[s] for i in own)
-    catalogue = {item for own in items for item in own}
-    assert log.item_ids == sorted(catalogue, key=lambda item: (-support[item], item))
+    assert log.item_ids == catalogue
     test_targets = [item for own in by_split[Split.TEST] for item in own[1:]]
     assert counts["unseen_test_targets"] == sum(item not in support for item in test_targets)
     assert counts["splits"] == {
@@ -155,12 +225,17 @@ def test_only_a_gap_longer_than_the_limit_starts_a_session():
 
 
 def test_the_time_split_truncates_training_sessions():
-    log = frame("abcde", [0, 10, 30, 10, 20], session=[1, 1, 1, 2, 3])
-    assert [items for _, items in sessions_of(log, split="time")] == [["a", "b"], ["d"], ["e"]]
+    log = frame("abbde", [0, 10, 20, 20, 30], session=[1, 1, 1, 2, 2], type=list("vvcvv"))
+    log, _ = unfiltered(
+        log.with_columns(price=pl.Series([1, None, 3, 4, 5])), split="time", value_column="price"
+    )
+    assert items_of(log) == [["a", "b"], ["d", "e"]]
+    assert {log.type_names[code] for code in log.event_outcomes} == {"v"}
+    np.testing.assert_equal(log.event_values, [1, np.nan, 4, 5])
 
 
 def test_a_time_split_with_no_later_session_is_refused():
-    assert "--data.test_share" in refusal(frame("ab", [0, 0], session=[1, 2]), split="time")
+    assert "start at one time" in refusal(frame("ab", [0, 0], session=[1, 2]), split="time")
 
 
 @pytest.mark.parametrize("field", ["min_item_events", "min_session_events", "min_user_sessions"])

@@ -18,16 +18,25 @@ from tests.data.shorthands import unfiltered
         ("globo.parquet", [20_757, 6905, 167_831, 769_097], 68_737),
     ],
 )
-def test_counts(name, totals, test_targets, shared_data):
-    _, counts = prepare(shared_data / name, DataSettings())
+def test_counts_under_last_session(name, totals, test_targets, shared_data):
+    _, counts = prepare(shared_data / name, DataSettings(split="last-session"))
     assert [counts[total] for total in ("users", "items", "sessions", "events")] == totals
     assert counts["splits"]["test"]["targets"] == test_targets
 
 
+@pytest.mark.parametrize(
+    ("name", "test_targets"), [("online_retail.csv.gz", 41_835), ("globo.parquet", 188_279)]
+)
+def test_counts_with_no_flags(name, test_targets, shared_data):
+    _, counts = prepare(shared_data / name, DataSettings())
+    assert counts["splits"]["test"]["targets"] == test_targets
+
+
 def test_tmall_needs_no_flag(shared_data):
-    _, counts = prepare(shared_data / "tmall_2014.csv.gz", DataSettings(split="last-session"))
+    log, counts = prepare(shared_data / "tmall_2014.csv.gz", DataSettings(split="last-session"))
     totals = [counts[total] for total in ("users", "items", "sessions", "events")]
     assert totals == [652, 1721, 13_508, 125_572]
+    assert log.type_names == ["0", "1", "2", "3"]
 
 
 def test_the_original_online_retail_equals_the_clean_file(shared_data):

@@ -61,8 +61,8 @@ def test_a_flipped_bit_is_found(run_copy, name):
 
 
 def test_a_newer_format_is_refused(run_copy):
-    (run_copy.path / "run.json").write_text(json.dumps({**run_copy.manifest, "format": 2}))
-    with pytest.raises(InputError, match=r"has format 2.*upgrade"):
+    (run_copy.path / "run.json").write_text(json.dumps({**run_copy.manifest, "format": 3}))
+    with pytest.raises(InputError, match=r"has format 3.*upgrade"):
         Run(run_copy.path)
 
 

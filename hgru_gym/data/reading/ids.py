@@ -38,7 +38,7 @@ def as_text(frame: pl.LazyFrame, role: str) -> pl.Expr:
             "export them again as text or as integers."
         )
     whole = pl.when(ids == ids.floor()).then(ids.cast(pl.Int64, strict=False).cast(pl.String))
-    return whole.otherwise(ids.cast(pl.String))
+    return pl.coalesce(whole, ids.fill_nan(None).cast(pl.String))
 
 
 def pack(role: str) -> pl.Expr:
