@@ -104,7 +104,10 @@ def test_graphs_are_refused_on_the_cpu_but_what_they_began_goes_on(run_copy, tmp
     graphed = replace(TINY, agent=replace(TINY.agent, cuda_graphs=True))
     with pytest.raises(InputError, match="cuda_graphs needs"):
         run_pipeline(tiny_log(), tmp_path / "new", graphed, fitter=QUIET)
-    write_json(run_copy.path / "config.json", asdict(graphed))
+    write_json(
+        run_copy.path / "config.json",
+        run_copy.read_json("config.json") | {"agent": asdict(graphed.agent)},
+    )
     stored = run_copy.read_json("results.json")
     assert run_pipeline(tiny_log(), run_copy.path, TINY, fitter=QUIET)["test"] == stored["test"]
 

@@ -1,18 +1,23 @@
 import json
 import pickle
 import resource
+import shutil
 import signal
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 
 from hgru_gym import InputError, Recommender, evaluate_policy
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.data.log import Log
+from hgru_gym.ranking import CUTOFF
 from hgru_gym.runs import Run
+from hgru_gym.runs.ownership import RESULT_FILES
+from lightning_modules.cli import main
 from lightning_modules.outputs import write_outputs
 from lightning_modules.stages.callbacks import SafeCheckpointIO
 from tests.support import TINY
@@ -41,6 +46,23 @@ def test_a_run_of_format_1_opens_whole_and_gives_its_stored_results():
     assert scored["policy"]["all"] == pytest.approx(stored["hgru4rec+agent"]["all"], abs=0.003)
     assert scored["neutral"]["all"] == pytest.approx(stored["hgru4rec"]["all"], abs=0.003)
     assert len(Recommender.load(FORMAT_1).recommend("user-1", ["item-1"])) == 5
+
+
+def test_every_method_of_format_1_gives_its_stored_ranks(tmp_path):
+    path = shutil.copytree(FORMAT_1, tmp_path / "run")
+    shutil.rmtree(path / "ranks")
+    for name in RESULT_FILES:
+        (path / name).unlink(missing_ok=True)
+    assert main(["evaluate", str(path), "--device", "cpu"]) == 0
+    before, after = (
+        pl.read_parquet(folder / "ranks.parquet").fill_null(CUTOFF + 1)
+        for folder in (FORMAT_1, path)
+    )
+    both = before.join(after, ["method", "user", "session", "position", "item"])
+    assert len(both) == len(before) and both["method"].n_unique() == 8
+    # Another CPU may round a score's last bit differently, and swap two neighbours.
+    moves = (both["rank"] - both["rank_right"]).abs()
+    assert moves.max() <= 1 and moves.sum() <= 4
 
 
 @pytest.mark.parametrize("name", NEEDED)

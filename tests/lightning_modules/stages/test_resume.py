@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 from lightning import Callback
 
 from lightning_modules.cli import main
@@ -28,6 +29,12 @@ def replace_or_die(self, target):
 pathlib.Path.replace = replace_or_die
 main(sys.argv[3:])
 """
+
+
+class CtrlC(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.current_epoch == 2:
+            raise KeyboardInterrupt
 
 
 def test_a_run_killed_in_every_stage_ends_with_the_same_results(tiny_run, tmp_path):
@@ -56,11 +63,6 @@ def test_a_run_killed_in_every_stage_ends_with_the_same_results(tiny_run, tmp_pa
     ],
 )
 def test_a_module_resumes_exactly_after_ctrl_c(run_copy, module_class, settings):
-    class CtrlC(Callback):
-        def on_train_batch_end(self, trainer, *_):
-            if trainer.current_epoch == 2:
-                raise KeyboardInterrupt
-
     whole, broken, resumed = (
         module_class(str(run_copy.path), settings, name=name) for name in "abb"
     )
@@ -72,3 +74,22 @@ def test_a_module_resumes_exactly_after_ctrl_c(run_copy, module_class, settings)
     QUIET.fit(resumed)
     assert resumed.history == whole.history
     assert run_copy.digest(f"{whole.folder}/a") == run_copy.digest(f"{whole.folder}/b")
+
+
+def test_a_model_resumes_exactly_from_the_optimiser_state_of_format_1(run_copy):
+    whole, broken, resumed = (
+        HGRU4RECModule(str(run_copy.path), TINY.model, name=name) for name in "abb"
+    )
+    QUIET.fit(whole)
+    with pytest.raises(KeyboardInterrupt):
+        QUIET.fit(broken, callbacks=[CtrlC()])
+    (path,) = run_copy.path.rglob("*.ckpt")
+    checkpoint = torch.load(path)
+    (saved,) = checkpoint["optimizer_states"]
+    saved["state"] = {key: {"squares": state["sum"]} for key, state in saved["state"].items()}
+    rates = {"lr": TINY.model.learning_rate, "weight_decay": TINY.model.weight_decay}
+    saved["param_groups"] = [{**rates, "params": list(saved["state"])}]
+    torch.save(checkpoint, path)
+    QUIET.fit(resumed)
+    assert resumed.history == whole.history
+    assert run_copy.digest("models/a") == run_copy.digest("models/b")
