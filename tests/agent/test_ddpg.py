@@ -161,3 +161,39 @@ def test_the_thesis_schedule_takes_each_decision_once_and_empties_the_buffer():
         assert learner.steps == rounds * decisions
         assert learner.updates == rounds * 3 * -(-decisions // 16)
         assert len(learner.buffer) == 0
+
+
+def test_target_noise_is_clipped():
+    ddpg, actions = DDPG(FeatureActor(1, 4, 1), replace(TOY, gamma=0.9, target_noise=5.0)), []
+    ddpg.target_critic.register_forward_pre_hook(lambda _, inputs: actions.append(inputs[1]))
+    ddpg.critic_loss(Transitions(*torch.rand(5, 200, 1)))
+    assert (actions[0].min(), actions[0].max()) == (-0.5, 0.5)
+
+
+def test_the_actor_and_the_targets_move_on_every_second_update_after_the_warm_up():
+    learner = learner_of(steps=800, critic_warmup=3, policy_delay=2)
+    learner.store(learner.collector.step())
+    moves = {name: [] for name, _ in learner.ddpg.named_children()}
+    for update in range(1, 8):
+        before = copy.deepcopy(learner.ddpg.state_dict())
+        learner.learn(1)
+        weights = learner.ddpg.state_dict().items()
+        for name in {key.split(".")[0] for key, now in weights if not now.equal(before[key])}:
+            moves[name].append(update)
+    assert moves.pop("critic") == list(range(1, 8))
+    assert moves == {"actor": [4, 6], "target_actor": [4, 6], "target_critic": [4, 6]}
+
+
+def test_the_buffer_holds_scaled_rewards_and_the_log_plain_ones():
+    learner = learner_of(steps=800, reward_scale=3.0)
+    logged = torch.cat([learner.store(learner.collector.step()) for _ in range(5)])
+    assert logged.any()
+    torch.testing.assert_close(learner.buffer.take(torch.arange(40)).reward, 3 * logged)
+
+
+@pytest.mark.parametrize(("anneal", "shares"), [(True, [1, 0.75, 0.5, 0.25]), (False, [1] * 4)])
+def test_the_rates_fall_linearly(anneal, shares):
+    learner = learner_of(steps=32, epochs=1, updates=1, anneal=anneal, actor_rate=1, critic_rate=2)
+    for share in shares:
+        learner.run_round()
+        assert [adam.param_groups[0]["lr"] for adam in learner._optimizers] == [share, 2 * share]

@@ -102,3 +102,15 @@ def test_the_fused_gru_keeps_full_precision_under_autocast():
     expected = packed_gru._fused(*arguments)
     with torch.autocast("cpu"):
         assert packed_gru._fused(*arguments).equal(expected)
+
+
+def test_dropout_zeroes_its_share_of_a_state_and_scales_up_the_rest():
+    log, found = log_of(random_users(0, users=30), 40), []
+    for rate in (0, 0.25):
+        network = random_model(log, lanes=16, **NO_DROPOUT | {"session_dropout": rate}).network
+        batch = Batches(log, log.sessions("train"), network.settings, 0).get(0, 0, "cpu")
+        lanes, generator = torch.zeros(16, 2, 8), torch.Generator().manual_seed(0)
+        found.append(forward_lanes(network, network.items[batch.rows], batch, lanes, generator))
+    plain, dropped = found
+    assert (dropped == 0).float().mean() == pytest.approx(0.25, abs=0.05)
+    torch.testing.assert_close(dropped, plain * (dropped != 0) / 0.75)
