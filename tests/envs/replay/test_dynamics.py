@@ -166,3 +166,12 @@ def test_one_huge_session_does_not_crowd_the_others_out_of_a_sample(monkeypatch)
     pool = SessionPool.sample(Trace(random_model(log), log), "agent", EnvSettings())
     assert len(pool.sessions) == 50
     assert log.session_users[pool.sessions].max() > 95
+
+
+def test_a_short_last_stretch_is_averaged_over_its_own_targets():
+    log = log_of([[[0, 1], [1, 2], [0, 1, 2]]], 3)  # of three items, every rank is a hit
+    settings = EnvSettings("noise", reward="hit", paired=False, interval=5)
+    replay = Replay(Trace(random_model(log), log), log.sessions("test"), settings)
+    outcome = replay.advance(replay.decisions(), torch.zeros(1, 8))
+    assert (outcome.ranks > 0).sum() == 2
+    assert outcome.reward.tolist() == [1]
