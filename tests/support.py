@@ -20,7 +20,7 @@ from lightning_modules.stages.fitter import Fitter
 NO_DROPOUT = {f"{part}_dropout": 0 for part in ("session", "user", "init", "embedding")}
 QUIET = Fitter("cpu", progress=False)
 TINY = RunSettings(
-    data=DataSettings(min_item_events=3, split="last-session"),
+    data=DataSettings(min_item_events=3, split="last-session").resolved(),
     model=ModelSettings(hidden_size=16, negatives=32, lanes=16, epochs=3, patience=None),
     agent=AgentSettings(
         epochs=3,
