@@ -1,6 +1,7 @@
 """`hgru recommend`."""
 
 import argparse
+import io
 import json
 import sys
 import warnings
@@ -85,6 +86,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
         )
     for warning in caught:
         print(warning.message, file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     names = dict(zip(recommender.log.item_ids, recommender.log.item_names or (), strict=False))
     for query, answer in zip(queries, answers, strict=True):
         if options.batch:
