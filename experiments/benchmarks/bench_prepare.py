@@ -1,7 +1,8 @@
 """Times `prepare` against the same steps in pandas, on a synthetic log of Tianchi's shape.
 
 Each side runs in a process of its own, from the CSV file to the flat arrays. Both keep ids as
-text, as they must for "007" and "7" to differ, and both must give the same result.
+text, as they must for "007" and "7" to differ, both keep each event's time and type, and both must
+give the same result under the `last-session` split. The default split is timed alone.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,19 +56,19 @@ def write_log(path: Path, rows: int, seed: int) -> None:
         os.fsync(file.fileno())  # or the first side would be timed while the disk catches up
 
 
-def with_prepare(path: Path) -> list[np.ndarray]:
+def with_prepare(path: Path, split: Any = "last-session") -> list[np.ndarray]:
     from hgru_gym.data.prepare import prepare
     from hgru_gym.data.settings import DataSettings
 
-    log, _ = prepare(path, DataSettings(format="tianchi"))
-    return [log.items, log.session_lengths, log.session_splits]
+    log, _ = prepare(path, DataSettings(format="tianchi", split=split))
+    return [log.items, log.session_lengths, log.session_splits, log.times, log.event_types]
 
 
 def with_pandas(path: Path) -> list[np.ndarray]:
     import pandas as pd
 
-    names = {"user_id": "user", "item_id": "item", "time_stamp": "day"}
-    types = {"user_id": str, "item_id": str, "time_stamp": "int16"}
+    names = {"user_id": "user", "item_id": "item", "time_stamp": "day", "action_type": "type"}
+    types = {"user_id": str, "item_id": str, "time_stamp": "int16", "action_type": "category"}
     events = pd.read_csv(path, usecols=list(names), dtype=types).rename(columns=names).dropna()
     for column in ("user", "item"):
         events[column] = pd.factorize(events[column], sort=True)[0]
@@ -84,7 +86,15 @@ def with_pandas(path: Path) -> list[np.ndarray]:
     )
     events["trains"] = np.repeat(splits != 3, sessions["length"])
     support = events.groupby("item")["trains"].sum().sort_values(ascending=False, kind="stable")
-    return [support.index.get_indexer(events["item"]), sessions["length"].to_numpy(), splits]
+    codes, days = pd.factorize(events["day"])
+    calendar = pd.to_datetime(20_000_000 + days.astype(int), format="%Y%m%d").as_unit("us")
+    return [
+        support.index.get_indexer(events["item"]),
+        sessions["length"].to_numpy(),
+        splits,
+        calendar.asi8[codes],
+        events["type"].cat.codes.to_numpy(),
+    ]
 
 
 @dataclass(frozen=True)
@@ -125,11 +135,13 @@ def main() -> None:
         path = Path(folder) / "user_log_format1.csv"
         in_new_process(write_log, path, arguments.rows, arguments.seed)
         print(f"{arguments.rows:,} rows, {path.stat().st_size / 1e9:.2f} GB of CSV")
+        forward = in_new_process(measure, partial(with_prepare, split="time"), path)
+        print(f"prepare, time         {forward}", flush=True)
         ours = in_new_process(measure, with_prepare, path)
-        print(f"prepare {ours}", flush=True)
+        print(f"prepare, last-session {ours}", flush=True)
         if not arguments.skip_pandas:
             theirs = in_new_process(measure, with_pandas, path)
-            print(f"pandas  {theirs}")
+            print(f"pandas,  last-session {theirs}")
             if ours.digest != theirs.digest:
                 sys.exit("The two results differ.")
             print(f"prepare is {theirs.seconds / ours.seconds:.1f}x as fast, with the same result")

@@ -42,6 +42,8 @@ class Sessions:
         return self._keep(np.repeat(kept, self.lengths), self.lengths * kept)
 
     def _keep(self, events: np.ndarray, lengths: np.ndarray) -> "Sessions":
+        if events.all():
+            return self
         left = lengths > 0
         return replace(
             self,

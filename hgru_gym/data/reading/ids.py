@@ -46,9 +46,11 @@ def pack(role: str) -> pl.Expr:
     text = pl.col(role)
     number = text.cast(pl.UInt32, strict=False)
     # "007" and "+7" parse too, but they sort before "1".
-    is_small = ((number < SMALL_IDS) & (text >= "1")).fill_null(False)
+    is_small = ((number < SMALL_IDS - 1) & ((text >= "1") | (text == "0"))).fill_null(False)
     hashed = pl.when(~is_small).then(text).cast(pl.Categorical(pl.Categories.random()))
-    return pl.struct(number=pl.when(is_small).then(number).otherwise(0), text=hashed).alias(role)
+    return pl.struct(number=pl.when(is_small).then(number + 1).otherwise(0), text=hashed).alias(
+        role
+    )
 
 
 def unpack(packed: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> Ids:
@@ -58,8 +60,8 @@ def unpack(packed: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> 
     keys = ((text.to_physical() + SMALL_IDS).fill_null(number) if len(texts) else number).to_numpy()
     is_used = np.zeros(SMALL_IDS + len(texts), bool)
     is_used[keys] = True
-    numbers = np.flatnonzero(is_used[1:SMALL_IDS]) + 1  # key 0 is an empty field
-    spellings = pl.concat([pl.Series(numbers).cast(pl.String), texts.cast(pl.String)])
+    numbers = np.flatnonzero(is_used[1:SMALL_IDS]) + 1  # key 0 is an empty field, 1 is "0"
+    spellings = pl.concat([pl.Series(numbers - 1).cast(pl.String), texts.cast(pl.String)])
     names = _clean(spellings.alias(packed.name), missing_values, ledger)
 
     codes = np.full(len(is_used), MISSING, np.int32)
