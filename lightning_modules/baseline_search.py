@@ -11,7 +11,14 @@ from hgru_gym.baselines.base import Baseline, as_fitted
 from hgru_gym.baselines.factorisation import Factorisation, FactorisationSettings
 from hgru_gym.baselines.history import LONGEST_CONTEXT, Context
 from hgru_gym.baselines.item_knn import CosineSettings, ItemKNN, cosine_weights
-from hgru_gym.baselines.markov import MarkovMixture, MarkovSettings
+from hgru_gym.baselines.markov import (
+    ClusteredMarkov,
+    ClusterSettings,
+    MarkovMixture,
+    MarkovSettings,
+    SimilaritySettings,
+    StateClusters,
+)
 from hgru_gym.baselines.reminders import Reminded, ReminderSettings
 from hgru_gym.baselines.sequential_rules import (
     BoostedRules,
@@ -101,6 +108,19 @@ METHODS: dict[str, tuple[Layer, ...]] = {
                 "smoothing": (0.0, 2.0, 8.0, 32.0),
                 "order": (1, 2, 3, 4),
             },
+        ),
+        _DAMPED,
+    ),
+    "markov-clustered": (
+        Layer(
+            StateClusters,
+            ClusterSettings(),
+            {"skips": (0, 1, 4, 8), "smoothing": (0.0, 2.0, 8.0, 32.0), "order": (2, 3, 5)},
+        ),
+        Layer(
+            ClusteredMarkov,
+            SimilaritySettings(),
+            {"decay": (0.1, 0.2, 0.4, 0.6, 0.8), "own_weight": (0.0, 0.3, 1.0, 3.0)},
         ),
         _DAMPED,
     ),

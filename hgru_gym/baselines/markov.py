@@ -1,4 +1,4 @@
-"""Markov chains of any order, with skipping, and their mixture."""
+"""Markov chains of any order, with skipping, their mixture, and clusters of their states."""
 
 from dataclasses import dataclass
 
@@ -30,16 +30,33 @@ class MarkovSettings:
         return range(self.lowest_order, self.order + 1)
 
 
+@dataclass(frozen=True)
+class ClusterSettings:
+    """A state is the last `order` items. The other two are as in `MarkovSettings`."""
+
+    order: int = 3
+    skips: int = 4
+    smoothing: float = 8.0
+
+
+@dataclass(frozen=True)
+class SimilaritySettings:
+    """What the clusters and the state itself weigh, where the last item's cluster weighs 1."""
+
+    decay: float = 0.4  # a cluster weighs this times that of the next item
+    own_weight: float = 1.0
+
+
 class MarkovMixture(SparseBaseline):
     """A weighted sum of each order's transition probabilities."""
 
     def __init__(self, log: Log, sessions: np.ndarray, settings: MarkovSettings) -> None:
         super().__init__(log)
         self._settings = settings
-        self._skip_weights = 0.5 ** np.arange(settings.skips + 1)
+        self._skip_weights = _skip_weights(settings.skips)
         if 1 in settings.orders:
             counts = count_rules(log, sessions, self._skip_weights.tolist())
-            self._first_order = keep_strongest(self._probabilities(counts), _SUCCESSORS)
+            self._first_order = keep_strongest(_shares(counts, settings.smoothing), _SUCCESSORS)
         # Longer states are nearly all unique, so they are indexed, and counted only when met.
         self._indexes = {}
         for order in set(settings.orders) - {1}:
@@ -65,7 +82,7 @@ class MarkovMixture(SparseBaseline):
         found = np.minimum(np.searchsorted(states, wanted, "right") - first, _OCCURRENCES)
         found[events_before(log, targets) < order] = 0
         counts = what_followed(log, ends[ranges(first, found)], found, self._skip_weights)
-        return self._probabilities(counts)
+        return _shares(counts, self._settings.smoothing)
 
     def _states(self, ends: np.ndarray, order: int) -> np.ndarray:
         """A 64-bit hash of the `order` items up to each of `ends`."""
@@ -75,6 +92,41 @@ class MarkovMixture(SparseBaseline):
             states = states * _HASH_FACTOR + items.astype(np.uint64)
         return states
 
-    def _probabilities(self, counts: csr_array) -> csr_array:
-        totals = counts.sum(axis=1) + self._settings.smoothing
-        return scale_rows(counts, 1 / np.where(totals > 0, totals, 1))
+
+class StateClusters:
+    """A chain of one order, and the pooled transitions of each cluster of its states: those that
+    hold the same item in the same place."""
+
+    def __init__(self, log: Log, sessions: np.ndarray, settings: ClusterSettings) -> None:
+        order, skips, smoothing = settings.order, settings.skips, settings.smoothing
+        self.chain = MarkovMixture(log, sessions, MarkovSettings(order, order, skips, 1, smoothing))
+        self.by_age = []  # [items, items] for each place, from the last one back
+        for age in range(order):
+            counts = count_rules(log, sessions, [0.0] * age + _skip_weights(skips).tolist())
+            self.by_age.append(keep_strongest(_shares(counts, smoothing), _SUCCESSORS))
+
+
+class ClusteredMarkov(SparseBaseline):
+    """A state borrows the transitions of the states like it (Shani et al., 2005): it adds those of
+    each cluster that it is in. So a state that was never seen has transitions too."""
+
+    def __init__(self, log: Log, clusters: StateClusters, settings: SimilaritySettings) -> None:
+        super().__init__(log)
+        self._clusters, self._settings = clusters, settings
+
+    def scores(self, targets: np.ndarray) -> csr_array:
+        scores = self._clusters.chain.scores(targets) * self._settings.own_weight
+        known = events_before(self.log, targets)
+        for age, transitions in enumerate(self._clusters.by_age):
+            rows = transitions[self.log.items.take(targets - 1 - age, mode="clip")]
+            scores += scale_rows(rows, (age < known) * self._settings.decay**age)
+        return scores
+
+
+def _skip_weights(skips: int) -> np.ndarray:
+    return 0.5 ** np.arange(skips + 1)
+
+
+def _shares(counts: csr_array, smoothing: float) -> csr_array:
+    totals = counts.sum(axis=1) + smoothing
+    return scale_rows(counts, 1 / np.where(totals > 0, totals, 1))

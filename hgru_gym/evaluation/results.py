@@ -15,6 +15,12 @@ from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, Method
 
+SPLIT_TEXTS = {
+    "time": "Split by time: every test session starts after all training has ended, as it would "
+    "in service. All are scored, those of new users and new items too.",
+    "last-session": "Split by each user's last session: test sessions overlap training in time, "
+    "and the filters saw them, so these figures flatter. --data.split time judges on the future.",
+}
 _TITLES = dict(zip(HEADLINE, ("Recall@5", "MRR@5"), strict=True))
 
 
@@ -137,6 +143,9 @@ def results_table(results: Mapping[str, Any]) -> str:
         gains = gains_over_base(results, method)
         cells = [f"{gain_text(gains[name]):<26}" for name in HEADLINE] if gains else []
         lines.append("  ".join([f"{method:<{width}}  {recall:8.4f}  {mrr:6.4f}", *cells]).rstrip())
-    count = results["test"][results["served"]]["all"]["targets"]
-    note = f"{count:,} test targets. A gain is over the model before the plus sign, paired by user."
-    return "\n".join([*lines, note, "", verdict_text(results)])
+    subsets = results["test"][results["served"]]
+    note = (
+        f"{subsets['all']['targets']:,} test targets. A gain is over the model before the plus "
+        "sign, paired by user."
+    )
+    return "\n".join([*lines, note, SPLIT_TEXTS[results["split"]], "", verdict_text(results)])

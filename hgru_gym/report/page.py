@@ -10,7 +10,7 @@ import numpy as np
 
 from hgru_gym._support.files import write_bytes
 from hgru_gym.envs.faces.render import printable
-from hgru_gym.evaluation.results import base_of, verdict_text
+from hgru_gym.evaluation.results import SPLIT_TEXTS, base_of, verdict_text
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
 from hgru_gym.evaluation.targets import LATE_POSITION, TYPE_PREFIX, Targets
 from hgru_gym.ranking import CUTOFF
@@ -58,6 +58,8 @@ def write_report(
         base=base_of(results["served"]),
         seeds=results.get("seeds"),
         verdict=verdict_text(results),
+        forward=run.log.is_forward,
+        split_text=SPLIT_TEXTS[results["split"]],
         comparisons=comparisons,
         data=data,
         detailed=detailed,

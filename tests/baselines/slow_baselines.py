@@ -12,7 +12,7 @@ class Moment:
 
     session: int
     so_far: list[int]
-    earlier: dict[int, list[int]]  # the user's earlier sessions, oldest first
+    earlier: dict[int, list[int]]  # the user's past, oldest first
 
     @property
     def earlier_items(self):
@@ -21,10 +21,9 @@ class Moment:
 
 def moments(log, sessions):
     for session in sessions:
-        first = log.user_offsets[log.session_users[session]]
-        earlier = listed(log, range(first, session))
+        earlier = listed(log, range(*log.past(session)))
         items = log.session_items(session).tolist()
-        for position in range(1, len(items)):
+        for position in range(len(items)):
             yield Moment(session, items[:position], earlier)
 
 
@@ -43,9 +42,10 @@ def successors(sequences, state, weights, n_items):
 
 
 def boosted_rules(log, fitted, moment, weights, boost):
-    last = moment.so_far[-1:]
+    last = moment.so_far[-1:] or ["start"]
     shared = successors(fitted.values(), last, weights, log.n_items)
-    own = successors(moment.earlier.values(), last, weights, log.n_items)
+    started = [["start", *items] for items in moment.earlier.values()]
+    own = successors(started, last, weights, log.n_items)
     return np.where(own > 0, (shared + own) * (1 + boost), shared)
 
 
@@ -60,6 +60,25 @@ def markov_mixture(log, fitted, moment, settings):
                     settings.order_weight**order * counts / (counts.sum() + settings.smoothing)
                 )
     return scores
+
+
+def clustered_markov(log, fitted, moment, clusters, similarity):
+    """Every training state adds its transitions to the cluster of each place where it agrees."""
+    order, weights = clusters.order, [0.5**skipped for skipped in range(clusters.skips + 1)]
+    state = ([None] * order + moment.so_far)[-order:]
+    own, pooled = np.zeros(log.n_items), np.zeros((order, log.n_items))
+    for items in fitted.values():
+        for end in range(1, len(items)):
+            other = ([None] * order + items[:end])[-order:]
+            agree = np.array([a is not None and a == b for a, b in zip(state, other, strict=True)])
+            for item, weight in zip(items[end:], weights, strict=False):
+                own[item] += weight * agree.all()
+                pooled[:, item] += weight * agree
+    factors = [similarity.own_weight, *similarity.decay ** np.arange(order)]
+    return sum(
+        factor * counts / (counts.sum() + clusters.smoothing or 1)
+        for factor, counts in zip(factors, [own, *pooled[::-1]], strict=True)
+    )
 
 
 def reminded(scores, moment, settings):
@@ -132,7 +151,10 @@ def best_is_one(scores):
     return scores / (scores.max() or 1)
 
 
-def rank(scores, target):
-    """With ties to the lower item."""
-    order = sorted(range(len(scores)), key=lambda item: (-scores[item], item))
-    return min(order.index(target) + 1, 21)
+def rank(scores, target, known=None):
+    """With ties to the lower item. Items from `known` on stay tied, and unscored are a miss."""
+    known = known or len(scores)
+    keys = [(-score, min(item, known)) for item, score in enumerate(scores)]
+    if target >= known and not scores[target]:
+        return 21
+    return min(sum(key <= keys[target] for key in keys), 21)

@@ -7,6 +7,8 @@ from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.settings import DataSettings
 
+BY_TIME = DataSettings(min_item_events=3, test_share=0.3)
+
 
 def make_log(users: list[list[list[int]]], n_items: int, seed: int = 0) -> Log:
     """Each user's last session is `test`, the two before it `valid`, the rest `environment`."""
@@ -52,5 +54,4 @@ def overlapping_events(seed: int, sessions: int = 160, n_items: int = 40) -> pl.
 
 
 def forward_log(seed: int, **shape: int) -> Log:
-    settings = DataSettings(min_item_events=3, test_share=0.3)
-    return prepare(overlapping_events(seed, **shape), settings)[0]
+    return prepare(overlapping_events(seed, **shape), BY_TIME)[0]

@@ -8,7 +8,14 @@ from hgru_gym.baselines import base, item_knn
 from hgru_gym.baselines.factorisation import Factorisation, FactorisationSettings
 from hgru_gym.baselines.history import LONGEST_CONTEXT, Context
 from hgru_gym.baselines.item_knn import CosineSettings, ItemKNN, baskets, cosine_weights
-from hgru_gym.baselines.markov import MarkovMixture, MarkovSettings
+from hgru_gym.baselines.markov import (
+    ClusteredMarkov,
+    ClusterSettings,
+    MarkovMixture,
+    MarkovSettings,
+    SimilaritySettings,
+    StateClusters,
+)
 from hgru_gym.baselines.reminders import Reminded, ReminderSettings
 from hgru_gym.baselines.sequential_rules import (
     BoostedRules,
@@ -21,21 +28,26 @@ from hgru_gym.baselines.simple import Popularity, RecentItems
 from hgru_gym.baselines.slim import SlimSettings, slim_weights
 from hgru_gym.ranking import rank_scores
 from tests.baselines import slow_baselines as slow
-from tests.baselines.small_logs import make_log, random_log
+from tests.baselines.small_logs import forward_log, make_log, random_log
 
 ALL_RULES = RuleSettings(steps=3, falloff=1.0, successors=1000)
 RULE_WEIGHTS = [1, 1 / 2, 1 / 3]
 
 
 class Case:
-    """A random log, fitted on `environment` and scored on all later sessions."""
+    """A random log, fitted on `environment` and scored on every event of some later sessions.
+    Seed 0's is split by time."""
 
     def __init__(self, seed):
-        self.log = log = random_log(seed)
+        log = random_log(seed) if seed else forward_log(0, sessions=80)
         self.sessions = log.sessions("environment")
-        self.fitted = slow.listed(log, self.sessions)
         scored = np.union1d(log.sessions("valid"), log.sessions("test"))
-        self.targets = log.targets(scored)
+        self.log = log = base.as_fitted(log, self.sessions)
+        self.n_items = log.n_items
+        self.known = log.n_items if seed else len(set(log.items[log.events(self.sessions)]))
+        self.fitted = slow.listed(log, self.sessions)
+        self.targets = log.events(scored)
+        self.opens = np.isin(self.targets, log.session_offsets)
         self.items = log.items[self.targets]
         self.moments = list(slow.moments(log, scored))
         self.baskets = np.array(
@@ -43,7 +55,15 @@ class Case:
         )
 
     def rule_scores(self, moment):
-        return slow.successors(self.fitted.values(), moment.so_far[-1:], RULE_WEIGHTS, 40)
+        last = moment.so_far[-1:] or [None]
+        return slow.successors(self.fitted.values(), last, RULE_WEIGHTS, self.n_items)
+
+    def check_ranks(self, baseline, scores):
+        """For a method that leaves its ties, and its openings to popularity."""
+        scores = torch.nn.functional.pad(scores, (0, 40), value=float(scores.min()))
+        ranks = rank_scores(scores, torch.from_numpy(self.items).long()).numpy()
+        popular = [slow.rank(np.zeros(self.n_items), item, self.known) for item in self.items]
+        assert baseline.rank(self.targets).tolist() == np.where(self.opens, popular, ranks).tolist()
 
     def check(self, baseline, reference):
         scores = baseline.scores(self.targets)
@@ -62,24 +82,22 @@ def case(request):
 def test_popularity(case):
     support = case.log.support(case.sessions)
     ranks = Popularity(case.log, case.sessions).rank(case.targets)
-    assert ranks.tolist() == [slow.rank(support, item) for item in case.items]
+    assert ranks.tolist() == [slow.rank(support, item, case.known) for item in case.items]
 
 
 def test_recent_items(case):
     expected = []
     for moment, item in zip(case.moments, case.items, strict=True):
         latest_first = (moment.earlier_items + moment.so_far)[::-1]
-        order = list(dict.fromkeys([*latest_first, *range(case.log.n_items)]))
-        expected.append(min(order.index(item) + 1, 21))
+        order = list(dict.fromkeys([*latest_first, *range(case.known)]))
+        expected.append(min(order.index(item) + 1, 21) if item in order else 21)
     assert RecentItems(case.log).rank(case.targets).tolist() == expected
 
 
 def test_rules_and_their_ties(case):
     rules = SequentialRules(case.log, case.sessions, ALL_RULES)
     case.check(rules, case.rule_scores)
-    dense = torch.from_numpy(rules.scores(case.targets).toarray())
-    expected = rank_scores(dense, torch.from_numpy(case.items).long())
-    assert rules.rank(case.targets).tolist() == expected.tolist()
+    case.check_ranks(rules, torch.from_numpy(rules.scores(case.targets).toarray()))
 
 
 def test_boosted_rules(case):
@@ -102,6 +120,15 @@ def test_markov_mixture(case, settings):
     case.check(
         MarkovMixture(case.log, case.sessions, settings),
         lambda moment: slow.markov_mixture(case.log, case.fitted, moment, settings),
+    )
+
+
+@pytest.mark.parametrize("clusters", [ClusterSettings(), ClusterSettings(2, 0, 0.0)])
+def test_clustered_markov(case, clusters):
+    similarity = SimilaritySettings(decay=0.5, own_weight=0.7)
+    case.check(
+        ClusteredMarkov(case.log, StateClusters(case.log, case.sessions, clusters), similarity),
+        lambda moment: slow.clustered_markov(case.log, case.fitted, moment, clusters, similarity),
     )
 
 
@@ -136,11 +163,11 @@ def test_item_knn(case, context, monkeypatch):
     monkeypatch.setattr(item_knn, "_CHUNK_PAIRS", 100)
     together = case.baskets.T @ case.baskets
     norms = np.sqrt(together.diagonal())
-    cosines = together / (np.outer(norms, norms) + 2) * (1 - np.eye(40))
+    cosines = together / (np.outer(norms, norms) + 2) * (1 - np.eye(case.n_items))
     weights = cosine_weights(case.log, case.sessions, CosineSettings(100, 2.0))
     case.check(
         ItemKNN(case.log, weights, context),
-        lambda moment: slow.context(moment, context.window, context.decay, 40) @ cosines,
+        lambda moment: slow.context(moment, context.window, context.decay, case.n_items) @ cosines,
     )
 
 
@@ -156,18 +183,18 @@ def test_slim_reaches_the_optimum(case):
     gradient = case.baskets.T @ errors + settings.l1 + settings.l2 * weights
     assert weights.any() and (weights >= 0).all() and not weights.diagonal().any()
     np.testing.assert_allclose(gradient[weights > 0], 0, atol=1e-4)
-    assert (gradient[~np.eye(40, dtype=bool)] > -1e-4).all()
+    assert (gradient[~np.eye(case.n_items, dtype=bool)] > -1e-4).all()
 
 
 def test_factorisation_sums_item_features_and_learns(case):
     model = Factorisation(case.log, case.sessions, FactorisationSettings(8, 3, 0.5, epochs=30))
-    contexts = np.array([slow.context(moment, 3, 0.5, 40) for moment in case.moments])
+    contexts = np.array([slow.context(moment, 3, 0.5, case.n_items) for moment in case.moments])
     states = model.states(case.targets)
-    np.testing.assert_allclose(states, contexts @ model._in_session.values, atol=1e-5)
-    ranks = model.rank(case.targets)
-    expected = rank_scores(model.catalogue.scores(states), torch.from_numpy(case.items).long())
-    assert ranks.tolist() == expected.tolist()
-    assert (ranks <= 5).mean() > 0.3  # chance is an eighth
+    np.testing.assert_allclose(
+        states, contexts[:, : case.known] @ model._in_session.values, atol=1e-5
+    )
+    case.check_ranks(model, model.catalogue.scores(states))
+    assert (model.rank(case.targets[~case.opens]) <= 5).mean() > 0.25  # chance is an eighth
 
 
 @pytest.mark.parametrize("n_items", [6, 40])
