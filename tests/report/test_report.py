@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from hgru_gym._support.files import write_json
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.stored import StoredAgent
-from hgru_gym.evaluation.results import verdict_text
+from hgru_gym.evaluation.results import results_table, verdict_text
 from hgru_gym.evaluation.scoring import Scorer, stored_ranks
 from hgru_gym.evaluation.statistics import compare
 from hgru_gym.evaluation.targets import Targets
@@ -49,6 +50,10 @@ def study(tiny_run, tmp_path_factory):
     first, *others = dict.fromkeys(log.session_items(shown_session(log, TINY.agent.env)))
     item_ids[first], item_ids[others[0]] = SCRIPT, FORMULA
     log = replace(log, item_ids=item_ids, user_ids=[f"<b>{user}</b>" for user in log.user_ids])
+    codes = (log.items % 2).astype(np.int8)
+    log = replace(
+        log, type_names=[SCRIPT, "%s" + "W" * 80], event_types=codes, event_outcomes=codes
+    )
     counts = tiny_run.read_json("data.json") | {"synthetic": True, "notices": [f"Odd {SCRIPT}"]}
     runs = [Run.create(out / f"seed-{seed}", log, counts, TINY.data) for seed in (0, 1)]
     for seed, run in enumerate(runs):
@@ -95,9 +100,9 @@ def visit(browser):
     assert not problems
 
 
-@pytest.mark.parametrize("kind", ["run", "study"])
-def test_every_panel_fits_a_laptop_and_a_phone(visit, kind, tiny_run, study):
-    page = visit(study if kind == "study" else tiny_run.path)
+@pytest.mark.parametrize("kind", ["run", "forward", "study"])
+def test_every_panel_fits_a_laptop_and_a_phone(visit, kind, tiny_run, forward_run, study):
+    page = visit({"run": tiny_run.path, "forward": forward_run.path, "study": study}[kind])
     assert page.evaluate("document.images.length") >= 5
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
@@ -119,6 +124,7 @@ def test_ids_stay_text(visit, study):
     assert {SCRIPT, FORMULA} <= set(shown)
     assert shown[0].startswith("<b>")
     assert SCRIPT in page.inner_text("#data")
+    assert f"Type: {SCRIPT}" in page.inner_text("#results")
     assert page.locator("script").count() == 0
 
 
@@ -133,6 +139,22 @@ def test_a_study_hides_no_fallback_and_no_loss(visit, study):
     assert "environment+noise-last" in networks and "neutral in 2 of 2 seeds" in networks
     assert "±" in networks
     assert "no-log_step" not in networks and "environment+gate-no-log_step-last" in ablations
+
+
+def test_the_page_and_the_table_say_what_the_split_means(tiny_run, forward_run):
+    for run, flatters in ((tiny_run, True), (forward_run, False)):
+        for text in (page_of(run), results_table(run.read_json("results.json"))):
+            assert ("these figures flatter" in text) == flatters
+            assert ("Split by time" in text) != flatters
+
+
+def test_the_data_section_has_the_dates_and_what_each_model_learns(visit, forward_run):
+    log, text = forward_run.log, visit(forward_run.path).inner_text("#data")
+    cut = datetime.fromtimestamp(log.session_times[log.sessions("test")].min(), UTC)
+    assert f"{cut:%Y-%m-%d %H:%M}" in text.split("\nTest\t")[1]
+    for name, least in (("environment", 2), ("hgru4rec", 1)):
+        items = forward_run.load_model(name, "cpu").n_items
+        assert f"\t{items}\t{(log.event_learners >= least).sum():,}\n" in text
 
 
 def test_a_neutral_run_says_so(study):

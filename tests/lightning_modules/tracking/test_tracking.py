@@ -139,6 +139,10 @@ def test_tables_hold_the_results_and_the_artifact_is_a_whole_run(tracked, tmp_pa
     }
     lead = results["paired"]["hgru4rec+agent"]["hgru4rec"]["all"]["recall@5"]
     assert table["hgru4rec+agent"]["recall@5 low"] == lead["low"]
+    subsets = {row["subset"]: row for row in sent.table("subsets") if row["method"] == "recent"}
+    assert {name: row["targets"] for name, row in subsets.items()} == {
+        name: figures["targets"] for name, figures in results["test"]["recent"].items()
+    }
     for kind, slices in results["slices"].items():
         rows = [r for r in sent.table(f"slices/{kind}/mrr@5_table") if r["method"] == "hgru4rec"]
         assert [(row["label"], row["mrr@5"]) for row in rows] == [
