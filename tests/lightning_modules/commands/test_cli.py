@@ -108,9 +108,8 @@ def test_the_thesis_configs_parse(capsys, name, gamma):
 
 def test_the_lightning_cli_builds_what_the_pipeline_does(hgru, refusal, tiny_run, tmp_path):
     run, results = tmp_path / "run", tiny_run.read_json("results.json")["test"]
-    counts = hgru(
-        "prepare", write_tiny_inputs(tmp_path)[0], "--out", run, "--data.min_item_events", 3
-    )
+    data = ["--data.min_item_events", 3, "--data.split", "last-session"]
+    counts = hgru("prepare", write_tiny_inputs(tmp_path)[0], "--out", run, *data)
     assert f"{len(tiny_run.log.items):,}" in counts.splitlines()[-1]
     shared = [
         "--data.run",

@@ -100,7 +100,8 @@ def test_the_first_trial_is_the_base_and_other_logs_and_settings_are_refused(tin
     result = tune_model(tiny_run, out, trials=1)
     history = tiny_run.facts("models/environment")["history"]
     assert result.best.value == pytest.approx(max(row[CHOICE_METRIC] for row in history))
-    assert json.loads(result.config.read_text()) == json.loads(json.dumps(asdict(QUICK)))
+    base = replace(QUICK, data=QUICK.data.resolved())
+    assert json.loads(result.config.read_text()) == json.loads(json.dumps(asdict(base)))
     assert not list(out.glob("runs/*/models"))
 
     with pytest.raises(InputError, match=r"model\.epochs=3, not 2.*--study"):
