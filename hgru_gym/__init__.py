@@ -12,7 +12,11 @@ _LAZY = {
     "evaluate_policy": "hgru_gym.evaluation.policy",
 }
 
-for _id, _strategy in (("HGRU4REC-v0", "noise"), ("HGRU4REC-Memory-v0", "memory")):
+for _id, _strategy in {
+    "HGRU4REC-v0": "noise",
+    "HGRU4REC-Memory-v0": "memory",
+    "HGRU4REC-Boost-v0": "boost",
+}.items():
     register(
         _id,
         entry_point="hgru_gym.envs.single:HGRU4RECEnv",

@@ -11,6 +11,7 @@ from hgru_gym.baselines.base import Baseline, as_fitted
 from hgru_gym.baselines.factorisation import Factorisation, FactorisationSettings
 from hgru_gym.baselines.history import LONGEST_CONTEXT, Context
 from hgru_gym.baselines.item_knn import CosineSettings, ItemKNN, cosine_weights
+from hgru_gym.baselines.live import LiveRules, Trending
 from hgru_gym.baselines.markov import (
     ClusteredMarkov,
     ClusterSettings,
@@ -89,6 +90,8 @@ METHODS: dict[str, tuple[Layer, ...]] = {
     "recent": (Layer(lambda log, *_: RecentItems(log)),),
     "markov": (Layer(SequentialRules, RuleSettings(steps=1)),),
     "rules": (Layer(SequentialRules, RuleSettings()),),
+    "trending": (Layer(lambda log, *_: Trending(log), needs_times=True),),
+    "rules-live": (Layer(lambda log, *_: LiveRules(log), needs_times=True),),
     "rules-boosted": (
         Layer(
             SequentialRules,
@@ -167,7 +170,7 @@ METHODS: dict[str, tuple[Layer, ...]] = {
         ),
     ),
 }
-CHEAP: tuple[str, ...] = ("popularity", "recent", "markov", "rules")
+CHEAP: tuple[str, ...] = ("popularity", "recent", "markov", "rules", "trending", "rules-live")
 TUNED: tuple[str, ...] = tuple(name for name in METHODS if name not in CHEAP)
 
 

@@ -71,7 +71,8 @@ def thesis_agent(strategy: str) -> AgentSettings:
 
 
 PRESETS = {
-    "memory": RunSettings(),
+    "boost": RunSettings(),
+    "memory": RunSettings(agent=AgentSettings(env=default_settings("memory"))),
     "thesis-noise": RunSettings(data=THESIS_DATA, model=THESIS_MODEL, agent=thesis_agent("noise")),
     "thesis-gate": RunSettings(data=THESIS_DATA, model=THESIS_MODEL, agent=thesis_agent("gate")),
 }

@@ -9,6 +9,7 @@ from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.data.demo import demo_log
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.settings import DataSettings
+from hgru_gym.envs.settings import default_settings
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.rule_tables import RuleTables
@@ -23,6 +24,7 @@ TINY = RunSettings(
     data=DataSettings(min_item_events=3, split="last-session").resolved(),
     model=ModelSettings(hidden_size=16, negatives=32, lanes=16, epochs=3, patience=None),
     agent=AgentSettings(
+        env=default_settings("memory"),
         epochs=3,
         steps=12_000,
         rows=400,

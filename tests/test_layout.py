@@ -11,7 +11,10 @@ ORDER = [
     *("lightning_modules.baseline_search", "lightning_modules.tracking"),
     "lightning_modules.stages",
     *(f"hgru_gym.{name}" for name in ["sb3", "recommender", "report", "evaluation", "agent"]),
-    *(f"hgru_gym.{name}" for name in ["baselines", "envs", "runs", "model", "ranking", "data"]),
+    *(
+        f"hgru_gym.{name}"
+        for name in ["baselines", "envs", "signals", "runs", "model", "ranking", "data"]
+    ),
     *("hgru_gym._support", "hgru_gym.errors"),
 ]
 # A command's parser takes its description from the table that loads the command.

@@ -79,7 +79,7 @@ class Collector:
         return self._actor.encode(replay.actor_inputs(cursor))
 
     def _explore(self, observation: Tensor, cursor: Cursor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        first_step = cursor.seen == self._settings.env.min_step
+        first_step = cursor.seen == self._settings.env.first_step
         noise = next_noise(self._settings, noise, first_step, self._generator)
         # A diverged actor is reported at the epoch's end, and must not spoil the rows' states.
         return (self._actor.act(observation) + noise).nan_to_num().clamp(-1, 1), noise

@@ -9,9 +9,11 @@ from hgru_gym._support.seeding import seeded_init
 from hgru_gym.agent.networks import Actor, ConstantActor, make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.replay.dynamics import Replay
+from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.fitting import minimise
 
-_STEPS, _BATCH = 700, 256
+_STEPS, _BATCH = 700, 384
+_CONSTANT_RATE, _ACTOR_RATE = 0.05, 0.002
 
 
 def random_actor(replay: Replay, settings: AgentSettings, seed: int) -> Callable[[Tensor], Tensor]:
@@ -24,14 +26,15 @@ def random_actor(replay: Replay, settings: AgentSettings, seed: int) -> Callable
 def constant_actor(replay: Replay, settings: AgentSettings, seed: int) -> Actor:
     """The best single action."""
     actor = ConstantActor(replay.action_size)
-    return _backpropagate(actor, replay, 0.05, seed)
+    return _backpropagate(actor, replay, _CONSTANT_RATE, seed)
 
 
 def backprop_actor(replay: Replay, settings: AgentSettings, seed: int) -> Actor:
-    """The agent's own actor, with the exact gradient in place of a critic's."""
+    """The agent's own actor, from the best constant on, with the exact gradient."""
     with seeded_init(seed):
         actor = make_actor(settings, replay.model.hidden_size)
-    return _backpropagate(actor, replay, 0.003, seed)
+    actor.offset.data.copy_(constant_actor(replay, settings, seed).offset.detach())
+    return _backpropagate(actor, replay, _ACTOR_RATE, seed)
 
 
 def _backpropagate(actor: Actor, replay: Replay, rate: float, seed: int) -> Actor:
@@ -43,11 +46,8 @@ def _backpropagate(actor: Actor, replay: Replay, rate: float, seed: int) -> Acto
     def loss() -> Tensor:
         rows = torch.randint(len(decisions.slot), (_BATCH,), generator=generator, device=device)
         cursor = decisions.take(rows)
-        states = replay.perturb(cursor, actor(replay.actor_inputs(cursor)))
-        scores = replay.model.catalogue.scores(states)
-        unknown = replay.model.n_items
-        targets = replay.next_items(cursor).clamp(max=unknown)
-        return torch.nn.functional.cross_entropy(scores, targets, ignore_index=unknown)
+        action = actor(replay.actor_inputs(cursor))
+        return replay.strategy.cross_entropy(replay, cursor, action).mean()
 
     minimise(loss, actor.parameters(), rate, _STEPS)
     return actor
@@ -57,5 +57,8 @@ CONTROLS: dict[str, Callable[[Replay, AgentSettings, int], Callable[[Tensor], Te
     "random": random_actor,
     "constant": constant_actor,
     "backprop": backprop_actor,
+    "blend": constant_actor,
 }
-CONTROL_NAMES = (*CONTROLS, "blend")  # the blend acts on scores, so it has no actor
+# A control acts in the agent's env, unless it has its own. The blend is a fixed sum of signals.
+OWN_ENVS = {"blend": EnvSettings("boost")}
+CONTROL_NAMES = tuple(CONTROLS)

@@ -47,6 +47,15 @@ class Actor(nn.Module):
     inputs: int
     outputs: int
 
+    @property
+    def offset(self) -> Tensor:
+        """The output's bias: while it alone learns, the action is the same for every input."""
+        return list(self.parameters())[-1]
+
+    @property
+    def is_constant(self) -> bool:
+        return not any(weight.any() for weight in list(self.parameters())[-2:-1])
+
     def fit_encoding(self, inputs: Tensor) -> None:
         """Adapt `encode` to a sample of inputs."""
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.errors import require_choice, require_range
+from hgru_gym.errors import require, require_choice, require_range
 
 ExplorationName = Literal["gaussian", "ornstein-uhlenbeck"]
 Schedule = Literal["steady", "thesis"]
@@ -17,6 +17,11 @@ class AgentSettings:
 
     Args:
         env: The environment that it acts in.
+        group: Actions tried on each decision, an even number, whose rewards then stand in for the
+            critic. 1 is the thesis's plain DDPG. Null is 32 for `boost`, and 1 for the other
+            strategies or if a setting asks for a critic.
+        group_noise: The standard deviation of a group's actions.
+        group_rate: Adam's rate for the actor, with groups.
         schedule: `steady` alternates one step of every row with a few updates. `thesis` collects
             one pass over the data, makes passes over the buffer, and empties it.
         epochs: How many times training stops to be judged on `valid`.
@@ -47,6 +52,9 @@ class AgentSettings:
     """
 
     env: EnvSettings = field(default_factory=EnvSettings)
+    group: int | None = None
+    group_noise: float = 0.1
+    group_rate: float = 2e-3
     schedule: Schedule = "steady"
     epochs: int = 10
     steps: int = 800_000
@@ -84,6 +92,28 @@ class AgentSettings:
         require_range(self, "gamma tau", 0, 1)
         require_range(self, "actor_rate critic_rate noise reward_scale action_penalty", 0)
         require_range(self, "critic_warmup target_noise", 0)
+        require_range(self, "group_noise", 1e-6)
+        require_range(self, "group_rate", 0)
+        require(
+            self.group in (None, 1) or (self.group_size > 1 and not self.group_size % 2),
+            f"group must be 1 or an even number; it is {self.group}.",
+        )
+        require(
+            self.group_size == 1 or not self._needs_critic,
+            "A group has no critic: leave out gamma, twin_critics, target_noise, carry and the "
+            "thesis's schedule, or set group to 1.",
+        )
+
+    @property
+    def group_size(self) -> int:
+        if self.group is not None:
+            return self.group
+        return 1 if self._needs_critic else self.env.acting.group
+
+    @property
+    def _needs_critic(self) -> bool:
+        td3 = self.twin_critics or self.target_noise
+        return bool(self.gamma or td3 or self.env.carry or self.schedule == "thesis")
 
     @property
     def rounds(self) -> int:

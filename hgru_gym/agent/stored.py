@@ -34,6 +34,7 @@ class StoredAgent:
             {"last": self.last} | ({"best": self.best} if self.best else {})
         )
         own: dict[str, Any] = {"settings": asdict(self.settings), "neutral": self.best is None}
+        own["constant"] = self.best is not None and self.best.is_constant
         own["environment"] = run.digest("models/environment")
         run.save(f"agents/{name}", actors.state_dict(), {**facts, **own})
 

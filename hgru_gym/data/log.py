@@ -10,6 +10,11 @@ import numpy as np
 
 from hgru_gym.errors import require, require_choice
 
+NO_TIMES = (
+    "This needs each event's time, which a run of format 1 does not hold: make a new run from the "
+    "log itself, with `hgru run LOG --out NEW_DIR`."
+)
+
 
 class Split(IntEnum):
     """What a session is used for. Within a user, the values never decrease over time."""
@@ -82,11 +87,7 @@ class Log:
 
     @property
     def times(self) -> np.ndarray:
-        require(
-            self.event_times is not None,
-            "This needs each event's time, which a run of format 1 does not hold: make a new run "
-            "from the log itself, with `hgru run LOG --out NEW_DIR`.",
-        )
+        require(self.event_times is not None, NO_TIMES)
         return self.event_times  # type: ignore[return-value]
 
     @property
@@ -114,6 +115,10 @@ class Log:
     def target_offsets(self) -> np.ndarray:
         """How many targets come before each session."""
         return offsets(self.session_lengths - 1)
+
+    @cached_property
+    def session_of_event(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.session_lengths), dtype=np.int32), self.session_lengths)
 
     @cached_property
     def session_users(self) -> np.ndarray:

@@ -17,23 +17,24 @@ class EnvSettings:
     """What an action does, when one is due and what it earns.
 
     Args:
-        strategy: How an action perturbs the session state.
+        strategy: What an action does: `boost`, `memory`, `noise` or `gate`.
         reward: What a rank earns, averaged over the targets up to the next decision.
         cutoff: A worse rank earns nothing. Null is 5 for `hit` and 20 otherwise.
         paired: Subtract what the neutral policy earns on the same targets.
         interval: Events from one decision to the next.
-        min_step: Events before a session's first decision.
+        min_step: Events before a session's first decision. At 1, `boost` also decides before the
+            first event, if the interval is 1 too.
         min_sessions: Decisions begin in this session of a user.
         carry: The perturbed state also feeds the GRU; off, it only ranks the next item.
     """
 
-    strategy: str = "memory"
+    strategy: str = "boost"
     reward: RewardName = "ndcg"
     cutoff: int | None = None
     paired: bool = True
     interval: int = 1
     min_step: int = 1
-    min_sessions: int = 2
+    min_sessions: int = 1
     carry: bool = False
 
     def __post_init__(self) -> None:
@@ -47,11 +48,16 @@ class EnvSettings:
         require_range(self, "min_step min_sessions", 1)
         require_range(self, "interval", 1, 10_000)
         if self.cutoff is not None:
-            require_range(self, "cutoff", 1)
+            require_range(self, "cutoff", 1, self.acting.deepest_cutoff)
 
     @property
     def acting(self) -> Strategy:
         return STRATEGIES[self.strategy]
+
+    @property
+    def first_step(self) -> int:
+        """The events before a session's first decision."""
+        return 0 if self.acting.opens and self.min_step == self.interval == 1 else self.min_step
 
     @property
     def reward_cutoff(self) -> int:
@@ -61,16 +67,18 @@ class EnvSettings:
 
     def decisions(self, log: Log, sessions: np.ndarray) -> np.ndarray:
         """How many decisions each session holds."""
-        counts = -(-np.maximum(log.session_lengths[sessions] - self.min_step, 0) // self.interval)
+        counts = -(-np.maximum(log.session_lengths[sessions] - self.first_step, 0) // self.interval)
         return counts * (log.past_counts[sessions] + 1 >= self.min_sessions)
 
     def is_due(self, seen: np.ndarray, earlier_sessions: np.ndarray) -> np.ndarray:
         """Whether a decision comes after `seen` events, in a session that goes on."""
-        on_beat = (seen >= self.min_step) & ((seen - self.min_step) % self.interval == 0)
+        on_beat = (seen >= self.first_step) & ((seen - self.first_step) % self.interval == 0)
         return on_beat & (earlier_sessions + 1 >= self.min_sessions)
 
     def playable(self, log: Log, split: str) -> np.ndarray:
         """The sessions of `split` that hold a decision."""
+        if self.acting.needs_times:
+            _ = log.times
         sessions = log.sessions(split)
         sessions = sessions[self.decisions(log, sessions) > 0]
         require(

@@ -38,17 +38,17 @@ def evaluate_policy(
         return replay.model.tensor(checked_actions(actions, (len(cursor.slot), replay.action_size)))
 
     sessions = trace.log.sessions(split)
-    ranks, neutral = (
+    ranks, neutral, own = (
         x.numpy(force=True) for x in rollout(replays(trace, sessions, env.settings), act)
     )
     targets, openings = Targets.of(trace.log, sessions), Targets.openings(trace.log, sessions)
-    # An env has no decision before a session's first item, so the model ranks it.
     opening = trace.opening_ranks(sessions).numpy(force=True)
-    comparison = compare(ranks, neutral, targets) | compare(opening, opening, openings)
+    own = own if len(own) else opening  # with no decision there, the model ranks the first item
+    comparison = compare(ranks, neutral, targets) | compare(own, opening, openings)
     return {
         "run": str(env.run),
         "synthetic": bool(Run(env.run).read_json("data.json").get("synthetic")),
-        "policy": summarise(ranks, targets) | summarise(opening, openings),
+        "policy": summarise(ranks, targets) | summarise(own, openings),
         "neutral": summarise(neutral, targets) | summarise(opening, openings),
         "paired": comparison,
         "verdict": verdict(comparison),

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.agent.controls import CONTROLS
+from hgru_gym.agent.controls import CONTROLS, OWN_ENVS
+from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.agent.stored import StoredAgent, models_for, served
 from hgru_gym.baselines.base import Baseline
-from hgru_gym.baselines.blend import TERMS, blend_ranks, fit_blend
+from hgru_gym.data.log import NO_TIMES
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.episodes import SessionPool, replays
 from hgru_gym.envs.replay.rollout import actor_policy, rollout
@@ -34,6 +35,7 @@ class Scorer:
         self.sessions = run.log.sessions("test")
         self._stale: set[str] = set()
         self._traces: dict[str, Trace] = {}
+        self._sampled: Replay | None = None
         self._openings: dict[str, Tensor] = {}
 
     def networks(self, afresh: bool = False) -> None:
@@ -62,17 +64,12 @@ class Scorer:
     def control(self, name: str, seed: int) -> None:
         """Fitted as the agent is, on `agent` against `environment`, and scored where it serves."""
         method = served(self.run)._replace(policy=name)
-        if name in CONTROLS:
-            settings, fit = self._agent.settings, CONTROLS[name]
-            self._policy(
-                method, AGENT, settings.env, lambda: fit(self._agent_replay, settings, seed)
-            )
-        elif self._needs(method):
-            weights = fit_blend(self._trace(ENVIRONMENT), self.run.log.sessions("agent"), seed)
-            ranks = blend_ranks(self._trace(method.base), self.sessions, weights)
-            chosen = dict(zip(TERMS, weights.tolist(), strict=True))
-            opening = self._opening(method.base)
-            self._store(method, ranks, opening, [ENVIRONMENT, method.base], chosen=chosen)
+        settings = self._agent.settings
+        env = OWN_ENVS.get(name, settings.env)
+        if env.acting.needs_times and self.run.log.event_times is None:
+            return self.say(f"Leaving out {method}. {NO_TIMES}")
+        settings = settings if env is settings.env else AgentSettings(env)
+        self._policy(method, AGENT, env, lambda: CONTROLS[name](self._sample(env), settings, seed))
 
     def baseline(
         self, name: str, choose: Callable[[], Choices], fit: Callable[[Choices], Baseline]
@@ -98,22 +95,23 @@ class Scorer:
     def _agent(self) -> StoredAgent:
         return StoredAgent.load(self.run, AGENT, self.device)
 
-    @cached_property
-    def _agent_replay(self) -> Replay:
-        replay = SessionPool.sample(
-            self._trace(ENVIRONMENT), "agent", self._agent.settings.env
-        ).replay
-        assert replay is not None
-        return replay
+    def _sample(self, env: EnvSettings) -> Replay:
+        if self._sampled is None or self._sampled.settings != env:
+            self._sampled = SessionPool.sample(self._trace(ENVIRONMENT), "agent", env).replay
+        assert self._sampled is not None
+        return self._sampled
 
     def _policy(self, method: Method, agent: str, env: EnvSettings, actor: Callable) -> None:
         if self._needs(method):
             model, policy = method.base, actor_policy(actor())
-            ranks, neutral = rollout(replays(self._trace(model), self.sessions, env), policy)
+            ranks, neutral, opening = rollout(
+                replays(self._trace(model), self.sessions, env), policy
+            )
             if not self._has(Method(model)):
                 self._store(Method(model), neutral, self._opening(model), [model])
-            opening = self._opening(model)  # a policy takes no decision before the first item
-            self._store(method, ranks, opening, [model], agent)
+            self._store(
+                method, ranks, opening if len(opening) else self._opening(model), [model], agent
+            )
 
     def _opening(self, model: str) -> Tensor:
         if model not in self._openings:

@@ -1,18 +1,21 @@
 """A trained backbone, and what follows from its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym.data.log import Log
 from hgru_gym.model.backbone import Backbone
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.ranking import Catalogue
 
+Derived = TypeVar("Derived")
 _DIRECTION_GAIN = 3  # how far a direction raises its item's score
 _RIDGE = 0.05  # of the embeddings' mean variance
 
@@ -21,10 +24,13 @@ class FrozenModel:
     """Weights that no longer change, the rules of the sessions that they were trained on, and
     what follows from the weights alone."""
 
+    split = "environment"  # the sessions that it was fitted on
+
     def __init__(self, network: Backbone, rules: RuleTables | None = None) -> None:
         self.network = network.requires_grad_(False)
         self.device, self.hidden_size = network.output_bias.device, network.hidden_size
         self.n_items = len(network.output_bias)  # it knows none of a log's later items
+        self._derived: dict[tuple, Any] = {}
         self.rules = rules and RuleTables(*(table.to(self.device) for table in rules))
 
     @classmethod
@@ -61,6 +67,17 @@ class FrozenModel:
         directions = centred @ covariance.inverse().float()
         raised = (directions * centred).sum(1, keepdim=True).clamp(min=1e-6)
         return directions.mul_(_DIRECTION_GAIN / raised)
+
+    def derived(self, make: Callable[["FrozenModel", Log], Derived], log: Log) -> Derived:
+        """`make(self, log)`, made once."""
+        if (make, log) not in self._derived:
+            self._derived[make, log] = make(self, log)
+        return self._derived[make, log]
+
+    def all_scores(self, states: Tensor, n_items: int) -> Tensor:
+        """[rows, n_items], with minus infinity for the items that it does not know."""
+        scores = self.catalogue.scores(states)
+        return torch.nn.functional.pad(scores, (0, n_items - self.n_items), value=-torch.inf)
 
     def zeros(self, *shape: int) -> Tensor:
         return self.network.output_bias.new_zeros(shape)

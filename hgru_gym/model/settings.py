@@ -34,7 +34,8 @@ class ModelSettings:
         lanes: Users in a step, on each device. Null takes as many as give about 600 events.
         piece_length: Most events that a step takes from a lane.
         epochs: Most passes over the sessions.
-        patience: Stop after this many epochs with no better MRR@20 on `valid`; null never stops.
+        patience: Stop after this many epochs in which MRR@20 on `valid` gained under 0.0003; null
+            never stops.
     """
 
     hidden_size: int = 160

@@ -23,6 +23,7 @@ class Trace:
 
     def __init__(self, model: FrozenModel, log: Log) -> None:
         self.model, self.log = model, log
+        self.everyone = log  # where other users' events are read
         self._chunk = batch_size(CHUNK_EVENTS, model.device)
         self.user_states = model.network.output_bias.new_empty(
             len(log.session_users), model.hidden_size

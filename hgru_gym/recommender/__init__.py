@@ -3,6 +3,9 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +25,7 @@ from hgru_gym.recommender.pasts import Past, Pasts, Recalled
 from hgru_gym.runs import Run
 
 _BATCH = 128
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class UnknownItemsWarning(UserWarning):
@@ -53,6 +57,7 @@ class Query:
     user: Id | None = None
     items: Sequence[Id] = ()
     history: Sequence[Sequence[Id]] = ()
+    at: datetime | None = None
 
 
 class Recommender:
@@ -91,6 +96,7 @@ class Recommender:
         k: int = 5,
         *,
         history: Sequence[Sequence[Id]] = (),
+        at: datetime | None = None,
         agent: bool = True,
         exclude_seen: bool = False,
     ) -> list[tuple[str, float]]:
@@ -101,10 +107,12 @@ class Recommender:
             items: The session so far. Unknown items are skipped, with a warning.
             k: How many items to return, at most.
             history: The user's sessions since training, oldest first, for this call alone.
+            at: Answer as of the session's latest event at this time, UTC if it has no zone. All
+                the log's earlier events are known then, test sessions too.
             agent: Off, the frozen model answers alone.
             exclude_seen: Leave out the items that are already in the session.
         """
-        query = Query(user, items, history)
+        query = Query(user, items, history, at)
         return self.recommend_batch([query], k, agent=agent, exclude_seen=exclude_seen)[0]
 
     @torch.inference_mode()
@@ -120,15 +128,15 @@ class Recommender:
         require(isinstance(k, int | np.integer) and k >= 1, f"k must be at least 1; it is {k!r}.")
         queries, results = list(queries), []
         unknown: list[str] = []
-        for start in range(0, len(queries), _BATCH):
-            batch = queries[start : start + _BATCH]
+        # The queries of a batch read the same events.
+        for _, rows in groupby(enumerate(queries), lambda x: (x[0] // _BATCH, x[1].at is None)):
+            batch = [query for _, query in rows]
             sessions = [self._encode(query.items, unknown) for query in batch]
-            states = self._states([self._recall(one, unknown) for one in batch], sessions, agent)
-            scores = self.model.catalogue.scores(states)
+            scores = self._scores(batch, sessions, unknown, agent)
             if exclude_seen:
                 for row, session in zip(scores, sessions, strict=True):
-                    row[self.model.tensor(session[session < len(row)])] = -torch.inf
-            top = scores.topk(min(k, self.model.n_items))
+                    row[self.model.tensor(session)] = -torch.inf
+            top = scores.topk(min(k, self.log.n_items))
             for items, values in zip(top.indices.tolist(), top.values.tolist(), strict=True):
                 pairs = zip(items, values, strict=True)
                 results.append([(self.log.item_ids[i], v) for i, v in pairs if v != -torch.inf])
@@ -138,39 +146,58 @@ class Recommender:
             warnings.warn(UnknownUsersWarning(list(dict.fromkeys(new))), stacklevel=3)
         return results
 
-    def _states(self, pasts: list[Past], sessions: list[np.ndarray], use_agent: bool) -> Tensor:
-        """The state [rows, H] from which each session's next item is ranked."""
-        # An empty session is given a placeholder, and answered from the state before it.
-        lengths, tensor = np.array([len(session) for session in sessions]), self.model.tensor
-        trace = Recalled(self.model, pasts, [x if len(x) else np.zeros(1, int) for x in sessions])
-        agent = self.agent if use_agent else None
+    def _scores(
+        self, queries: list[Query], sessions: list[np.ndarray], unknown: list[str], use_agent: bool
+    ) -> Tensor:
+        """Every item's score [rows, items] as each session's next."""
+        agent, tensor = self.agent if use_agent else None, self.model.tensor
         settings = agent.settings.env if agent else EnvSettings("noise")
-        replay = Replay(trace, trace.current, settings, latest_only=not settings.carry)
-        cursor = replay.at(tensor(np.arange(len(sessions))), replay.lengths)
-        states = cursor.state
+        everyone, now = (self.log, 0) if queries[0].at else self._training
+        times = [now if query.at is None else _microseconds(query.at) for query in queries]
+        pasts = [self._recall(query, unknown) for query in queries]
+        # An empty session is given a placeholder, and answered from the state before it.
+        seen = np.array([len(session) for session in sessions])
+        filled = [session if len(session) else np.zeros(1, int) for session in sessions]
+        trace = Recalled(self.model, everyone, pasts, filled, times)
+        stands = seen.clip(min=min(settings.first_step, 1))
+        replay = Replay(trace, trace.current, settings, None if settings.carry else stands - 1)
+        cursor = replay.at(tensor(np.arange(len(seen))), tensor(stands))
+        action = self.model.zeros(len(seen), replay.action_size)
         if agent is not None:
             if settings.carry:  # each earlier decision changes the states after it
                 for _, _, outcome in play(replay, actor_policy(agent)):
                     cursor.state[outcome.cursor.slot] = outcome.cursor.state
-            due = settings.is_due(lengths, trace.log.session_numbers[trace.current])
-            states = replay.perturb(
-                cursor, agent(replay.actor_inputs(cursor)) * tensor(due)[:, None]
-            )
-        return states.where(tensor(lengths > 0)[:, None], trace.first_states)
+            due = settings.is_due(seen, trace.log.session_numbers[trace.current])
+            action = agent(replay.actor_inputs(cursor)) * tensor(due)[:, None]
+        if not seen.all():
+            first = trace.starts(trace.current)[0]
+            cursor = cursor._replace(state=cursor.state.where(tensor(seen > 0)[:, None], first))
+        return replay.scores(cursor, action)
+
+    @cached_property
+    def _training(self) -> tuple[Log, int]:
+        """The training sessions, and a time just after them."""
+        log = self.log
+        if log.event_times is None:
+            return log, 0
+        log = log.keep_events(np.repeat(log.session_splits != Split.TEST, log.session_lengths))
+        return log, int(log.times.max()) + 1
 
     def _recall(self, query: Query, unknown: list[str]) -> Past:
-        user = None if is_missing(query.user) else spelled(query.user, self._users)
+        user, log = None if is_missing(query.user) else spelled(query.user, self._users), self.log
+        own = np.arange(0)
+        if user in self._users:
+            own = np.arange(*log.user_offsets[self._users[user] :][:2])
+        if query.at is None:
+            own = own[log.session_splits[own] != Split.TEST]
+        else:
+            own = own[
+                np.cumsum(log.times[log.session_offsets[own + 1] - 1] >= _microseconds(query.at))
+                == 0
+            ]
         later = [*self._added.get(user, ()), *self._encode_sessions(query.history, unknown)]  # type: ignore[arg-type]
-        key = (user, *(session.tobytes() for session in later))
-        return self._pasts.get(key, lambda: self._training_sessions(user) + later)
-
-    def _training_sessions(self, user: str | None) -> list[np.ndarray]:
-        if user not in self._users:
-            return []
-        sessions = range(*self.log.user_offsets[self._users[user] : self._users[user] + 2])
-        return [
-            self.log.session_items(s) for s in sessions if self.log.session_splits[s] != Split.TEST
-        ]
+        key = (user, len(own), *(session.tobytes() for session in later))
+        return self._pasts.get(key, lambda: [*map(log.session_items, own), *later])
 
     def _encode(self, items: Sequence[Id], unknown: list[str]) -> np.ndarray:
         require(
@@ -186,6 +213,11 @@ class Recommender:
     ) -> list[np.ndarray]:
         encoded = (self._encode(session, unknown) for session in sessions)
         return [session for session in encoded if len(session)]
+
+
+def _microseconds(at: datetime) -> int:
+    require(isinstance(at, datetime), f"`at` must be a datetime; it is {at!r}.")
+    return (at.replace(tzinfo=at.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
 
 
 def _report(unknown: list[str]) -> None:

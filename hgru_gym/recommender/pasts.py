@@ -41,22 +41,36 @@ class Pasts:
 
 
 class Recalled(Trace):
-    """A log in which each user is a past and then the `current` session. It takes what states
-    it can from the pasts, and leaves the others there."""
+    """A log in which each user is a past and then the `current` session, at one of `times`. It
+    takes what states it can from the pasts, and leaves the others there."""
 
-    def __init__(self, model: FrozenModel, pasts: list[Past], now: list[np.ndarray]) -> None:
+    def __init__(
+        self,
+        model: FrozenModel,
+        everyone: Log,
+        pasts: list[Past],
+        now: list[np.ndarray],
+        times: list[int],
+    ) -> None:
         sessions = [
             one for past, last in zip(pasts, now, strict=True) for one in (*past.sessions, last)
         ]
         users = offsets(np.array([len(past.sessions) + 1 for past in pasts]))
         bounds, blank = offsets(np.array(list(map(len, sessions)))), np.zeros(len(sessions))
-        super().__init__(model, Log(np.concatenate(sessions), bounds, users, blank, blank, [], []))
+        clock = np.repeat(times, np.diff(bounds[users]))
+        super().__init__(
+            model,
+            Log(
+                np.concatenate(sessions), bounds, users, blank, blank, [], everyone.item_ids, clock
+            ),
+        )
+        self.everyone = everyone
         self.current, self._pasts = users[1:] - 1, pasts
         for user, past in enumerate(pasts):
             if past.user_states is not None:
                 self.user_states[users[user] : users[user + 1]] = past.user_states
                 self.known[user] = len(past.sessions)
-        self.first_states = self.starts(self.current)[0]
+        self.starts(self.current)
         for user, past in enumerate(pasts):
             if past.user_states is None:
                 past.user_states = self.user_states[users[user] : users[user + 1]].clone()

@@ -7,12 +7,11 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hgru_gym.agent.stored import StoredAgent, served
 from hgru_gym.data.log import Log
-from hgru_gym.envs.replay.dynamics import Replay
+from hgru_gym.envs.replay.dynamics import Cursor, Replay
 from hgru_gym.envs.replay.rollout import Policy, actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.trace import Trace
@@ -96,17 +95,16 @@ def _decisions(replay: Replay, policy: Policy) -> Iterator[Decision]:
     label, items = replay.log.label, replay.log.session_items(replay.sessions[0])
     for cursors, actions, _ in play(replay, policy):
         cursor, actions = cursors.take(slice(_DECISIONS)), actions[:_DECISIONS].clamp(-1, 1)
-        moved, rows = replay.perturb(cursor, actions), len(actions)
-        states, targets = torch.cat([cursor.state, moved]), replay.next_items(cursor).repeat(2)
-        rankings = _rankings(replay, states, targets)
+        moved = replay.perturb(cursor, actions)
+        before, after = (_rankings(replay, cursor, taken) for taken in (0 * actions, actions))
         for row, seen in enumerate(cursor.seen.tolist()):
             yield Decision(
                 seen,
-                label(items[seen - 1]),
+                label(items[seen - 1]) if seen else "",
                 label(items[seen]),
                 action_weights(replay.settings, actions[row], cursor.state[row], moved[row]),
-                before=rankings[row],
-                after=rankings[rows + row],
+                before=before[row],
+                after=after[row],
             )
 
 
@@ -124,8 +122,10 @@ def action_weights(
     }
 
 
-def _rankings(replay: Replay, states: Tensor, targets: Tensor) -> list[Ranking]:
-    scores, label = replay.model.catalogue.scores(states), replay.log.label
-    tops = scores.topk(min(_TOP_ITEMS, scores.shape[1])).indices.tolist()
-    ranks = replay.model.catalogue.rank(states, targets, DEEPEST_RANK).tolist()
-    return [Ranking([label(i) for i in top], rank) for top, rank in zip(tops, ranks, strict=True)]
+def _rankings(replay: Replay, cursor: Cursor, actions: Tensor) -> list[Ranking]:
+    scores, label = replay.scores(cursor, actions), replay.log.label
+    tops = scores.topk(min(_TOP_ITEMS, replay.model.n_items)).indices.tolist()
+    own = scores.gather(1, replay.next_items(cursor)[:, None])
+    ranks = (scores >= own).sum(1).where(own[:, 0].isfinite(), DEEPEST_RANK + 1)
+    shown = ranks.clamp(max=DEEPEST_RANK + 1).tolist()
+    return [Ranking([label(i) for i in top], rank) for top, rank in zip(tops, shown, strict=True)]

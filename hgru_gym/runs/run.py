@@ -198,7 +198,9 @@ class Run:
         arrays, facts = self.load(f"models/{name}")
         try:
             settings = parse_settings(ModelSettings, facts["settings"])
-            return FrozenModel.from_state(arrays, settings, device)
+            model = FrozenModel.from_state(arrays, settings, device)
+            model.split = facts["sessions"]
+            return model
         except (KeyError, TypeError) as error:
             raise _damaged(self.file(f"models/{name}"), repr(error)) from error
 

@@ -67,7 +67,7 @@ def parse_run(
         parser = new_parser(command)
         add_data_flags(parser)
         parser.add_argument(
-            "--preset", choices=list(PRESETS), default="memory", help="The defaults."
+            "--preset", choices=list(PRESETS), default="boost", help="The defaults."
         )
         parser.add_argument("--seed", type=int, default=0, help="Seeds every stage.")
         parser.add_argument(

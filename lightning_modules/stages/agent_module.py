@@ -12,6 +12,7 @@ from hgru_gym._support.graphs import require_one_gpu
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.ddpg import DDPG
+from hgru_gym.agent.groups import GroupLearner
 from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.settings import AgentSettings
@@ -85,7 +86,8 @@ class DDPGModule(StageModule):
             require_one_gpu(self.device, trainer.world_size)
         for optimizer in trainer.optimizers * (trainer.world_size > 1):
             optimizer.register_step_pre_hook(average_before_step)
-        self.learner = Learner(
+        kind: Any = GroupLearner if self.settings.group_size > 1 else Learner
+        self.learner = kind(
             self.networks, trainer.optimizers, pool, self.seed, self.global_rank, trainer.world_size
         )
         self._sums = torch.zeros(len(TRAIN_KEYS), device=self.device)

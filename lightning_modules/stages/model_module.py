@@ -20,7 +20,11 @@ from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 from lightning_modules.stages.distributed import sum_dense, sum_rows
+from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.stage import StageModule
+
+# A model that is stale on `valid` creeps up by less than this for as long as it trains.
+_LEAST_GAIN = 3e-4
 
 
 class HGRU4RECModule(StageModule):
@@ -127,9 +131,11 @@ class HGRU4RECModule(StageModule):
         return {"train/loss": loss}
 
     def finished(self) -> bool:
-        stale = sum(epoch > self.best_epoch for epoch in self.judged_epochs())
         patience = self.settings.patience
-        return super().finished() or (patience is not None and stale >= patience)
+        scores = [row[CHOICE_METRIC] for row in self.history if CHOICE_METRIC in row]
+        if patience is None or len(scores) <= patience:
+            return super().finished()
+        return super().finished() or max(scores[-patience:]) < max(scores[:-patience]) + _LEAST_GAIN
 
     def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
         model = FrozenModel(self.averaged if trained else self.best)

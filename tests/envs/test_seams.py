@@ -24,8 +24,8 @@ from tests.support import QUIET, TINY, log_of, random_users, tiny_log
 class Echo(Strategy):
     """Pushes the state towards what most often followed the last item."""
 
-    actions = {"echo": "the last item's usual successor"}  # noqa: RUF012
-    features = {"evidence": (0.0, 10.0)}  # noqa: RUF012
+    actions = {"echo": "the last item's usual successor"}
+    features = {"evidence": (0.0, 10.0)}
 
     def precompute(self, trace, sessions, skipped):
         log, rules = trace.log, trace.model.rules
@@ -73,7 +73,7 @@ def test_a_backbone_with_no_recurrence_plays_and_serves_but_cannot_carry():
     log = log_of(random_users(0, users=30, n_items=4, lengths=(2, 9)), 40)
     trace, sessions = Trace(FrozenModel(LastItem()), log), log.sessions("test")
     replay = Replay(trace, sessions, EnvSettings("noise"))
-    ranks, neutral = rollout([replay], lambda replay, cursor: replay.observe(cursor)[:, :4] + 1)
+    ranks, neutral, _ = rollout([replay], lambda replay, cursor: replay.observe(cursor)[:, :4] + 1)
     targets = log.targets(sessions)
     assert ((neutral == 1).numpy() == (log.items[targets] == log.items[targets - 1])).all()
     assert not ranks.equal(neutral)

@@ -168,13 +168,13 @@ def test_threads_that_evict_each_others_users_get_one_threads_answers(tiny_run, 
     shared = Recommender.load(tiny_run.path)
     users = [f"user-{number}" for number in range(12)]
     expected = [shared.recommend(user, SESSION) for user in users]
-    together, states = Barrier(2, timeout=10), shared._states
+    together, states = Barrier(2, timeout=10), shared._scores
 
     def slow_states(*arguments):
         together.wait()  # one thread holds a cached user while the other fills the cache
         return states(*arguments)
 
-    monkeypatch.setattr(shared, "_states", slow_states)
+    monkeypatch.setattr(shared, "_scores", slow_states)
     batches = [[-1, 0, 1, 2], [-2, 3, 4, 5]]
     with ThreadPoolExecutor(2) as threads:
         queries = ([Query(users[row], SESSION) for row in rows] for rows in batches)

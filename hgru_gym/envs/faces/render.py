@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 def describe(replay: Replay, cursor: Cursor, action: Tensor | None) -> str:
     """The session, the top items with and without `action`, and the target, for one row."""
-    log, catalogue = replay.log, replay.model.catalogue
+    log = replay.log
     session, seen = replay.sessions[int(cursor.slot)], int(cursor.seen)
     items = log.session_items(session)
 
@@ -31,16 +31,17 @@ def describe(replay: Replay, cursor: Cursor, action: Tensor | None) -> str:
     if seen == len(items):
         return "\n".join([*lines, "  the session has ended\n"])
     lines.append(f"  target:  {names([items[seen]])}")
-    states = {"neutral:": replay.at(cursor.slot, cursor.seen).state}
+    zero = cursor.state.new_zeros(1, replay.action_size)
+    choices = {"neutral:": (replay.at(cursor.slot, cursor.seen), zero)}
     if action is not None:
-        states["agent:"] = replay.perturb(cursor, action)
-    for label, state in states.items():
+        choices["agent:"] = cursor, action
+    for label, (at, taken) in choices.items():
         top = (
-            catalogue.scores(state)[0]
+            replay.scores(at, taken)[0]
             .topk(min(_SHOWN_ITEMS, replay.model.n_items))
             .indices.tolist()
         )
-        rank = int(catalogue.rank(state, replay.next_items(cursor), replay.cutoff))
+        rank = int(replay.strategy.ranks(replay, at, taken[:, None]))
         place = rank if rank <= replay.cutoff else f"beyond {replay.cutoff}"
         lines.append(f"  {label:<9}{names(top)} (target's rank: {place})")
     return "\n".join(lines) + "\n"

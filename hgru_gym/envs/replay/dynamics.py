@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.data.log import offsets
+from hgru_gym.data.log import offsets, ranges
 from hgru_gym.envs.observations import observation_bounds
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require
@@ -47,12 +47,16 @@ class Outcome(NamedTuple):
 class Replay:
     """Some sessions, with everything that no action can change computed once.
 
-    It holds no position, so any number of envs can share it. Tables have a row per event or,
-    with `latest_only`, one for each session's last event.
+    It holds no position, so any number of envs can share it. Tables have a row per event, but
+    for the first `skipped` of each session, and one for its start if a decision is due there.
     """
 
     def __init__(
-        self, trace: Trace, sessions: np.ndarray, settings: EnvSettings, latest_only: bool = False
+        self,
+        trace: Trace,
+        sessions: np.ndarray,
+        settings: EnvSettings,
+        skipped: np.ndarray | None = None,
     ) -> None:
         self.model, self.log = model, log = trace.model, trace.log
         self.sessions, self.settings, self.strategy = sessions, settings, settings.acting
@@ -64,7 +68,8 @@ class Replay:
         self.cutoff = max(CUTOFF, settings.reward_cutoff)
         self.action_size = self.strategy.action_size(model.hidden_size)
         lengths = log.session_lengths[sessions]
-        skipped = (lengths - 1) * latest_only
+        if skipped is None:
+            skipped = np.full(len(sessions), min(settings.first_step - 1, 0))
         bounds = offsets(lengths - skipped)
         self.lengths, self._first_events = (
             model.tensor(lengths),
@@ -73,12 +78,23 @@ class Replay:
         self._first_states, self._users = trace.starts(sessions)
         self._tables = self.strategy.precompute(trace, sessions, skipped)
         self._states = self._tables["states"]
-        self._next_items = model.tensor(np.roll(log.items[log.events(sessions)], -1)).long()
-        self.scored_events = model.tensor(np.delete(np.arange(bounds[-1]), bounds[1:] - 1))
+        seen, owners = (
+            ranges(skipped + 1, lengths - skipped),
+            np.repeat(sessions, lengths - skipped),
+        )
+        following = log.items.take(log.session_offsets[owners] + seen, mode="clip")
+        self._next_items = model.tensor(following).long()
+        goes_on = seen < log.session_lengths[owners]
+        # The rows that rank a next item, and those that rank a session's first.
+        self.scored_events = model.tensor(np.flatnonzero(goes_on & (seen > 0)))
+        self.openings = model.tensor(np.flatnonzero(seen == 0))
 
     @cached_property
     def neutral_ranks(self) -> Tensor:
-        ranks, scored = torch.zeros_like(self._next_items), self.scored_events
+        ranks, scored = (
+            torch.zeros_like(self._next_items),
+            torch.cat([self.scored_events, self.openings]),
+        )
         states, targets = self._states[scored], self._next_items[scored]
         return ranks.index_copy_(0, scored, self.model.catalogue.rank(states, targets, self.cutoff))
 
@@ -101,14 +117,14 @@ class Replay:
         return Cursor(slot, seen, self._states.index_select(0, self._first_events[slot] + seen - 1))
 
     def begin(self, slot: Tensor) -> Cursor:
-        return self.at(slot, torch.full_like(slot, self.settings.min_step))
+        return self.at(slot, torch.full_like(slot, self.settings.first_step))
 
     def decisions(self) -> Cursor:
         """Every decision of every session, as the neutral policy meets them."""
         settings = self.settings
         counts = settings.decisions(self.log, self.sessions)
         slots = np.repeat(np.arange(len(counts)), counts)
-        seen = settings.min_step + settings.interval * (
+        seen = settings.first_step + settings.interval * (
             np.arange(len(slots)) - offsets(counts)[slots]
         )
         return self.at(self.model.tensor(slots), self.model.tensor(seen))
@@ -132,29 +148,41 @@ class Replay:
     def perturb(self, cursor: Cursor, action: Tensor) -> Tensor:
         return self.strategy.apply(self, cursor, action.clamp(-1, 1))
 
+    def scores(self, cursor: Cursor, action: Tensor) -> Tensor:
+        """Every item's score [rows, items] under `action`."""
+        return self.strategy.scores(self, cursor, action.clamp(-1, 1))
+
+    def rank(self, states: Tensor, events: Tensor) -> Tensor:
+        """The rank of the item after each of `events`, from `states` [events, H]."""
+        ranks = self.model.catalogue.rank(states, self._next_items[events], self.cutoff)
+        # On an accelerator another batch shape could move a score's last bit, and with it a rank.
+        return self.neutral_ranks[events].where((states == self._states[events]).all(1), ranks)
+
+    def try_actions(self, cursor: Cursor, actions: Tensor) -> Tensor:
+        """What the next item earns [rows, n] under each of `actions` [rows, n, action]."""
+        ranks = self.strategy.ranks(self, cursor, actions.clamp(-1, 1))
+        neutral = self.neutral_ranks[self.event(cursor), None, None]
+        return self._reward(ranks[..., None]) - self.settings.paired * self._reward(neutral)
+
     def advance(self, cursor: Cursor, action: Tensor) -> Outcome:
-        """Perturb each row's state, and run its session on to the next decision or the end."""
+        """Take an action in each row, and run its session on to the next decision or the end."""
         settings, lengths = self.settings, self.lengths[cursor.slot]
         ahead = torch.arange(settings.interval + 1, device=lengths.device)
         seen = torch.minimum(cursor.seen[:, None] + ahead, lengths[:, None])
         events = self._first_events[cursor.slot][:, None] + seen - 1
-        states = [self.perturb(cursor, action)]
-        if settings.carry:
-            users = self._users.index_select(0, cursor.slot)
-            for now, after in zip(events.T[:-1], events.T[1:], strict=True):
-                states.append(self._carry(states[-1], users, now, after))
-            last = states.pop()
-        else:
-            last = self._states.index_select(0, events[:, -1])
         neutral_ranks = self.neutral_ranks[events[:, :-1]]
         ranks = neutral_ranks.clone()
-        ranked, at = torch.stack(states, dim=1), events[:, : len(states)]
-        found = self.model.catalogue.rank(
-            ranked.flatten(0, 1), self._next_items[at].flatten(), self.cutoff
-        )
-        # On an accelerator another batch shape could move a score's last bit, and with it a rank.
-        unperturbed = (ranked == self._states[at]).all(2)
-        ranks[:, : len(states)] = self.neutral_ranks[at].where(unperturbed, found.view_as(at))
+        ranks[:, :1] = self.strategy.ranks(self, cursor, action.clamp(-1, 1)[:, None])
+        if settings.carry:
+            users, states = self._users.index_select(0, cursor.slot), [self.perturb(cursor, action)]
+            for now, after in zip(events.T[:-1], events.T[1:], strict=True):
+                states.append(self._carry(states[-1], users, now, after))
+            last, between = states[-1], torch.stack(states, dim=1)[:, 1:-1]
+            ranks[:, 1:] = self.rank(between.flatten(0, 1), events[:, 1:-1].flatten()).view_as(
+                ranks[:, 1:]
+            )
+        else:
+            last = self._states.index_select(0, events[:, -1])
         ranks *= neutral_ranks > 0
         reward = self._reward(ranks)
         if settings.paired:
@@ -164,7 +192,7 @@ class Replay:
 
     def _reward(self, ranks: Tensor) -> Tensor:
         earned = gains(self.settings.reward, ranks, self.settings.reward_cutoff)
-        return earned.sum(1) / (ranks > 0).sum(1).clamp(min=1)
+        return earned.sum(-1) / (ranks > 0).sum(-1).clamp(min=1)
 
     def _carry(self, state: Tensor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
         assert isinstance(self.model.network, Recurrent)

@@ -1,6 +1,7 @@
 """A policy's pass over whole sessions."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,12 @@ Policy = Callable[[Replay, Cursor], Tensor]
 _BLOCK_TARGETS = 8192
 
 
+class Ranks(NamedTuple):
+    policy: Tensor  # [targets]
+    neutral: Tensor  # [targets]
+    opening: Tensor  # [sessions] the policy's, or empty if it takes no decision there
+
+
 def actor_policy(actor: Callable[[Tensor], Tensor]) -> Policy:
     return lambda replay, cursor: actor(replay.actor_inputs(cursor))
 
@@ -23,7 +30,7 @@ def play(replay: Replay, policy: Policy) -> Iterator[tuple[Cursor, Tensor, Outco
     settings, cursors = replay.settings, replay.decisions()
     # Without carry no decision depends on an earlier one, so all can be taken at once.
     if settings.carry:
-        cursors = cursors.take(cursors.seen == settings.min_step)
+        cursors = cursors.take(cursors.seen == settings.first_step)
     rows = max(1, batch_size(_BLOCK_TARGETS, replay.model.device) // settings.interval)
     for start in range(0, len(cursors.slot), rows):
         cursor = cursors.take(slice(start, start + rows))
@@ -35,15 +42,15 @@ def play(replay: Replay, policy: Policy) -> Iterator[tuple[Cursor, Tensor, Outco
             cursor = outcome.cursor.take(~outcome.terminated & settings.carry)
 
 
-def rollout(replays: Iterable[Replay], policy: Policy) -> tuple[Tensor, Tensor]:
-    """The policy's and the neutral rank of every target, with a decision before it or not."""
-    all_ranks, neutral_ranks = [], []
+def rollout(replays: Iterable[Replay], policy: Policy) -> Ranks:
+    """The ranks of every target, with a decision before it or not."""
+    parts = []
     for replay in replays:
         ranks = replay.neutral_ranks.clone()
         ahead = torch.arange(replay.settings.interval, device=ranks.device)
         for cursor, _, outcome in play(replay, policy):
             scored = outcome.ranks > 0
             ranks[(replay.event(cursor)[:, None] + ahead)[scored]] = outcome.ranks[scored]
-        all_ranks.append(ranks[replay.scored_events])
-        neutral_ranks.append(replay.neutral_ranks[replay.scored_events])
-    return torch.cat(all_ranks), torch.cat(neutral_ranks)
+        targets = replay.scored_events
+        parts.append((ranks[targets], replay.neutral_ranks[targets], ranks[replay.openings]))
+    return Ranks(*map(torch.cat, zip(*parts, strict=True)))

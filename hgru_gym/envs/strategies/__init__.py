@@ -1,7 +1,13 @@
 """What an action does. To add a strategy, subclass `Strategy` and put one in `STRATEGIES`."""
 
 from hgru_gym.envs.strategies.base import Strategy
+from hgru_gym.envs.strategies.boost import Boost
 from hgru_gym.envs.strategies.memory import Memory
 from hgru_gym.envs.strategies.thesis import Gate, Noise
 
-STRATEGIES: dict[str, Strategy] = {"noise": Noise(), "gate": Gate(), "memory": Memory()}
+STRATEGIES: dict[str, Strategy] = {
+    "noise": Noise(),
+    "gate": Gate(),
+    "memory": Memory(),
+    "boost": Boost(),
+}

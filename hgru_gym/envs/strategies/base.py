@@ -1,10 +1,13 @@
 """What a strategy declares."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from hgru_gym.data.log import offsets, ranges
 from hgru_gym.model.trace import Trace
@@ -23,7 +26,10 @@ class Strategy:
     # transfers between models. With none, the actor reads the states.
     features: Mapping[str, tuple[float, float]] = {}
     one_sided = False  # a negative action is neutral too
-    needs_recurrent = False
+    needs_recurrent = needs_times = False
+    opens = False  # it also decides before a session's first item
+    group = 1  # how many actions an agent should try on each decision
+    deepest_cutoff: float = math.inf  # of the ranks that it can tell
 
     def action_size(self, hidden_size: int) -> int:
         return len(self.actions) or hidden_size
@@ -36,11 +42,32 @@ class Strategy:
         self, trace: Trace, sessions: np.ndarray, skipped: np.ndarray
     ) -> dict[str, Tensor]:
         """Tables of what no action can change: `states`, any `features`, and what `apply` needs.
-        They have a row for each event of `sessions`, but for the first `skipped` of each."""
-        lengths = trace.log.session_lengths[sessions]
+        They have a row for each event of `sessions`, but for the first `skipped` of each. If that
+        is -1, a row for the session's start comes first."""
+        lengths, states = trace.log.session_lengths[sessions], trace.states(sessions)
         rows = ranges(offsets(lengths)[:-1] + skipped, lengths - skipped)
-        return {"states": trace.states(sessions)[trace.model.tensor(rows)]}
+        if len(opened := np.flatnonzero(skipped < 0)):
+            rows[offsets(lengths - skipped)[opened]] = len(states) + opened
+            states = torch.cat([states, trace.starts(sessions)[0]])
+        return {"states": states[trace.model.tensor(rows)]}
 
     def apply(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         """The perturbed states [rows, H]."""
         raise NotImplementedError
+
+    def ranks(self, replay: "Replay", cursor: "Cursor", actions: Tensor) -> Tensor:
+        """The next item's rank [rows, n] under each of `actions` [rows, n, action]."""
+        rows, tries = actions.shape[:2]
+        cursor = cursor.take(torch.arange(rows * tries, device=actions.device) // tries)
+        states = self.apply(replay, cursor, actions.flatten(0, 1))
+        return replay.rank(states, replay.event(cursor)).view(rows, tries)
+
+    def scores(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
+        """[rows, the log's items], with minus infinity for those that it cannot recommend."""
+        return replay.model.all_scores(self.apply(replay, cursor, action), replay.log.n_items)
+
+    def cross_entropy(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
+        """[rows] Of the next item, for the controls. It is 0 if no action could recommend it."""
+        scores = replay.model.catalogue.scores(self.apply(replay, cursor, action))
+        targets = replay.next_items(cursor).clamp(max=scores.shape[1])
+        return cross_entropy(scores, targets, ignore_index=scores.shape[1], reduction="none")

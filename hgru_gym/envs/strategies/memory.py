@@ -19,6 +19,7 @@ class Memory(Strategy):
     """Rescales the state by the action's first value, and adds the reads by the others."""
 
     actions, features = {"state": "scales the model's own state"} | READS, FEATURES
+    defaults = {"min_sessions": 2}
     precompute = staticmethod(read_sessions)  # type: ignore[assignment]
 
     def row_floats(self, hidden_size: int) -> int:

@@ -108,7 +108,7 @@ def test_the_zero_action_gives_the_frozen_ranks_exactly(strategy, carry, monkeyp
         def policy(replay, cursor):
             return torch.full((len(cursor.slot), size), value)
 
-        return rollout(replays(trace, sessions, settings), policy)
+        return rollout(replays(trace, sessions, settings), policy)[:2]
 
     (zero, neutral), (other, _) = ranks_under(0.0), ranks_under(0.7)
     assert zero.equal(trace.ranks(sessions))

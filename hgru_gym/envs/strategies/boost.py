@@ -1,0 +1,74 @@
+"""The `boost` strategy."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym.data.log import ranges
+from hgru_gym.envs.strategies.base import Strategy
+from hgru_gym.model.trace import Trace
+from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL
+from hgru_gym.signals.moments import Moments
+from hgru_gym.signals.table import FEATURES, HIGHEST_FEATURE, LEVELS, SIGNALS, Signals
+
+if TYPE_CHECKING:
+    from hgru_gym.envs.replay.dynamics import Cursor, Replay
+
+SIGNAL_GAIN = 4
+
+
+class Boost(Strategy):
+    """Scores each candidate by (1 + a_0) logp + 4 sum_f a_f signal_f. The state is left alone."""
+
+    actions = {"model": "scales the model's log-probabilities"} | SIGNALS
+    features = dict.fromkeys(FEATURES, (0.0, HIGHEST_FEATURE))
+    opens, needs_times, group, deepest_cutoff = True, True, 32, FROM_MODEL
+
+    def row_floats(self, hidden_size: int) -> int:
+        return hidden_size + len(FEATURES) + CANDIDATES * (2 + len(SIGNALS) // 4)
+
+    def precompute(
+        self, trace: Trace, sessions: np.ndarray, skipped: np.ndarray
+    ) -> dict[str, Tensor]:
+        states = super().precompute(trace, sessions, skipped)["states"]
+        counts = trace.log.session_lengths[sessions] - skipped
+        moments = Moments(trace.log, np.repeat(sessions, counts), ranges(skipped + 1, counts))
+        table = trace.model.derived(Signals, trace.everyone).read(moments, states)
+        return {"states": states, **table._asdict()}
+
+    def apply(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
+        return cursor.state
+
+    def ranks(self, replay: "Replay", cursor: "Cursor", actions: Tensor) -> Tensor:
+        scores, held, place = self._candidates(replay, cursor, actions)
+        own = scores.gather(2, place[:, None, None].expand(-1, actions.shape[1], 1))
+        ranks = CANDIDATES - (scores < own).sum(2, dtype=torch.uint8)
+        ranks = ranks.long().clamp_(max=replay.cutoff + 1).where(held[:, None], replay.cutoff + 1)
+        # Rounding could tie two log-probabilities whose scores differ.
+        return ranks.where(actions.any(2), replay.neutral_ranks[replay.event(cursor), None])
+
+    def scores(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
+        """The model's other items follow the candidates, in its own order."""
+        plain = super().scores(replay, cursor, action)
+        boosted = self._candidates(replay, cursor, action[:, None])[0][:, 0]
+        lowest = boosted.where(boosted.isfinite(), torch.inf).amin(1, True)
+        scores = torch.cat([plain - plain.amax(1, True) + lowest - 1, lowest], 1)
+        scores.scatter_(1, replay.table("candidates", cursor).long() % scores.shape[1], boosted)
+        return scores[:, :-1].where(action.any(1, True), plain)
+
+    def cross_entropy(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
+        scores, held, place = self._candidates(replay, cursor, action[:, None])
+        return torch.nn.functional.cross_entropy(scores[:, 0], place, reduction="none") * held
+
+    def _candidates(
+        self, replay: "Replay", cursor: "Cursor", actions: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Their scores [rows, actions, candidates]; whether they hold the target, and where."""
+        items, logp = replay.table("candidates", cursor), replay.table("logp", cursor)
+        padding = torch.zeros_like(logp).masked_fill_(items < 0, -torch.inf)
+        plain = torch.addcmul(padding[:, None], 1 + actions[..., :1], logp[:, None])
+        signals = replay.table("signals", cursor).float()
+        scores = torch.baddbmm(plain, actions[..., 1:], signals, alpha=SIGNAL_GAIN / LEVELS)
+        return scores, *(items == replay.next_items(cursor)[:, None]).max(1)

@@ -1,0 +1,1 @@
+"""Sparse evidence about each item at a moment, from earlier events alone."""

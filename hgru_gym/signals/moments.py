@@ -1,0 +1,44 @@
+"""The points in a log at which signals are read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from hgru_gym.data.log import Log
+
+CONTEXT = 8  # the latest items of a session that signals start from
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Each row stands in a session, after `seen` of its events."""
+
+    log: Log
+    sessions: np.ndarray
+    seen: np.ndarray
+
+    @classmethod
+    def before(cls, log: Log, events: np.ndarray) -> "Moments":
+        sessions = log.session_of_event[events]
+        return cls(log, sessions, events - log.session_offsets[sessions])
+
+    def __getitem__(self, rows: slice) -> "Moments":
+        return Moments(self.log, self.sessions[rows], self.seen[rows])
+
+    @cached_property
+    def stops(self) -> np.ndarray:
+        """The event after the latest, as an index into the log."""
+        return self.log.session_offsets[self.sessions] + self.seen
+
+    @cached_property
+    def times(self) -> np.ndarray:
+        """When the latest event happened or, if there is none, when the session starts."""
+        return self.log.times[self.stops - (self.seen > 0)]
+
+    @cached_property
+    def context(self) -> np.ndarray:
+        """[rows, CONTEXT] The session's items, latest first, and then -1."""
+        lags = np.arange(1, CONTEXT + 1)
+        items = self.log.items[(self.stops[:, None] - lags).clip(min=0)]
+        return np.where(lags <= self.seen[:, None], items, -1).astype(np.int32)
