@@ -8,7 +8,7 @@ import polars as pl
 from hgru_gym.data.blocks import take
 from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
 from hgru_gym.data.details.choices import merge_choices, number_types_by_arrival
-from hgru_gym.data.filters import apply_filters, count_learners
+from hgru_gym.data.filters import count_learners, pass_filters
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import check_items
 from hgru_gym.data.log import Log, Split, offsets
@@ -51,7 +51,7 @@ def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Lo
         learners = sessions.columns["event_learners"] = count_learners(sessions, splits, settings)
         catalogue = _forward_catalogue(sessions, learners)
     else:
-        sessions = apply_filters(sessions, settings, ledger)
+        sessions = sessions.keep_events(pass_filters(sessions, settings, ledger))
         splits = split_by_user(sessions)
         support = sessions.support - sessions.support_of(_is_test(sessions, splits))
         catalogue = np.flatnonzero(sessions.support)

@@ -11,10 +11,8 @@ from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.log import offsets, ranges
 from hgru_gym.data.reading.dates import DAY, SECOND
 from hgru_gym.data.reading.events import Events
-from hgru_gym.data.reading.formats import FORMATS
 from hgru_gym.data.reading.times import EARLIEST_SECOND, resolution
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.errors import require
 
 # Session ids are being reused if sessions of over a day hold more than this share of the events.
 LONG_SESSIONS_SHARE = 0.02
@@ -35,25 +33,20 @@ class Sessions:
     type_names: list[str] | None
 
     def keep_events(self, kept: np.ndarray) -> "Sessions":
-        lengths = np.add.reduceat(kept, offsets(self.lengths)[:-1], dtype=np.int32)
-        return self._keep(kept, lengths.astype(np.int64))
-
-    def keep_sessions(self, kept: np.ndarray) -> "Sessions":
-        return self._keep(np.repeat(kept, self.lengths), self.lengths * kept)
-
-    def _keep(self, events: np.ndarray, lengths: np.ndarray) -> "Sessions":
-        if events.all():
-            return self
+        lengths = self.lengths_of(kept)
         left = lengths > 0
         return replace(
             self,
-            items=self.items[events],
-            columns={name: column[events] for name, column in self.columns.items()},
+            items=self.items[kept],
+            columns={name: column[kept] for name, column in self.columns.items()},
             lengths=lengths[left],
             users=self.users[left],
             starts=self.starts[left],
-            support=self.support - self.support_of(~events),  # the fewer events, as a rule
+            support=self.support - self.support_of(~kept),  # the fewer events, as a rule
         )
+
+    def lengths_of(self, events: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(events, offsets(self.lengths)[:-1], dtype=np.int32).astype(np.int64)
 
     def support_of(self, events: np.ndarray) -> np.ndarray:
         return tally(self.items[events], len(self.item_ids))
@@ -111,17 +104,6 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
         keys = pl.DataFrame({"session": numbers, "item": items, "kind": events.kinds[order]})
         sessions = sessions.keep_events(keys.to_struct().is_first_distinct().to_numpy())
         sessions.count("drop repeats of an item and a type", ledger)
-    return sessions
-
-
-def drop_busiest_users(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> Sessions:
-    """The last filter of a format whose protocol takes such users for robots."""
-    if (most := FORMATS[settings.format].max_user_sessions) is None:
-        return sessions
-    kept = (np.bincount(sessions.users) <= most)[sessions.users]
-    require(kept.any(), f"Every user has over {most} sessions: read the log without --format.")
-    sessions = sessions.keep_sessions(kept)
-    sessions.count(f"users with at most {most} sessions", ledger)
     return sessions
 
 
