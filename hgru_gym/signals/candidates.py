@@ -10,6 +10,8 @@ from hgru_gym.signals.evidence import Evidence
 CANDIDATES = 96
 FROM_MODEL = 32  # more than the cut-off, so that the model's own ranks are among them
 _CONTENDERS = 48  # of the model's best, those that may get in with no evidence
+_LANES = 64  # at least `_CONTENDERS`
+_TRACE = np.float32(1e-30)  # marks an item as listed, though its evidence may weigh nothing
 
 
 def choose(
@@ -26,58 +28,104 @@ def choose(
         The items [rows, CANDIDATES], with -1 if there are too few, and their mixed probabilities.
     """
     parts = (tuple(evidence[part] for evidence, _ in votes) for part in range(3))
-    return _choose(chances, *parts, tuple(weights for _, weights in votes), n_items)
+    weights = tuple(weights for _, weights in votes)
+    leaders = _largest(_pack_likely(chances), min(chances.shape[1], _CONTENDERS))[0]
+    packed, own = _pack_mixture(chances, leaders, *parts, weights, n_items)
+    items, mixed = _largest(packed, CANDIDATES - own.shape[1])
+    return np.hstack([leaders[:, :FROM_MODEL], items]), np.hstack([own, mixed])
+
+
+def _largest(packed: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The items and the values [rows, count] of each row's largest words, largest first.
+
+    A word holds a value's bits above its item's, so that NumPy's fast selection of plain numbers
+    does the work. The item's are inverted: ties go to the lower item, and a word of 0 is item -1.
+    """
+    packed.partition(-count, axis=1)
+    words = np.sort(packed[:, -count:], axis=1)[:, ::-1]
+    return ~words.astype(np.int32), (words >> 32).astype(np.int32).view(np.float32)
+
+
+@compiled(nogil=True, inline="always")
+def _word(value: float, item: int) -> int:
+    return np.int64(np.float32(value).view(np.int32)) << 32 | (~np.int64(item) & 0xFFFFFFFF)
+
+
+@compiled(nogil=True, fastmath=True)
+def _pack_likely(chances: np.ndarray) -> np.ndarray:
+    """Words for few enough items of each row, among which are its `_CONTENDERS` likeliest."""
+    rows, known = chances.shape
+    words, counts = (
+        np.empty((rows, max(known, _CONTENDERS) + 1), np.int64),
+        np.zeros(rows, np.int64),
+    )
+    peaks = np.empty(_LANES, np.float32)
+    for row in range(rows):
+        own, peaks[:] = chances[row], 0
+        for start in range(0, known - _LANES + 1, _LANES):
+            run = own[start : start + _LANES]
+            for lane in range(_LANES):
+                peaks[lane] = max(peaks[lane], run[lane])
+        # Each lane holds an item that is at least this likely.
+        least = peaks.min()
+        for item in range(known):
+            if own[item] >= least:
+                words[row, counts[row]] = _word(own[item], item)
+                counts[row] += 1
+    return _padded(words, counts, _CONTENDERS)
 
 
 @compiled(nogil=True, fastmath={"reassoc", "contract"})
-def _choose(
-    chances: np.ndarray, offsets: tuple, items: tuple, values: tuple, weights: tuple, n_items: int
+def _pack_mixture(
+    chances: np.ndarray,
+    leaders: np.ndarray,
+    offsets: tuple,
+    items: tuple,
+    values: tuple,
+    weights: tuple,
+    n_items: int,
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Words for the other leaders and all items with evidence, and the mixed chances of the
+    model's best."""
     rows, known = chances.shape
-    chosen = np.full((rows, CANDIDATES), -1, np.int32)
-    mixed = np.zeros((rows, CANDIDATES), np.float32)
-    sums, listed = np.zeros(n_items, np.float32), np.empty(n_items + 1, np.int32)
-    best, best_items = np.empty(CANDIDATES, np.float32), np.empty(CANDIDATES, np.int32)
+    top, room = min(known, FROM_MODEL), CANDIDATES + _CONTENDERS
+    for source in range(len(offsets)):
+        room += np.diff(offsets[source]).max()
+    words, counts = np.empty((rows, room), np.int64), np.zeros(rows, np.int64)
+    own = np.empty((rows, top), np.float32)
+    sums, listed = np.zeros(n_items, np.float32), np.empty(room, np.uint32)
     for row in range(rows):
-        best[:], best_items[:], count = -1, -1, 0
-        for item in range(known):
-            if chances[row, item] > best[0]:
-                _replace_least(best, best_items, _CONTENDERS, chances[row, item], item)
-        leaders = best_items[np.argsort(-best[:_CONTENDERS])][: min(known, _CONTENDERS)]
-        for item in leaders:
-            sums[item], listed[count] = max(chances[row, item], 1e-30), item
-            count += 1
+        count = leaders.shape[1]
+        for place in range(count):
+            listed[place], sums[leaders[row, place]] = leaders[row, place], _TRACE
         for source in range(len(offsets)):
-            own_items, own_values, own_weights = items[source], values[source], weights[source][row]
-            for entry in range(offsets[source][row], offsets[source][row + 1]):
-                item, vote = own_items[entry], np.float32(1e-30)
-                for column in range(len(own_weights)):
-                    vote += own_values[entry, column] * own_weights[column]
-                if sums[item] == 0:
-                    sums[item], listed[count] = chances[row, item] if item < known else 0, item
-                    count += 1
+            start, stop = offsets[source][row], offsets[source][row + 1]
+            own_items, own_values = items[source][start:stop], values[source][start:stop]
+            own_weights = weights[source][row]
+            for entry in range(len(own_items)):
+                item, vote = np.uint32(own_items[entry]), _TRACE
+                for column in range(0, len(own_weights), 3):  # in threes, so that it is unrolled
+                    for step in range(3):
+                        at = np.uint32(column + step)
+                        vote += own_values[entry, at] * own_weights[at]
+                listed[np.uint64(count)] = item
+                count += sums[item] == 0
                 sums[item] += vote
-        top = min(known, FROM_MODEL)
-        best[:], best_items[:] = -1, -1
-        for item in listed[top:count]:
-            if sums[item] > best[0]:
-                _replace_least(best, best_items, CANDIDATES - top, sums[item], item)
-        chosen[row, :top], chosen[row, top:] = listed[:top], best_items[: CANDIDATES - top]
-        for place, item in enumerate(chosen[row]):
-            mixed[row, place] = sums[item] if item >= 0 else 0
-        for item in listed[:count]:
+        for place in range(count):
+            item = listed[place]
+            mixed = sums[item] + (chances[row, item] if item < known else np.float32(0))
             sums[item] = 0
-    return chosen, mixed
+            if place < top:
+                own[row, place] = mixed
+            else:
+                words[row, np.uint64(place - top)] = _word(mixed, item)
+        counts[row] = count - top
+    return _padded(words, counts, CANDIDATES), own
 
 
 @compiled(nogil=True)
-def _replace_least(heap: np.ndarray, items: np.ndarray, size: int, value: float, item: int) -> None:
-    place, child = 0, 1
-    while child < size:
-        if child + 1 < size and heap[child + 1] < heap[child]:
-            child += 1
-        if heap[child] >= value:
-            break
-        heap[place], items[place] = heap[child], items[child]
-        place, child = child, 2 * child + 1
-    heap[place], items[place] = value, item
+def _padded(words: np.ndarray, counts: np.ndarray, least: int) -> np.ndarray:
+    width = max(counts.max(), least)
+    for row in range(len(words)):
+        words[row, counts[row] : width] = 0
+    return words[:, :width]

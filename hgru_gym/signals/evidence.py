@@ -14,7 +14,7 @@ class Evidence(NamedTuple):
     """Row r lists each of its items once, in `items[offsets[r] : offsets[r + 1]]`."""
 
     offsets: np.ndarray  # [rows + 1]
-    items: np.ndarray  # [entries] int32
+    items: np.ndarray  # [entries and spare room] int32
     values: np.ndarray  # [entries, columns] float32
     totals: np.ndarray  # [rows, columns] float32, the sums of the values
 
@@ -26,7 +26,8 @@ class Evidence(NamedTuple):
         """One column, as [rows, items]."""
         from scipy.sparse import csr_array  # slow to import, and serving does not need it
 
-        parts = self.values[:, column].copy(), self.items, self.offsets
+        listed = slice(self.offsets[-1])
+        parts = self.values[listed, column].copy(), self.items[listed].copy(), self.offsets
         return csr_array(parts, shape=(len(self.totals), n_items))
 
 
@@ -38,11 +39,11 @@ def _at(
     # Entries only ever grow, so one that an earlier row left is known by its size.
     entries = np.zeros(n_items + 1, np.int32)
     for row in range(len(wanted)):
-        for entry in range(offsets[row], offsets[row + 1]):
-            entries[items[entry]] = entry + 1
+        for listed in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            entries[np.uint32(items[listed])] = listed + np.uint64(1)
         for place in range(wanted.shape[1]):
             entry = entries[wanted[row, place]] - 1
             if entry >= offsets[row]:
                 for column in range(values.shape[1]):
-                    found[column, row, place] = values[entry, column]
+                    found[column, row, place] = values[np.uint32(entry), column]
     return found

@@ -39,7 +39,7 @@ HIGHEST_SIGNAL, HIGHEST_FEATURE = 2, 4
 LEVELS = 127  # per unit: a signal is stored in one byte
 _LEAST_CHANCE = 1e-12
 _DOUBT_UNIT = 5
-_BLOCK_ROWS, _BLOCK_SCORES = 128, 1 << 24
+_BLOCK_ROWS, _BLOCK_SCORES = 125, 1 << 24
 
 
 class Table(NamedTuple):
