@@ -47,7 +47,7 @@ def _largest(packed: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @compiled(nogil=True, inline="always")
-def _word(value: float, item: int) -> int:
+def _word(value: float, item: int) -> np.int64:
     return np.int64(np.float32(value).view(np.int32)) << 32 | (~np.int64(item) & 0xFFFFFFFF)
 
 
