@@ -38,7 +38,7 @@ FORWARD = replace(TINY, data=DataSettings(min_item_events=3, test_share=0.2))
 
 
 def tiny_log():
-    return demo_log(users=50, items=120, topics=6, seed=1)
+    return demo_log(users=50, items=120, topics=6, seed=1, timeless=True)
 
 
 def write_tiny_inputs(folder, settings=TINY):

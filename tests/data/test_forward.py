@@ -22,7 +22,7 @@ CUTS = [("agent", "environment", "environment"), ("test", "train", "hgru4rec")]
 def original_and_changed(seed, split):
     """Two logs with the same times and sessions, which share nothing else once `split` begins."""
     generator = np.random.default_rng(seed)
-    rows = demo_log(users=20, items=60, topics=3, seed=seed)
+    rows = demo_log(users=20, items=60, topics=3, seed=seed, timeless=True)
 
     def draw(*choices):
         return pl.Series(generator.choice(np.concatenate(choices), len(rows)))
