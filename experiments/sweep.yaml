@@ -9,11 +9,9 @@ metric:
   name: valid/best_mrr@20
   goal: maximize
 parameters:
-  model.settings.actor_rate: {distribution: log_uniform_values, min: 2.0e-5, max: 2.0e-3}
-  model.settings.critic_rate: {distribution: log_uniform_values, min: 1.0e-4, max: 5.0e-3}
+  model.settings.group_rate: {distribution: log_uniform_values, min: 2.0e-4, max: 1.0e-2}
+  model.settings.group_noise: {distribution: log_uniform_values, min: 0.02, max: 0.4}
   model.settings.batch_size: {values: [128, 256, 512, 1024]}
-  model.settings.noise: {distribution: uniform, min: 0.05, max: 0.6}
-  model.settings.reward_scale: {distribution: log_uniform_values, min: 1.0, max: 10.0}
   model.settings.action_penalty: {distribution: log_uniform_values, min: 1.0e-4, max: 0.1}
 command:
   - ${env}

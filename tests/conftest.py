@@ -4,7 +4,7 @@ import pytest
 
 from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
-from tests.support import FORWARD, QUIET, TINY, tiny_log
+from tests.support import BOOST, FORWARD, QUIET, TINY, tiny_log
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +20,14 @@ def forward_run(tmp_path_factory):
     """The twin of `tiny_run` under the forward split."""
     path = tmp_path_factory.mktemp("forward") / "run"
     run_pipeline(tiny_log(), path, FORWARD, fitter=QUIET)
+    return Run(path)
+
+
+@pytest.fixture(scope="session")
+def boost_run(tmp_path_factory):
+    """A small run of the defaults: the forward split, `boost` and groups."""
+    path = tmp_path_factory.mktemp("boost") / "run"
+    run_pipeline(tiny_log(), path, BOOST, fitter=QUIET)
     return Run(path)
 
 

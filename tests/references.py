@@ -7,6 +7,8 @@ import torch
 
 
 def rank(scores, target, cutoff=20):
+    if target >= len(scores):
+        return cutoff + 1
     rivals = sum(score >= scores[target] for item, score in enumerate(scores) if item != target)
     return min(1 + int(rivals), cutoff + 1)
 
@@ -26,6 +28,8 @@ def gru(weights, x, state):
 
 
 def step(network, item, state, user):
+    if item >= len(network.items):
+        return state
     size, settings = network.hidden_size, network.settings
     x = network.items[item, :size] if settings.tied_embeddings else network.items[item, size + 1 :]
     if settings.hierarchical and settings.propagation == "all":
@@ -51,7 +55,8 @@ def trace(network, sessions):
             state = step(network, item, state, user)
             states.append(state)
         result.append((first, user, states))
-        state, user = next_start(network, state, user)
+        if min(session) < len(network.items):
+            state, user = next_start(network, state, user)
     return result
 
 
@@ -84,7 +89,9 @@ def memory(model, sessions, t, memory_size=1024, window=256, popular=1024):
     ][-memory_size:]
     items, ages = [entry[2] for entry in entries], [entry[3] for entry in entries]
     raw = scores(model.network, state)
-    normalised = set(range(min(popular, len(raw)))) | set(items)
+    known = len(raw)  # an item beyond these has no chance, direction or rule
+    raw += [-100.0] * max(map(max, sessions))
+    normalised = set(range(min(popular, known))) | set(items)
     total = math.log(sum(math.exp(raw[item]) for item in normalised))
     score = [value - total for value in raw]
 
@@ -97,7 +104,8 @@ def memory(model, sessions, t, memory_size=1024, window=256, popular=1024):
         return {key: mass / sum(masses.values()) for key, mass in masses.items()}
 
     def read(weights, item_of):
-        terms = (weight * model.directions[item_of[key]] for key, weight in weights.items())
+        keys = (key for key in weights if item_of[key] < known)
+        terms = (weights[key] * model.directions[item_of[key]] for key in keys)
         return sum(terms, torch.zeros_like(state))
 
     def log_mass(items):
@@ -144,6 +152,7 @@ def memory(model, sessions, t, memory_size=1024, window=256, popular=1024):
         ("rules_before", rules[2:], now[-1:], now),
         ("rules_previous", rules[:2], now[-2:-1], now),
     ):
+        source = [item for item in source if item < known]
         pairs = [pair for i in source for pair in zip(*(x[i].tolist() for x in table), strict=True)]
         counts = {item: count**1.5 for item, count in pairs if count and item not in banned}
         weight = {item: count / (1 + sum(counts.values())) for item, count in counts.items()}

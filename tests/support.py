@@ -35,6 +35,7 @@ TINY = RunSettings(
     ),
 )
 FORWARD = replace(TINY, data=DataSettings(min_item_events=3, test_share=0.2))
+BOOST = replace(FORWARD, agent=AgentSettings(steps=7680, rows=256, batch_size=128))
 
 
 def tiny_log():

@@ -3,9 +3,12 @@
 import argparse
 import io
 import json
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +33,14 @@ def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
         help="A session since training. Repeat the flag for more, oldest first.",
     )
     parser.add_argument(
+        "--at",
+        metavar="TIME",
+        help="Answer as of this ISO time, UTC if it has no zone, from all of the log before it.",
+    )
+    parser.add_argument(
         "--batch",
         type=Path,
-        help='A JSON Lines file of {"user", "items", "history"}. Prints a JSON line for each.',
+        help='A JSON Lines file of {"user", "items", "history", "at"}. Prints a line for each.',
     )
     parser.add_argument("-k", type=int, default=5, help="How many items.")
     parser.add_argument("--no-agent", action="store_true", help="Ask the frozen model alone.")
@@ -41,6 +49,16 @@ def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--device", default="auto", help="A torch device.")
     return parser.parse_args(arguments)
+
+
+def _time(text: Any, name: str) -> datetime | None:
+    if text is None:
+        return None
+    # Without the dash, some epoch numbers would pass for dates.
+    if isinstance(text, str) and re.match(r"\d{4}-", text):
+        with suppress(ValueError):
+            return datetime.fromisoformat(text)
+    raise InputError(f"{name} must be a time such as 2024-05-01T12:30:00Z; it is {text!r}.")
 
 
 def _read_batch(path: Path) -> list[dict[str, Any]]:
@@ -56,19 +74,21 @@ def _read_batch(path: Path) -> list[dict[str, Any]]:
     for number, query in enumerate(queries, 1):
         require(
             isinstance(query, dict)
-            and set(query) <= {"user", "items", "history"}
+            and set(query) <= {"user", "items", "history", "at"}
             and isinstance(query.get("history", []), list),
             f'Query {number} of {path} must be like {{"user": "U", "items": ["A"]}}.',
         )
+        query["at"] = _time(query.get("at"), f'"at" in query {number} of {path}')
     return queries
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
     options = _parse(command, arguments)
     single = {"user": options.user, "items": options.items, "history": options.history}
+    single["at"] = _time(options.at, "--at")
     require(
         not (options.batch and any(single.values())),
-        "--batch holds its own users and items: leave --user, --items and --history out.",
+        "--batch holds its own queries: leave --user, --items, --history and --at out.",
     )
     queries = _read_batch(options.batch) if options.batch else [single]
 

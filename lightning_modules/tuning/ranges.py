@@ -28,6 +28,8 @@ RANGES: dict[str, dict[str, Ranges]] = {
             **dict.fromkeys((*_DROPOUTS, "embedding_dropout"), Between(0.0, 0.6)),
         },
         "agent": {
+            "group_rate": Between(2e-4, 1e-2, log=True),
+            "group_noise": Between(0.02, 0.4, log=True),
             "actor_rate": Between(2e-5, 2e-3, log=True),
             "critic_rate": Between(1e-4, 5e-3, log=True),
             "batch_size": OneOf([128, 256, 512, 1024]),
@@ -52,6 +54,9 @@ RANGES: dict[str, dict[str, Ranges]] = {
         },
     },
 }
+_GROUPS_ONLY = ("group_rate", "group_noise")
+# With groups, the reward's scale only does what the penalty does.
+_PLAIN_ONLY = (*_RATES, "noise", "reward_scale")
 _RANDOM_TRIALS = 8
 _REDRAWS = 1000
 
@@ -65,6 +70,8 @@ def ranges_of(name: str, target: str, settings: RunSettings, fixed: Collection[s
     if name == "default" and not settings.agent.env.carry:
         # An action then has no later effect, so there is nothing to discount.
         fixed = (*fixed, "gamma", "tau")
+    if name == "default":
+        fixed = (*fixed, *(_PLAIN_ONLY if settings.agent.group_size > 1 else _GROUPS_ONLY))
     ranges = {field: values for field, values in ranges.items() if field not in fixed}
     require(bool(ranges), "--fixed leaves nothing to search: name fewer settings.")
     return ranges

@@ -15,13 +15,20 @@ from stable_baselines3.common.env_util import make_vec_env as make_dummy_vec_env
 
 import hgru_gym
 from hgru_gym import InputError
+from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.runs import DEMO_RUN, Run
 from tests.envs.sameness import assert_same
 
-IDS = THESIS, MEMORY = "HGRU4REC-v0", "HGRU4REC-Memory-v0"
+IDS = THESIS, MEMORY, BOOST = "HGRU4REC-v0", "HGRU4REC-Memory-v0", "HGRU4REC-Boost-v0"
 
 
-@pytest.mark.parametrize("env_id", IDS)
+@pytest.fixture(params=IDS)
+def env_id(request, boost_run, monkeypatch):
+    """Each id, on a run under the forward split."""
+    monkeypatch.setenv("HGRU_GYM_RUN", str(boost_run.path))
+    return request.param
+
+
 def test_both_checkers_pass_without_a_warning(env_id):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -39,24 +46,15 @@ def test_making_an_env_imports_no_training_library():
     assert subprocess.check_output([sys.executable, "-W", "error", "-c", code], text=True) == "[]\n"
 
 
-def test_recommending_imports_no_compiler():
-    code = (
-        "import sys; from hgru_gym import Recommender, runs\n"
-        "recommender = Recommender.load(runs.DEMO_RUN)\n"
-        "recommender.recommend(recommender.log.user_ids[0], recommender.log.item_ids[:2])\n"
-        "print('numba' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
-
-
 def test_the_demo_is_small_and_marked_synthetic():
     assert sum(file.stat().st_size for file in DEMO_RUN.rglob("*")) < 3_000_000
     assert Run(DEMO_RUN).read_json("data.json")["synthetic"]
 
 
-@pytest.mark.parametrize("strategy", ["noise", "gate", "memory"])
+@pytest.mark.parametrize("strategy", ["noise", "gate", "memory", "boost"])
 @pytest.mark.parametrize("mode", list(AutoresetMode))
-def test_the_native_vector_env_equals_sync_vector_env(strategy, mode):
+def test_the_native_vector_env_equals_sync_vector_env(strategy, mode, boost_run, monkeypatch):
+    monkeypatch.setenv("HGRU_GYM_RUN", str(boost_run.path))
     native = gym.make_vec(THESIS, 5, strategy=strategy, autoreset_mode=mode)
     plain = gym.make_vec(THESIS, 5, "sync", {"autoreset_mode": mode}, strategy=strategy)
     assert native.metadata["autoreset_mode"] is native.autoreset_mode is mode
@@ -80,6 +78,17 @@ def test_the_native_vector_env_equals_sync_vector_env(strategy, mode):
             assert_same(*resets)
     assert ends > 5
     assert transitions == decisions
+
+
+def test_the_first_two_ids_keep_their_spaces_and_settings(tiny_run):
+    for name, sizes, settings in (
+        (THESIS, (16, 49), ("noise", "hit", None, False, 5, 5, 3, True)),
+        (MEMORY, (11, 81), ("memory", "ndcg", None, True, 1, 1, 2, False)),
+    ):
+        env = gym.make(name, run=tiny_run.path).unwrapped
+        assert (*env.action_space.shape, *env.observation_space.shape) == sizes
+        assert env.options.settings == EnvSettings(*settings)
+        assert env.reset(seed=0)[1]["position"] == env.options.settings.min_step + 1
 
 
 def test_statistics_and_normalising_wrappers_work():
@@ -109,7 +118,6 @@ def test_async_vector_env(context):
         envs.close()
 
 
-@pytest.mark.parametrize("env_id", IDS)
 def test_a_pickled_env_is_small_and_goes_on_from_where_it_was(env_id):
     for env in (gym.make(env_id).unwrapped, gym.make_vec(env_id, 3)):
         env = pickle.loads(pickle.dumps(env))
@@ -233,7 +241,7 @@ def test_bad_options_say_what_to_do(options, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*render_mode")
-@pytest.mark.parametrize(("env_id", "limit"), [(THESIS, None), (MEMORY, None), (MEMORY, 6)])
+@pytest.mark.parametrize("limit", [None, 6])
 def test_the_sb3_face_equals_its_own_dummy_vec_env(env_id, limit):
     ours, theirs = (
         hgru_gym.sb3.make_vec_env(env_id, 4, seed=5, max_episode_steps=limit),

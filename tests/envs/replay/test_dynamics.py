@@ -14,9 +14,11 @@ from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.model.trace import Trace
 from tests import references
+from tests.signals.small_worlds import small_trace
 from tests.support import log_of, random_model, random_trace, random_users
 
 STRATEGIES = ["noise", "gate", "memory"]
+NOISE = EnvSettings("noise")
 WORTH = {
     "hit": lambda r: r <= 5,
     "mrr": lambda r: (r <= 20) / r,
@@ -27,9 +29,7 @@ WORTH = {
 def plain_episode(trace, session, settings, actions):
     """Each decision's (observation, ranks, neutral ranks), one event at a time."""
     log, network = trace.log, trace.model.network
-    history = [
-        log.session_items(s) for s in range(session - log.session_numbers[session], session + 1)
-    ]
+    history = [log.session_items(s) for s in (*range(*log.past(session)), session)]
     (first, user, neutral), items = references.trace(network, history)[-1], history[-1]
     state, decisions = first, []
     for t in range(1, len(items)):
@@ -71,7 +71,11 @@ def plain_episode(trace, session, settings, actions):
 def test_steps_follow_the_reference(strategy, options):
     trace = random_trace(2, model={"propagation": "all"}, users=3, sessions=(2, 4), lengths=(5, 12))
     settings = EnvSettings(strategy, **options)
-    replay = Replay(trace, settings.playable(trace.log, "test"), settings)
+    assert_follows_the_reference(trace, settings.playable(trace.log, "test"), settings)
+
+
+def assert_follows_the_reference(trace, sessions, settings):
+    replay = Replay(trace, sessions, settings)
     actions = (
         torch.rand(12, settings.acting.action_size(8), generator=torch.Generator().manual_seed(0))
         - 0.5
@@ -94,6 +98,14 @@ def test_steps_follow_the_reference(strategy, options):
             )
             assert outcome.reward == pytest.approx(earned - settings.paired * free, abs=1e-6)
             assert outcome.terminated == (number == len(plain) - 1)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("carry", [False, True])
+def test_under_the_forward_split_an_unknown_item_leaves_the_state_as_it_is(strategy, carry):
+    trace = small_trace(0, n_items=30, known=12)
+    settings = EnvSettings(strategy, carry=carry, interval=2)
+    assert_follows_the_reference(trace, settings.playable(trace.log, "train")[::2], settings)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -146,7 +158,7 @@ def test_a_split_too_large_for_one_replay_plays_the_same_episodes(strategy, monk
 
 def test_episodes_are_drawn_evenly_and_rows_do_not_follow_each_other():
     pool = SessionPool.of(
-        random_trace(0, users=20, sessions=(3, 4), lengths=(3, 4)), "agent", EnvSettings()
+        random_trace(0, users=20, sessions=(3, 4), lengths=(3, 4)), "agent", NOISE
     )
     drawn = pool.draw(torch.arange(200)[:, None], torch.arange(200))
     assert (drawn.flatten().bincount() - 2000).abs().max() < 200
@@ -155,7 +167,7 @@ def test_episodes_are_drawn_evenly_and_rows_do_not_follow_each_other():
 
 def test_a_split_with_no_decision_names_the_way_out():
     with pytest.raises(InputError, match=r"No session of the agent split.*Lower min_step"):
-        SessionPool.of(random_trace(0), "agent", EnvSettings(min_step=50))
+        SessionPool.of(random_trace(0), "agent", replace(NOISE, min_step=50))
 
 
 def test_one_huge_session_does_not_crowd_the_others_out_of_a_sample(monkeypatch):
@@ -163,7 +175,7 @@ def test_one_huge_session_does_not_crowd_the_others_out_of_a_sample(monkeypatch)
     users = random_users(0, users=100, sessions=(3, 4), lengths=(4, 5))
     users[0][1] = np.zeros(190)
     log = log_of(users, 40)
-    pool = SessionPool.sample(Trace(random_model(log), log), "agent", EnvSettings())
+    pool = SessionPool.sample(Trace(random_model(log), log), "agent", NOISE)
     assert len(pool.sessions) == 50
     assert log.session_users[pool.sessions].max() > 95
 

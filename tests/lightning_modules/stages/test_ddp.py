@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import asdict, replace
@@ -8,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from hgru_gym.runs import Run
 from lightning_modules.stages.model_module import HGRU4RECModule
-from tests.support import TINY
+from tests.support import BOOST, TINY
 
 # Lightning starts the second process by running this script again.
 SCRIPT = """
@@ -29,15 +31,27 @@ sys.exit(main())
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "settings"),
+    ("run", "module", "name", "settings"),
     [
-        ("HGRU4RECModule", "models/environment", replace(TINY.model, lanes=8)),
-        ("DDPGModule", "agents/agent", replace(TINY.agent, rows=200, steps=6000, batch_size=64)),
+        ("tiny_run", "HGRU4RECModule", "models/environment", replace(TINY.model, lanes=8)),
+        (
+            "tiny_run",
+            "DDPGModule",
+            "agents/agent",
+            replace(TINY.agent, rows=200, steps=6000, batch_size=64),
+        ),
+        (
+            "boost_run",
+            "DDPGModule",
+            "agents/agent",
+            replace(BOOST.agent, rows=128, steps=3840, batch_size=64),
+        ),
     ],
 )
 def test_two_processes_end_with_the_same_weights_and_one_processs_accuracy(
-    run_copy, tmp_path, module, name, settings
+    request, tmp_path, run, module, name, settings
 ):
+    run_copy = Run(shutil.copytree(request.getfixturevalue(run).path, tmp_path / "copy"))
     alone = run_copy.facts(name)["history"][-1]
     (tmp_path / "train.py").write_text(SCRIPT)
     flags = {

@@ -11,7 +11,7 @@ from lightning_modules.cli import main
 from lightning_modules.presets import thesis_agent
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.model_module import HGRU4RECModule
-from tests.support import QUIET, TINY, write_tiny_inputs
+from tests.support import BOOST, QUIET, TINY, write_tiny_inputs
 
 # Runs `hgru`, and kills it just before the nth write of a file whose name holds some text.
 KILLED_AT_WRITE = """
@@ -60,6 +60,8 @@ def test_a_run_killed_in_every_stage_ends_with_the_same_results(tiny_run, tmp_pa
         (HGRU4RECModule, TINY.model),
         (DDPGModule, replace(thesis_agent("gate"), epochs=3, steps=600, rows=50, updates=3)),
         (DDPGModule, replace(thesis_agent("noise"), epochs=3, schedule="thesis", buffer_passes=2)),
+        (DDPGModule, replace(BOOST.agent, epochs=3)),
+        (DDPGModule, replace(BOOST.agent, epochs=30)),  # stopped while only the constant learns
     ],
 )
 def test_a_module_resumes_exactly_after_ctrl_c(run_copy, module_class, settings):

@@ -6,9 +6,12 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import asdict, replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import optuna
 import pytest
+import yaml
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import TrialState
 
@@ -22,7 +25,7 @@ from lightning_modules.tuning import ranges as tuning_ranges
 from lightning_modules.tuning import tune
 from lightning_modules.tuning.ranges import FreshSampler, ranges_of, suggest
 from lightning_modules.tuning.storage import local_url
-from tests.support import QUIET, TINY, write_tiny_inputs
+from tests.support import BOOST, QUIET, TINY, write_tiny_inputs
 
 QUICK = replace(TINY, agent=replace(TINY.agent, epochs=2, steps=2400, updates=4, critic_warmup=4))
 # The real command, which stops for good at the end of its first trial's first epoch.
@@ -192,3 +195,43 @@ def test_a_missing_extra_gets_one_line(tmp_path, monkeypatch, capsys):
     assert main(["tune", "--out", str(tmp_path)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "hgru-gym[tune]" in line
+
+
+def test_the_agents_search_and_the_sweep_hold_only_settings_that_act():
+    def searched(preset, **changes):
+        settings = replace(PRESETS[preset], agent=replace(PRESETS[preset].agent, **changes))
+        return set(ranges_of("default", "agent", settings))
+
+    both = {"batch_size", "action_penalty"}
+    plain = both | {"actor_rate", "critic_rate", "noise", "reward_scale"}
+    assert searched("boost") == searched("memory", group=8) == both | {"group_rate", "group_noise"}
+    assert searched("boost", group=1) == searched("memory") == plain
+    assert searched("thesis-noise") == plain | {"gamma", "tau"}
+    sweep = yaml.safe_load((Path(__file__).parents[3] / "experiments" / "sweep.yaml").read_text())
+    assert {key.removeprefix("model.settings.") for key in sweep["parameters"]} == searched("boost")
+
+
+def test_a_search_with_groups_starts_from_the_base_settings(boost_run, tmp_path):
+    settings = replace(BOOST, agent=replace(BOOST.agent, epochs=2, steps=1024))
+    tune(boost_run.path, tmp_path, settings, target="agent", trials=2, fitter=QUIET)
+    first, second = trials_in(tmp_path, "agent")
+    assert first.params["group_rate"] == BOOST.agent.group_rate != second.params["group_rate"]
+    assert first.value != second.value
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranges"),
+    [
+        ([], "default"),
+        (["--preset", "memory"], "default"),
+        (["--preset", "thesis-gate"], "thesis"),
+        (["--preset", "thesis-gate", "--ranges", "default"], "default"),
+    ],
+)
+def test_the_ranges_follow_the_preset(flags, ranges, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(
+        "lightning_modules.tuning.tune",
+        lambda *_, ranges, **__: SimpleNamespace(describe=lambda: ranges),
+    )
+    assert main(["tune", "--out", str(tmp_path), *flags]) == 0
+    assert capsys.readouterr().out.split() == [ranges]

@@ -1,0 +1,203 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from hgru_gym import InputError, Recommender
+from hgru_gym.agent.networks import make_actor
+from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.data.log import Split
+from hgru_gym.envs.replay.episodes import replays
+from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.envs.settings import EnvSettings, default_settings
+from hgru_gym.evaluation.scoring import stored_ranks
+from hgru_gym.evaluation.targets import OPENING
+from hgru_gym.recommender import Query
+from hgru_gym.signals.candidates import CANDIDATES
+from lightning_modules.cli import main
+from tests.signals.small_worlds import model_of, random_sessions, small_trace, timed_log
+
+SESSION = ["i0", "i7", "i1"]
+both_splits = pytest.mark.parametrize("forward", [True, False])
+pytestmark = pytest.mark.filterwarnings("ignore::hgru_gym.recommender.UnknownUsersWarning")
+
+
+def random_agent(env=None):
+    settings = AgentSettings(env or EnvSettings())
+    actor, generator = make_actor(settings, 8), torch.Generator().manual_seed(0)
+    for weights in actor.requires_grad_(False).parameters():
+        weights.normal_(0, 0.08, generator=generator)
+    return StoredAgent(settings, actor, actor)
+
+
+def recommender_of(forward=True, n_items=60, known=40):
+    trace = small_trace(0, n_items, known, forward, "train")
+    return Recommender(trace.log, trace.model, random_agent())
+
+
+def query_before(log, event):
+    session = log.session_of_event[event]
+    start = log.session_offsets[session]
+    at = datetime(1970, 1, 1) + timedelta(microseconds=int(log.times[max(event - 1, start)]))
+    items = [log.item_ids[item] for item in log.items[start:event]]
+    return Query(log.user_ids[log.session_users[session]], items, at=at)
+
+
+def served_ranks(recommender, events, **options):
+    log, ranks = recommender.log, []
+    queries = [query_before(log, event) for event in events]
+    answers = map(dict, recommender.recommend_batch(queries, log.n_items, **options))
+    for answer, item in zip(answers, log.items[events], strict=True):
+        own = answer.get(log.item_ids[item])
+        ranks.append(21 if own is None else min(21, sum(x >= own for x in answer.values())))
+    return ranks
+
+
+@pytest.mark.parametrize(("method", "agent"), [("hgru4rec+agent", True), ("hgru4rec", False)])
+def test_at_gives_a_runs_stored_ranks_and_openings(boost_run, method, agent):
+    log, recommender = boost_run.log, Recommender.load(boost_run.path, "cpu")
+    assert not boost_run.facts("agents/agent")["neutral"]
+    sessions = log.sessions("test")
+    for events, stored in (
+        (log.targets(sessions), stored_ranks(boost_run)),
+        (log.session_offsets[sessions], stored_ranks(boost_run, OPENING)),
+    ):
+        assert served_ranks(recommender, events, agent=agent) == stored[method].tolist()
+
+
+@both_splits
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    "env",
+    [
+        EnvSettings(),
+        EnvSettings(min_sessions=4),
+        EnvSettings(interval=2, carry=True),
+        default_settings("memory"),
+        EnvSettings("noise", carry=True),
+    ],
+    ids=["boost", "later", "sparser", "memory", "noise"],
+)
+def test_at_gives_the_evaluators_ranks_unless_the_users_sessions_overlap(env, forward, overlap):
+    trace, agent = small_trace(3, 60, 40, forward, "train", overlap), random_agent(env)
+    log, sessions = trace.log, trace.log.sessions("test")
+    played = rollout(replays(trace, sessions, env), actor_policy(agent))
+    assert not played.policy.equal(played.neutral)
+    openings = played.opening if len(played.opening) else trace.opening_ranks(sessions)
+    events = np.concatenate([log.targets(sessions), log.session_offsets[sessions]])
+    ends = log.times[log.session_offsets[1:] - 1]
+    apart = np.array(
+        [
+            (ends[log.past(session)[0] : session] < log.times[log.session_offsets[session]]).all()
+            for session in log.session_of_event[events]
+        ]
+    )
+    assert apart.any() and apart.all() != overlap
+    served = served_ranks(Recommender(log, trace.model, agent), events[apart])
+    assert served == torch.cat([played.policy, openings])[apart].tolist()
+
+
+@both_splits
+def test_without_at_no_test_session_reaches_an_answer(forward):
+    sessions = random_sessions(0, 60, forward)
+    others = [
+        (user, split, times + 3, 59 - items) if split == Split.TEST else (user, split, times, items)
+        for user, split, times, items in sessions
+    ]
+    ours, theirs = (
+        Recommender(timed_log(one, 60, forward), model_of(40, 0, "train"), random_agent())
+        for one in (sessions, others)
+    )
+    queries = [Query(user, items) for user in (None, *ours.log.user_ids) for items in ([], SESSION)]
+    assert ours.recommend_batch(queries, 60) == theirs.recommend_batch(queries, 60)
+    late = [replace(query, at=datetime.now(UTC)) for query in queries]
+    for pair in zip(ours.recommend_batch(late), theirs.recommend_batch(late), strict=True):
+        assert pair[0] != pair[1]
+
+
+def test_the_models_other_items_follow_the_candidates_and_seen_ones_can_be_left_out():
+    recommend = recommender_of(n_items=400, known=300).recommend
+    answer, alone = (
+        [item for item, _ in recommend("u3", SESSION, 999, agent=agent)] for agent in (True, False)
+    )
+    assert len(alone) == 300 and set(alone) < set(answer) and len(set(answer)) == len(answer)
+    assert answer[CANDIDATES:] == [item for item in alone if item not in answer[:CANDIDATES]]
+    unseen = [item for item, _ in recommend("u3", SESSION, 999, exclude_seen=True)]
+    assert [item for item in unseen if item in alone] == [
+        item for item in answer if item in alone and item not in SESSION
+    ]
+
+
+@pytest.mark.parametrize("at", [None, datetime.fromtimestamp(75, UTC)])
+@pytest.mark.parametrize("items", [[], SESSION, ["i55"]])
+def test_new_users_and_later_sessions(items, at):
+    recommender = recommender_of()
+
+    def answer(user, **options):
+        return recommender.recommend(user, items, 60, at=at, **options)
+
+    assert answer("stranger") == answer(None) != answer("u3")
+    assert answer("u3") != answer("u3", agent=False)
+    for user in ("stranger", "u3"):
+        before, with_history = answer(user), answer(user, history=[["i9", "i58"]])
+        assert before == answer(user) != with_history
+        assert "i58" in dict(with_history)
+        recommender.add_sessions(user, [["i9", "i58"]])
+        assert answer(user) == with_history
+
+
+def test_batches_threads_zones_and_the_default_device_change_no_answer():
+    moment = datetime.fromtimestamp(75, UTC)
+    times = [None, moment.replace(tzinfo=None), moment.astimezone(timezone(timedelta(hours=5)))]
+    queries = [Query(f"u{user}", SESSION[: user % 4], at=at) for user in range(9) for at in times]
+    first, shared = recommender_of(), recommender_of()
+    with torch.device("meta"):
+        alone = [first.recommend_batch([query])[0] for query in queries]
+    assert alone[1::3] == alone[2::3] != alone[::3]
+    with ThreadPoolExecutor(4) as threads:
+        batches = list(threads.map(shared.recommend_batch, [queries] * 4))
+    for batch in batches:
+        for answer, wanted in zip(batch, alone, strict=True):
+            assert dict(answer) == pytest.approx(dict(wanted), abs=0.02)
+
+
+def test_at_must_be_a_datetime_and_needs_event_times():
+    for at in ("2024-05-01", 0, 1_700_000_000):
+        with pytest.raises(InputError, match="must be a datetime"):
+            recommender_of().recommend(at=at)
+    old = Recommender.load(Path(__file__).parents[1] / "stored" / "format_1")
+    with pytest.raises(InputError, match="each event's time"):
+        old.recommend(at=datetime.now(UTC))
+
+
+def test_the_command_takes_at_as_a_flag_and_as_a_key(boost_run, tmp_path, capsys):
+    log, batch = boost_run.log, tmp_path / "queries.jsonl"
+    query = query_before(log, log.targets(log.sessions("test"))[-1])
+    recommender = Recommender.load(boost_run.path)
+    wanted = [recommender.recommend(query.user, query.items, at=at) for at in (query.at, None)]
+    assert wanted[0] != wanted[1]
+    command = ["recommend", str(boost_run.path)]
+    assert (
+        main([*command, "--user", query.user, "--at", str(query.at), "--items", *query.items]) == 0
+    )
+    assert capsys.readouterr().out == "".join(f"{item}\t{x:.4f}\n" for item, x in wanted[0])
+    rows = [{"user": query.user, "items": query.items, "at": at} for at in (f"{query.at}Z", None)]
+    batch.write_text("\n".join(map(json.dumps, rows)))
+    assert main([*command, "--batch", str(batch)]) == 0
+    for line, answer in zip(capsys.readouterr().out.splitlines(), wanted, strict=True):
+        assert dict(json.loads(line)["recommendations"]) == pytest.approx(dict(answer))
+    batch.write_text('{}\n{"at": 1700000000}')
+    for flags, cause in (
+        (["--at", "yesterday"], "--at must be"),
+        (["--at", "1701011200000"], "--at must be"),
+        (["--batch", str(batch)], "query 2 of"),
+        (["--batch", str(batch), "--at", "2024-05-01"], "leave"),
+    ):
+        assert main([*command, *flags]) == 1
+        assert cause in capsys.readouterr().err
