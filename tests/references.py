@@ -45,18 +45,19 @@ def next_start(network, state, user):
     return torch.tanh(network.session_init.weight @ user + network.session_init.bias), user
 
 
-def trace(network, sessions):
-    """Each of one user's sessions as (first state, user state, state after each event)."""
-    state = user = torch.zeros(network.hidden_size)
-    result = []
-    for session in sessions:
-        first, states = state, []
+def trace(network, sessions, pasts=None):
+    """Each of one user's sessions as (first state, user state, state after each event). If they
+    overlap, `pasts` says how many had ended before each one started."""
+    result, starts = [], [(torch.zeros(network.hidden_size),) * 2]
+    for session, past in zip(sessions, pasts or range(len(sessions)), strict=True):
+        first, user = starts[past]
+        state, states = first, []
         for item in session:
             state = step(network, item, state, user)
             states.append(state)
         result.append((first, user, states))
-        if min(session) < len(network.items):
-            state, user = next_start(network, state, user)
+        any_known = min(session) < len(network.items)
+        starts.append(next_start(network, state, starts[-1][1]) if any_known else starts[-1])
     return result
 
 
@@ -77,10 +78,10 @@ def loss(name, p, negatives, penalty=0.5):
     }[name]()
 
 
-def memory(model, sessions, t, memory_size=1024, window=256, popular=1024):
+def memory(model, sessions, t, memory_size=1024, window=256, popular=1024, pasts=None):
     """The reads and the unclipped features after event `t` (from 0) of the last of `sessions`."""
     sessions = [[int(item) for item in session] for session in sessions]
-    states = [one[2] for one in trace(model.network, sessions)]
+    states = [one[2] for one in trace(model.network, sessions, pasts)]
     now, state = sessions[-1][: t + 1], states[-1][t]
     entries = [
         (states[s][i - 1], session[i - 1], session[i], len(sessions) - 2 - s)

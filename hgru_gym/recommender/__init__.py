@@ -191,13 +191,13 @@ class Recommender:
         if query.at is None:
             own = own[log.session_splits[own] != Split.TEST]
         else:
-            own = own[
-                np.cumsum(log.times[log.session_offsets[own + 1] - 1] >= _microseconds(query.at))
-                == 0
-            ]
+            ends = log.times[log.session_offsets[own + 1] - 1]
+            own = own[np.maximum.accumulate(ends) < _microseconds(query.at)]
         later = [*self._added.get(user, ()), *self._encode_sessions(query.history, unknown)]  # type: ignore[arg-type]
         key = (user, len(own), *(session.tobytes() for session in later))
-        return self._pasts.get(key, lambda: [*map(log.session_items, own), *later])
+        return self._pasts.get(
+            key, lambda: Past([*map(log.session_items, own), *later], log.past_counts[own])
+        )
 
     def _encode(self, items: Sequence[Id], unknown: list[str]) -> np.ndarray:
         require(

@@ -21,6 +21,7 @@ class Past:
     """A user's sessions, and as many of their states as were needed so far."""
 
     sessions: list[np.ndarray]
+    counts: np.ndarray  # `Log.past_counts` of the first ones, which are the log's and may overlap
     user_states: Tensor | None = None  # [sessions + 1, H]
     states: dict[int, Tensor] = field(default_factory=dict)  # [events, H], by session
 
@@ -32,9 +33,9 @@ class Pasts:
         self._pasts: OrderedDict[Hashable, Past] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, sessions: Callable[[], list[np.ndarray]]) -> Past:
+    def get(self, key: Hashable, make: Callable[[], Past]) -> Past:
         with self._lock:
-            self._pasts[key] = past = self._pasts.pop(key, None) or Past(sessions())
+            self._pasts[key] = past = self._pasts.pop(key, None) or make()
             if len(self._pasts) > _CACHED_USERS:
                 self._pasts.popitem(last=False)
         return past
@@ -58,12 +59,11 @@ class Recalled(Trace):
         users = offsets(np.array([len(past.sessions) + 1 for past in pasts]))
         bounds, blank = offsets(np.array(list(map(len, sessions)))), np.zeros(len(sessions))
         clock = np.repeat(times, np.diff(bounds[users]))
-        super().__init__(
-            model,
-            Log(
-                np.concatenate(sessions), bounds, users, blank, blank, [], everyone.item_ids, clock
-            ),
-        )
+        items = np.concatenate(sessions)
+        log = Log(items, bounds, users, blank, blank, [], everyone.item_ids, clock)
+        for first, past in zip(users[:-1], pasts, strict=True):
+            log.past_counts[first : first + len(past.counts)] = past.counts
+        super().__init__(model, log)
         self.everyone = everyone
         self.current, self._pasts = users[1:] - 1, pasts
         for user, past in enumerate(pasts):

@@ -84,7 +84,7 @@ def test_at_gives_a_runs_stored_ranks_and_openings(boost_run, method, agent):
     ],
     ids=["boost", "later", "sparser", "memory", "noise"],
 )
-def test_at_gives_the_evaluators_ranks_unless_the_users_sessions_overlap(env, forward, overlap):
+def test_at_gives_the_evaluators_ranks_wherever_the_users_past_is_the_same(env, forward, overlap):
     trace, agent = small_trace(3, 60, 40, forward, "train", overlap), random_agent(env)
     log, sessions = trace.log, trace.log.sessions("test")
     played = rollout(replays(trace, sessions, env), actor_policy(agent))
@@ -92,15 +92,29 @@ def test_at_gives_the_evaluators_ranks_unless_the_users_sessions_overlap(env, fo
     openings = played.opening if len(played.opening) else trace.opening_ranks(sessions)
     events = np.concatenate([log.targets(sessions), log.session_offsets[sessions]])
     ends = log.times[log.session_offsets[1:] - 1]
-    apart = np.array(
+    # The evaluator settles a user's past when their session starts, and `at` when it is asked.
+    owners = log.session_of_event[events]
+    asked = log.times[np.maximum(events - 1, log.session_offsets[owners])]
+    settled = np.array(
         [
-            (ends[log.past(session)[0] : session] < log.times[log.session_offsets[session]]).all()
-            for session in log.session_of_event[events]
+            (np.maximum.accumulate(ends[log.past(session)[0] : session]) < time).sum()
+            == log.past_counts[session]
+            for session, time in zip(owners, asked, strict=True)
         ]
     )
-    assert apart.any() and apart.all() != overlap
-    served = served_ranks(Recommender(log, trace.model, agent), events[apart])
-    assert served == torch.cat([played.policy, openings])[apart].tolist()
+    assert settled.all() or (overlap and settled.mean() > 0.3)
+    served = served_ranks(Recommender(log, trace.model, agent), events[settled])
+    assert served == torch.cat([played.policy, openings])[settled].tolist()
+
+
+def test_sessions_that_overlapped_in_the_past_leave_the_evaluators_state():
+    trace = small_trace(3, 60, 40, split="train")
+    log, recommender = trace.log, Recommender(trace.log, trace.model, None)
+    assert (log.past_counts < log.session_numbers).any()
+    for session, start in enumerate(log.session_offsets[:-1]):
+        answer = dict(recommender.recommend_batch([query_before(log, start)], 40)[0])
+        scores = trace.model.catalogue.scores(trace.starts(np.array([session]))[0])[0].tolist()
+        assert answer == pytest.approx(dict(zip(log.item_ids, scores, strict=False)), abs=1e-4)
 
 
 @both_splits

@@ -29,8 +29,9 @@ WORTH = {
 def plain_episode(trace, session, settings, actions):
     """Each decision's (observation, ranks, neutral ranks), one event at a time."""
     log, network = trace.log, trace.model.network
-    history = [log.session_items(s) for s in (*range(*log.past(session)), session)]
-    (first, user, neutral), items = references.trace(network, history)[-1], history[-1]
+    own = [*range(*log.past(session)), session]
+    history, pasts = list(map(log.session_items, own)), log.past_counts[own].tolist()
+    (first, user, neutral), items = references.trace(network, history, pasts)[-1], history[-1]
     state, decisions = first, []
     for t in range(1, len(items)):
         state = (
@@ -50,7 +51,7 @@ def plain_episode(trace, session, settings, actions):
             elif settings.strategy == "gate":
                 state = (1 - action.relu()) * state + action.relu() * predicted
             else:
-                reads = references.memory(trace.model, history, t - 1)[0]
+                reads = references.memory(trace.model, history, t - 1, pasts=pasts)[0]
                 mixed = sum(a * reads[name] for a, name in zip(action[1:], READS, strict=True))
                 state = (1 + 0.75 * action[0]) * state + 2.5 * mixed
         if decisions:
