@@ -49,11 +49,12 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*(run does not know|not in the run)")
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
-def test_a_pages_python_runs_from_top_to_bottom(page, folder, tiny_run, monkeypatch):
-    shutil.copytree(tiny_run.path, "runs/shop")
+def test_a_pages_python_runs_from_top_to_bottom(page, folder, boost_run, monkeypatch):
+    shutil.copytree(boost_run.path, "runs/shop")
     clicks = tiny_log().with_columns(event=pl.lit("view"), price=1.0).write_csv().encode()
     Path("clicks.csv").write_bytes(clicks)
     Path("clicks.csv.gz").write_bytes(gzip.compress(clicks))
+    Path("products.csv").write_text("item,name\nitem-1,Teapot\n")
     learn = OffPolicyAlgorithm.learn
     monkeypatch.setattr(OffPolicyAlgorithm, "learn", lambda self, **_: learn(self, 500))
     names = {}

@@ -12,15 +12,16 @@ METADATA = {"render_modes": ["ansi"], "render_fps": 4}
 
 
 class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
-    """Replays logged sessions through a frozen HGRU4REC, whose session state actions perturb.
+    """Replays logged sessions through a frozen HGRU4REC, whose ranking actions change.
 
     ## Action Space
     `Box(-1, 1)`: H values for `noise` and `gate`; for `memory`, one to rescale the state and one
-    per read. Zero (`neutral_action`) changes nothing. Finite values outside the box are clipped.
+    per read; for `boost`, one to rescale the model's scores and one per signal. Zero
+    (`neutral_action`) changes nothing. Finite values outside the box are clipped.
 
     ## Observation Space
     The session's first state, the state that the next session would start from, the session
-    state, and log t; for `memory`, then the features. `observation_slices` names the parts.
+    state, and log t; then any features. `observation_slices` names the parts.
 
     ## Rewards
     The mean `hit`, `mrr` or `ndcg` of the logged items up to the next decision; if `paired`,

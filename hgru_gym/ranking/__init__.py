@@ -108,7 +108,7 @@ class Catalogue:
 
     @cached_property
     def _screens(self) -> "Screens":
-        # numba is slow to import, and recommending does not rank.
+        # numba is slow to import, and not every user of this module ranks on the CPU.
         from hgru_gym.ranking.screening import Screens
 
         return Screens(self._weights)

@@ -52,7 +52,7 @@ def _some(ids: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Query:
-    """A session so far, its user (None if new), and sessions of theirs that the run lacks."""
+    """The arguments of `Recommender.recommend` that differ from row to row of a batch."""
 
     user: Id | None = None
     items: Sequence[Id] = ()
@@ -196,7 +196,7 @@ class Recommender:
         later = [*self._added.get(user, ()), *self._encode_sessions(query.history, unknown)]  # type: ignore[arg-type]
         key = (user, len(own), *(session.tobytes() for session in later))
         return self._pasts.get(
-            key, lambda: Past([*map(log.session_items, own), *later], log.past_counts[own])
+            key, lambda: Past([*map(log.session_items, own.tolist()), *later], log.past_counts[own])
         )
 
     def _encode(self, items: Sequence[Id], unknown: list[str]) -> np.ndarray:

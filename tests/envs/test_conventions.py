@@ -19,7 +19,7 @@ from hgru_gym.envs.replay import episodes
 from hgru_gym.runs import DEMO_RUN, Run
 from tests.envs.sameness import assert_same
 
-THESIS, MEMORY = "HGRU4REC-v0", "HGRU4REC-Memory-v0"
+THESIS, MEMORY, BOOST = "HGRU4REC-v0", "HGRU4REC-Memory-v0", "HGRU4REC-Boost-v0"
 DOCS = Path(__file__).parents[2] / "docs"
 both_faces = pytest.mark.parametrize("vector", [False, True])
 
@@ -160,9 +160,8 @@ def test_a_policys_score_names_its_run(run_copy):
 
 
 def test_the_docs_give_the_sizes_of_the_spaces():
-    page, envs = (DOCS / "environment.md").read_text(), [gym.make(THESIS), gym.make(MEMORY)]
+    page, envs = (DOCS / "environment.md").read_text(), list(map(gym.make, (THESIS, MEMORY, BOOST)))
     extras = [env.observation_space.shape[0] - 3 * 100 for env in envs]
     assert [int(extra) for extra in re.findall(r"Box\(\(3H \+ (\d+),", page)] == extras
-    assert f"`Box(-1, 1, {envs[1].action_space.shape})`" in page
-    assert f"| `features` | {len(FEATURES)} |" in page
+    assert all(f"`Box(-1, 1, {env.action_space.shape})`" in page for env in envs[1:])
     assert f"lists the {len(FEATURES)} names" in (DOCS / "method.md").read_text()

@@ -18,7 +18,7 @@ from hgru_gym.model.trace import Trace
 from lightning_modules.baseline_search import METHODS, TUNED, fitter, run_baseline, search
 from lightning_modules.pipeline import run_pipeline
 from tests.baselines.small_logs import BY_TIME, overlapping_events
-from tests.support import QUIET, TINY, random_model
+from tests.support import BOOST, QUIET, TINY, random_model
 
 # What is fitted, and the splits in which a moment is then drawn.
 CASES = [
@@ -82,18 +82,22 @@ def test_no_search_depends_on_test(name):
 
 
 @pytest.mark.parametrize(("fitted", "splits", "seed"), CASES)
-def test_no_rank_of_a_model_or_an_agent_depends_on_its_moment_or_later(fitted, splits, seed):
-    actor, generator = make_actor(TINY.agent, 8), torch.Generator().manual_seed(seed)
+@pytest.mark.parametrize("agent", [TINY.agent, BOOST.agent], ids=["memory", "boost"])
+def test_no_rank_of_a_model_or_an_agent_depends_on_its_moment_or_later(agent, fitted, splits, seed):
+    actor, generator = make_actor(agent, 8), torch.Generator().manual_seed(seed)
     for weights in actor.parameters():
         weights.data.normal_(0, 0.3, generator=generator)
 
     def ranks_of(log, targets):
         trace = Trace(random_model(log.learnt(fitted)[0], seed), log)
+        trace.model.split = fitted
         sessions = np.setdiff1d(np.arange(len(log.session_times)), log.sessions(fitted))
         ranks = np.zeros((2, len(log.items)), int)
-        played = rollout(replays(trace, sessions, TINY.agent.env), actor_policy(actor))
-        ranks[:, log.targets(sessions)] = torch.stack(played).numpy()
+        played = rollout(replays(trace, sessions, agent.env), actor_policy(actor))
+        ranks[:, log.targets(sessions)] = torch.stack(played[:2]).numpy()
         ranks[:, log.session_offsets[sessions]] = trace.opening_ranks(sessions).numpy()
+        if agent.env.acting.opens:
+            ranks[0, log.session_offsets[sessions]] = played.opening.numpy()
         return ranks[:, targets]
 
     ranks, others = (ranks_of(*future) for future in two_futures(splits, seed))
@@ -111,7 +115,7 @@ def test_on_noise_every_method_scores_at_chance(tmp_path):
         for tick in range(session // 2, session // 2 + length)
     ]
     events = pl.DataFrame(rows, ["user", "session", "item", "time"], orient="row")
-    agent = replace(TINY.agent, epochs=1, steps=2000)
+    agent = BOOST.agent
     settings = replace(TINY, data=DataSettings(), model=replace(TINY.model, epochs=2), agent=agent)
     results = run_pipeline(events, tmp_path / "run", settings, methods=TUNED, fitter=QUIET)
     moments = ticks // 10

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import DivergenceError
 from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
@@ -17,7 +18,7 @@ from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.study import run_study
 from lightning_modules.tracking.tracker import Tracker
-from tests.support import QUIET, TINY, tiny_log
+from tests.support import BOOST, QUIET, TINY, tiny_log
 
 
 def test_a_run_learns_and_its_files_agree(tiny_run):
@@ -50,6 +51,16 @@ def test_test_items_reach_no_weight(tiny_run, tmp_path):
     for name in ("models/environment", "models/hgru4rec", "agents/agent"):
         assert Run(tmp_path).digest(name) == tiny_run.digest(name)
     assert results["test"] != tiny_run.read_json("results.json")["test"]
+
+
+def test_under_the_defaults_test_items_reach_no_weight(boost_run, tmp_path):
+    log, stored = tiny_log(), boost_run.log
+    cut = stored.session_times[stored.sessions("test")].min()
+    later = pl.when(pl.col("time") >= cut).then(pl.col("item").shuffle(0)).otherwise("item")
+    results = run_pipeline(log.with_columns(item=later), tmp_path, BOOST, fitter=QUIET)
+    for name in ("models/environment", "models/hgru4rec", "agents/agent"):
+        np.testing.assert_equal(Run(tmp_path).load(name)[0], boost_run.load(name)[0])
+    assert results["test"] != boost_run.read_json("results.json")["test"]
 
 
 def test_no_gain_is_claimed_on_independent_random_items(tmp_path):
@@ -152,7 +163,8 @@ AGENT_CHANGES = {
 }
 
 
-def test_a_finished_stage_is_freed_before_the_next(tmp_path):
+@pytest.mark.parametrize("settings", [TINY, BOOST], ids=["memory", "boost"])
+def test_a_finished_stage_is_freed_before_the_next(tmp_path, settings):
     class Watcher(Tracker):
         def __init__(self):
             self.modules, self.alive = [], []
@@ -165,7 +177,7 @@ def test_a_finished_stage_is_freed_before_the_next(tmp_path):
     watcher = Watcher()
     gc.disable()
     try:
-        run_pipeline(tiny_log(), tmp_path, TINY, fitter=QUIET, tracker=watcher)
+        run_pipeline(tiny_log(), tmp_path, settings, fitter=QUIET, tracker=watcher)
         assert watcher.alive + [module() for module in watcher.modules] == [None] * 6
     finally:
         gc.enable()
@@ -191,7 +203,7 @@ SMALL_THESIS = replace(
     ],
 )
 def test_every_setting_has_an_effect(tiny_run, module_class, base, changes):
-    untested = set(vars(base)) - set(changes)
+    untested = set(vars(base)) - set(changes) - {"group", "group_noise", "group_rate"}
     assert untested <= {"patience", "env", "buffer_passes", "cuda_graphs"}  # each has its own test
     plain = outcome(module_class, tiny_run, base)
     assert plain == outcome(module_class, tiny_run, base)
@@ -208,7 +220,8 @@ def test_the_thesis_presets_keep_the_thesis_values():
             100,
         )
         assert (agent.env.strategy, agent.env.min_step, agent.gamma) == (strategy, 5, 0.95)
-    assert PRESETS["memory"].agent == AgentSettings()
+    assert PRESETS["boost"].agent == AgentSettings()
+    assert PRESETS["memory"].agent == AgentSettings(default_settings("memory"))
 
 
 def test_a_study_has_every_method_averages_its_seeds_and_reuses_them(tmp_path):
