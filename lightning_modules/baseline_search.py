@@ -10,7 +10,6 @@ import numpy as np
 from hgru_gym.baselines.base import Baseline, as_fitted
 from hgru_gym.baselines.factorisation import Factorisation, FactorisationSettings
 from hgru_gym.baselines.history import LONGEST_CONTEXT, Context
-from hgru_gym.baselines.item_knn import CosineSettings, ItemKNN, cosine_weights
 from hgru_gym.baselines.live import LiveRules, Trending
 from hgru_gym.baselines.markov import (
     ClusteredMarkov,
@@ -20,6 +19,9 @@ from hgru_gym.baselines.markov import (
     SimilaritySettings,
     StateClusters,
 )
+from hgru_gym.baselines.neighbours.item_knn import CosineSettings, ItemKNN, cosine_weights
+from hgru_gym.baselines.neighbours.session_knn import NeighbourSettings, SessionKNN
+from hgru_gym.baselines.neighbours.slim import SlimSettings, slim_weights
 from hgru_gym.baselines.reminders import Reminded, ReminderSettings
 from hgru_gym.baselines.sequential_rules import (
     BoostedRules,
@@ -27,9 +29,7 @@ from hgru_gym.baselines.sequential_rules import (
     RuleSettings,
     SequentialRules,
 )
-from hgru_gym.baselines.session_knn import NeighbourSettings, SessionKNN
 from hgru_gym.baselines.simple import Popularity, RecentItems
-from hgru_gym.baselines.slim import SlimSettings, slim_weights
 from hgru_gym.data.log import Log
 from hgru_gym.errors import InputError, require_choice
 from hgru_gym.evaluation.scoring import Scorer

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym.baselines import base, item_knn
+from hgru_gym.baselines import base
 from hgru_gym.baselines.factorisation import Factorisation, FactorisationSettings
 from hgru_gym.baselines.history import LONGEST_CONTEXT, Context
-from hgru_gym.baselines.item_knn import CosineSettings, ItemKNN, baskets, cosine_weights
 from hgru_gym.baselines.markov import (
     ClusteredMarkov,
     ClusterSettings,
@@ -16,6 +15,10 @@ from hgru_gym.baselines.markov import (
     SimilaritySettings,
     StateClusters,
 )
+from hgru_gym.baselines.neighbours import item_knn
+from hgru_gym.baselines.neighbours.item_knn import CosineSettings, ItemKNN, baskets, cosine_weights
+from hgru_gym.baselines.neighbours.session_knn import NeighbourSettings, SessionKNN
+from hgru_gym.baselines.neighbours.slim import SlimSettings, slim_weights
 from hgru_gym.baselines.reminders import Reminded, ReminderSettings
 from hgru_gym.baselines.sequential_rules import (
     BoostedRules,
@@ -23,9 +26,7 @@ from hgru_gym.baselines.sequential_rules import (
     RuleSettings,
     SequentialRules,
 )
-from hgru_gym.baselines.session_knn import NeighbourSettings, SessionKNN
 from hgru_gym.baselines.simple import Popularity, RecentItems
-from hgru_gym.baselines.slim import SlimSettings, slim_weights
 from hgru_gym.ranking import rank_scores
 from tests.baselines import slow_baselines as slow
 from tests.baselines.small_logs import forward_log, make_log, random_log

@@ -39,7 +39,7 @@ class SessionKNN(SparseBaseline):
     """The sessions most like this one, by cosine, vote for their items."""
 
     def __init__(self, log: Log, sessions: np.ndarray, settings: NeighbourSettings) -> None:
-        from hgru_gym.baselines import neighbour_kernel  # numba takes a second to import
+        from hgru_gym.baselines.neighbours import session_kernel  # numba is slow to import
 
         super().__init__(log)
         self._settings = settings
@@ -60,7 +60,7 @@ class SessionKNN(SparseBaseline):
             n_events,
         )
         offered = keep_strongest(times, settings.sample)
-        self._index = neighbour_kernel.Index(
+        self._index = session_kernel.Index(
             voting_items=voting_items,
             event_sessions=event_sessions,
             session_offsets=log.session_offsets,
@@ -72,7 +72,7 @@ class SessionKNN(SparseBaseline):
         )
         rarity = np.log(max(len(sessions), 1) / np.maximum(log.support(sessions), 1))
         position = _fading(settings.position_scale, settings.window)
-        self._weights = neighbour_kernel.Weights(
+        self._weights = session_kernel.Weights(
             position=position,
             anchor=np.exp(-np.arange(len(position)) / (settings.anchor_scale or math.inf)),
             distance=_fading(settings.distance_scale, REACH + 1),
@@ -80,7 +80,7 @@ class SessionKNN(SparseBaseline):
             per_day=1 / (settings.days_scale or math.inf),
             boost=float(settings.boost),
         )
-        self._score = neighbour_kernel.score
+        self._score = session_kernel.score
 
     def scores(self, targets: np.ndarray) -> csr_array:
         log, settings = self.log, self._settings

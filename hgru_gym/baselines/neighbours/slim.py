@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from hgru_gym.baselines.item_knn import CosineSettings, baskets, cosine_weights
+from hgru_gym.baselines.neighbours.item_knn import CosineSettings, baskets, cosine_weights
 from hgru_gym.data.log import Log
 
 
@@ -21,7 +21,9 @@ class SlimSettings:
 
 def slim_weights(log: Log, sessions: np.ndarray, settings: SlimSettings) -> csr_array:
     """[items, items]: column j predicts from the other items whether j is in a basket."""
-    from hgru_gym.baselines.slim_kernel import coordinate_descent  # numba is slow to import
+    from hgru_gym.baselines.neighbours.slim_kernel import (
+        coordinate_descent,  # numba is slow to import
+    )
 
     by_item = baskets(log, sessions).tocsc()
     weights = cosine_weights(log, sessions, CosineSettings(settings.candidates))

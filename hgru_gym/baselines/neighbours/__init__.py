@@ -1,0 +1,1 @@
+"""The baselines that sum over similar items or similar sessions."""
