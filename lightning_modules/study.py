@@ -10,7 +10,8 @@ import numpy as np
 from hgru_gym._support.files import require_unused, write_json
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
-from hgru_gym.evaluation.results import add_subsets, results_of, verdict_text
+from hgru_gym.evaluation.results import POLICIES, add_subsets, results_of, verdict_text
+from hgru_gym.evaluation.sample import samples_of
 from hgru_gym.evaluation.scoring import NEXT_ITEMS, stored_ranks
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.statistics import means
@@ -108,10 +109,23 @@ def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[
     }
     results["agents"] = {}
     for name in singles[0]["agents"]:
-        neutral = [one["agents"][name]["neutral"] for one in singles if name in one["agents"]]
-        results["agents"][name] = {"neutral": all(neutral), "neutral_seeds": sum(neutral)}
+        kinds = [one["agents"][name]["serves"] for one in singles if name in one["agents"]]
+        results["agents"][name] = {
+            **{kind: set(kinds) == {kind} for kind in ("neutral", "constant")},
+            **{f"{kind}_seeds": kinds.count(kind) for kind in POLICIES},
+        }
     results["verdict_text"] = verdict_text(results)
     results["slices"] = slice_results(ranks, targets, log)
+    for key in ("worth", "candidates"):
+        results[key] = _mean([one[key] for one in singles])
     write_json(out / "study.json", results)
-    write_report(out / "report.html", runs, results, ranks, targets, show_ids)
+    samples = samples_of(runs[0], list(results["agents"]))
+    write_report(out / "report.html", runs, results, ranks, targets, samples, show_ids)
     return results
+
+
+def _mean(values: Sequence[Any]) -> Any:
+    """Of the seeds' figures, or of each in their tables. Counts are the same in every seed."""
+    if isinstance(values[0], dict):
+        return {key: _mean([one[key] for one in values]) for key in values[0]}
+    return values[0] if isinstance(values[0], int) else float(np.mean(values))

@@ -21,6 +21,12 @@ SPLIT_TEXTS = {
     "last-session": "Split by each user's last session: test sessions overlap training in time, "
     "and the filters saw them, so these figures flatter. --data.split time judges on the future.",
 }
+# What an agent may serve, as the results name it and as a sentence does.
+POLICIES = {
+    "actor": "the actor",
+    "constant": "the best constant action",
+    "neutral": "the neutral policy",
+}
 _TITLES = dict(zip(HEADLINE, ("Recall@5", "MRR@5"), strict=True))
 
 
@@ -34,6 +40,17 @@ def gains_over_base(
 ) -> Mapping[str, Any]:
     """By metric, the lead of `method` over its base. A base has none."""
     return results["paired"].get(method, {}).get(base_of(method), {}).get(subset, {})
+
+
+def agent_results(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """What a stored agent serves. One of format 1 had no constant to choose."""
+    neutral, constant = facts["neutral"], facts.get("constant", False)
+    return {
+        "serves": "neutral" if neutral else "constant" if constant else "actor",
+        "neutral": neutral,
+        "constant": constant,
+        "best_epoch": facts["best_epoch"],
+    }
 
 
 def results_of(ranks: Mapping[str, np.ndarray], targets: Targets, served: str) -> dict[str, Any]:
@@ -79,11 +96,29 @@ def write_ranks(path: Path, ranks: Mapping[str, np.ndarray], targets: Targets, l
 
 
 def verdict_text(results: Mapping[str, Any]) -> str:
-    """Whether the agent helped and, whatever the answer, whether a baseline is ahead."""
+    """Whether the agent helped, what is served and whether a baseline is ahead."""
     leads = filter(None, (_rival_text(results, metric) for metric in HEADLINE))
     if ahead := "; ".join(leads):
-        return f"{_agent_text(results)} A baseline is ahead of {results['served']}: {ahead}."
-    return _agent_text(results)
+        ahead = f"A baseline is ahead of {results['served']}: {ahead}."
+    return " ".join(filter(None, (_agent_text(results), _serving_text(results), ahead)))
+
+
+def _serving_text(results: Mapping[str, Any]) -> str | None:
+    if (agent := results["agents"].get(AGENT)) is None:
+        return None
+    if seeds := results.get("seeds"):
+        parts = (
+            f"{text} in {count} of {len(seeds)} seeds"
+            for kind, text in POLICIES.items()
+            if (count := agent[f"{kind}_seeds"])
+        )
+        return f"The runs serve {' and '.join(parts)}."
+    reason = {
+        "actor": f"as it was after epoch {agent['best_epoch']}",
+        "constant": "which the actor did not beat on valid",
+        "neutral": f"which is {base_of(results['served'])} unchanged",
+    }
+    return f"The run serves {POLICIES[agent['serves']]}, {reason[agent['serves']]}."
 
 
 def _rival_text(results: Mapping[str, Any], metric: str) -> str | None:
@@ -110,10 +145,7 @@ def _agent_text(results: Mapping[str, Any]) -> str:
     if served == base:
         return "No agent has been trained in this run."
     if results["agents"][AGENT]["neutral"]:
-        return (
-            "The agent did not help: no checkpoint beat the neutral policy on valid, so the run "
-            f"serves the neutral policy, which is {base} unchanged."
-        )
+        return "The agent did not help: no checkpoint beat the neutral policy on valid."
     gains = results["paired"][served][base]["all"]
     recall, mrr = (f"{gains[name]['relative'] or 0:+.1%}" for name in HEADLINE)
     change = f"Recall@5 {recall} and MRR@5 {mrr} against {base}"

@@ -4,12 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hgru_gym.envs.replay.dynamics import Replay
-from hgru_gym.envs.replay.rollout import actor_policy, play
+from hgru_gym.evaluation.sample import Sample
 from hgru_gym.evaluation.slices import bins
-from hgru_gym.report.walkthrough import Shown, action_weights
-
-_EVENTS = 4000
+from hgru_gym.report.walkthrough import action_weights
 
 
 @dataclass(frozen=True)
@@ -23,25 +20,23 @@ class Stretch:
     lowered: float
 
 
-def mean_actions(shown: Shown) -> list[Stretch]:
-    """Over evenly spread `test` sessions; of the last checkpoint if the agent is neutral."""
-    _, agent, trace = shown
-    log, settings = trace.log, agent.settings.env
-    replay = Replay(trace, log.thin(settings.playable(log, "test"), _EVENTS), settings)
-    rows, seen, moves = [], [], []
-    for cursor, actions, outcome in play(replay, actor_policy(agent.best or agent.last)):
-        for parts in zip(actions, cursor.state, replay.perturb(cursor, actions), strict=True):
-            rows.append(action_weights(settings, *parts))
-        seen += cursor.seen.tolist()
-        moves += (outcome.neutral_ranks - outcome.ranks)[:, 0].tolist()
-    weights, climbs = np.array([list(row.values()) for row in rows]), np.array(moves)
+def mean_actions(sample: Sample) -> list[Stretch]:
+    """The decisions before a session's first item are a stretch of their own."""
+    replay, (cursor, actions, moves) = sample.replay, sample.played
+    states = zip(actions, cursor.state, replay.perturb(cursor, actions), strict=True)
+    rows = [action_weights(replay.settings, *parts) for parts in states]
+    weights, climbs = np.array([list(row.values()) for row in rows]), moves.numpy()
+    seen = cursor.seen.numpy()
+    openings, later = np.flatnonzero(seen == 0), np.flatnonzero(seen)
+    stretches = {"0": openings} | {row["label"]: later[some] for row, some in bins(seen[later])}
     return [
         Stretch(
-            row["label"],
+            label,
             len(chosen),
             dict(zip(rows[0], weights[chosen].mean(0).tolist(), strict=True)),
             raised=float((climbs[chosen] > 0).mean()),
             lowered=float((climbs[chosen] < 0).mean()),
         )
-        for row, chosen in bins(np.array(seen))
+        for label, chosen in stretches.items()
+        if len(chosen)
     ]

@@ -93,12 +93,16 @@ class Comparisons:
         return next((method for method in methods if base_of(method) not in MODELS), None)
 
     def fallback(self, method: str) -> str | None:
-        """Whether the method is the neutral policy, or in how many of a study's seeds."""
+        """Whether the method is neutral or constant, or in how many of a study's seeds."""
         _, policy, last = Method.parse(method)
         agent = {} if last else self._results["agents"].get(policy, {})
-        if agent.get("neutral_seeds"):
-            return f"neutral in {agent['neutral_seeds']} of {len(self._results['seeds'])} seeds"
-        return "neutral" if agent.get("neutral") else None
+        seeds = len(self._results.get("seeds", ()))
+        notes = (
+            f"{kind} in {count} of {seeds} seeds" if seeds else kind
+            for kind in ("neutral", "constant")
+            if (count := agent.get(f"{kind}_seeds" if seeds else kind))
+        )
+        return ", ".join(notes) or None
 
     @staticmethod
     def reach(rows: Iterable[Row]) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 from hgru_gym._support.files import write_bytes
 from hgru_gym.envs.faces.render import printable
 from hgru_gym.evaluation.results import SPLIT_TEXTS, base_of, verdict_text
+from hgru_gym.evaluation.sample import Sample
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
 from hgru_gym.evaluation.targets import LATE_POSITION, TYPE_PREFIX, Targets
 from hgru_gym.ranking import CUTOFF
@@ -18,7 +19,7 @@ from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.charts import learning_charts, position_charts
 from hgru_gym.report.comparisons import Comparisons, gains_by_position
 from hgru_gym.report.dataset import dataset_statistics
-from hgru_gym.report.walkthrough import DEEPEST_RANK, shown_agents, walkthrough
+from hgru_gym.report.walkthrough import DEEPEST_RANK, walkthrough
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT
 
@@ -31,9 +32,11 @@ def write_report(
     results: Mapping[str, Any],
     ranks: Mapping[str, np.ndarray],
     targets: Targets,
+    samples: Mapping[str, Sample],
     show_ids: bool = False,
 ) -> None:
     """`results` is the `results.json` of one run, or the `study.json` of several.
+    `samples` are of the first run's agents.
 
     Only with `show_ids`, or for a synthetic log, does the page hold anything that can quote an id.
     """
@@ -51,7 +54,13 @@ def write_report(
         for method in comparisons.featured
         if method != base_of(method)
     }
-    shown = shown_agents(run, agents)
+    shown = [samples[name] for name in agents if name in samples]
+    falls = (
+        abs(fall)
+        for figures in results["worth"].values()
+        for kind in ("signals", "families")
+        for fall in figures[kind].values()
+    )
     page = _template().render(
         results=results,
         served=results["served"],
@@ -68,6 +77,8 @@ def write_report(
         position_gains=gains,
         position_charts=position_charts(gains),
         learning_charts=learning_charts(runs, agents),
+        strategy=samples[AGENT].agent.settings.env.acting if AGENT in samples else None,
+        largest_fall=max(falls, default=0) or 1,
         agents_shown=shown,
         mean_actions=[mean_actions(agent) for agent in shown],
         walkthroughs=[walkthrough(agent) for agent in shown if detailed],

@@ -1,22 +1,17 @@
 """What an agent does along one test session."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from hgru_gym.agent.stored import StoredAgent, served
 from hgru_gym.data.log import Log
 from hgru_gym.envs.replay.dynamics import Cursor, Replay
 from hgru_gym.envs.replay.rollout import Policy, actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.trace import Trace
-from hgru_gym.runs import Run
-from hgru_gym.runs.methods import Method
+from hgru_gym.evaluation.sample import Sample
 
 DEEPEST_RANK = 499
 _DECISIONS, _TOP_ITEMS = 10, 5
@@ -48,28 +43,8 @@ class Walkthrough:
     decisions: list[Decision]
 
 
-class Shown(NamedTuple):
-    """An agent that the report shows, and the model that it acts on."""
-
-    method: Method
-    agent: StoredAgent
-    trace: Trace
-
-
-def shown_agents(run: Run, names: Sequence[str]) -> list[Shown]:
-    """Those of the agents `names` that have a decision to take on `test`."""
-    log, found = run.log, []
-    trace = cache(lambda model: Trace(run.load_model(model, "cpu"), log))
-    for name in names:
-        agent = StoredAgent.load(run, name, "cpu")
-        if agent.settings.env.decisions(log, log.sessions("test")).any():
-            method = served(run, name)
-            found.append(Shown(method, agent, trace(method.base)))
-    return found
-
-
-def walkthrough(shown: Shown) -> Walkthrough:
-    _, agent, trace = shown
+def walkthrough(sample: Sample) -> Walkthrough:
+    agent, trace = sample.agent, sample.trace
     log, settings = trace.log, agent.settings.env
     session = shown_session(log, settings)
     replay = Replay(trace, np.array([session]), settings)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +16,19 @@ if TYPE_CHECKING:
     from hgru_gym.envs.replay.dynamics import Cursor, Replay
 
 
+class ActionFamily(NamedTuple):
+    meaning: str
+    actions: tuple[str, ...]
+
+
 class Strategy:
     """How an action in [-1, 1] changes the next ranking. Zero must change nothing."""
 
     defaults: Mapping[str, Any] = {}  # of `EnvSettings`
     # Name: meaning, for each value of an action. With none, it has a value per hidden unit.
     actions: Mapping[str, str] = {}
+    families: Mapping[str, ActionFamily] = {}  # of `actions` that the report shows together
+    overlap = ""  # a sentence on what still carries a family's evidence when its actions are zero
     # Name: bounds. Features do not depend on the states' basis, so an actor that reads them
     # transfers between models. With none, the actor reads the states.
     features: Mapping[str, tuple[float, float]] = {}
@@ -30,6 +37,12 @@ class Strategy:
     opens = False  # it also decides before a session's first item
     group = 1  # how many actions an agent should try on each decision
     deepest_cutoff: float = math.inf  # of the ranks that it can tell
+
+    @property
+    def lone_actions(self) -> list[str]:
+        """Those of no family."""
+        grouped = {name for family in self.families.values() for name in family.actions}
+        return [name for name in self.actions if name not in grouped]
 
     def action_size(self, hidden_size: int) -> int:
         return len(self.actions) or hidden_size
@@ -61,6 +74,11 @@ class Strategy:
         cursor = cursor.take(torch.arange(rows * tries, device=actions.device) // tries)
         states = self.apply(replay, cursor, actions.flatten(0, 1))
         return replay.rank(states, replay.event(cursor)).view(rows, tries)
+
+    def candidates(self, replay: "Replay", cursor: "Cursor") -> tuple[Tensor, int] | None:
+        """The only items [rows, n] that an action can raise, and how many of the first are the
+        model's own. None if it can raise any item that the model knows."""
+        return None
 
     def scores(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         """[rows, the log's items], with minus infinity for those that it cannot recommend."""

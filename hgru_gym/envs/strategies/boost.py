@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import ranges
-from hgru_gym.envs.strategies.base import Strategy
+from hgru_gym.envs.strategies.base import ActionFamily, Strategy
 from hgru_gym.model.trace import Trace
 from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL
 from hgru_gym.signals.moments import Moments
@@ -17,12 +17,29 @@ if TYPE_CHECKING:
     from hgru_gym.envs.replay.dynamics import Cursor, Replay
 
 SIGNAL_GAIN = 4
+_ACTIONS = {"model": "scales the model's log-probabilities"} | SIGNALS
+# By the first word of an action's name.
+_FAMILIES = {
+    "model": "changes to the model's scores, which stay in at zero",
+    "past": "the user's earlier sessions",
+    "session": "this session so far",
+    "crowd": "everyone's training sessions",
+    "live": "everyone's latest events",
+}
 
 
 class Boost(Strategy):
     """Scores each candidate by (1 + a_0) logp + 4 sum_f a_f signal_f. The state is left alone."""
 
-    actions = {"model": "scales the model's log-probabilities"} | SIGNALS
+    actions = _ACTIONS
+    families = {
+        name: ActionFamily(meaning, tuple(one for one in _ACTIONS if one.split("_")[0] == name))
+        for name, meaning in _FAMILIES.items()
+    }
+    overlap = (
+        "The signals mixture and *_part carry every family's evidence too, and the candidates stay "
+        "the same, so a family's figure understates it."
+    )
     features = dict.fromkeys(FEATURES, (0.0, HIGHEST_FEATURE))
     opens, needs_times, group, deepest_cutoff = True, True, 32, FROM_MODEL
 
@@ -48,6 +65,9 @@ class Boost(Strategy):
         ranks = ranks.long().clamp_(max=replay.cutoff + 1).where(held[:, None], replay.cutoff + 1)
         # Rounding could tie two log-probabilities whose scores differ.
         return ranks.where(actions.any(2), replay.neutral_ranks[replay.event(cursor), None])
+
+    def candidates(self, replay: "Replay", cursor: "Cursor") -> tuple[Tensor, int]:
+        return replay.table("candidates", cursor), min(FROM_MODEL, replay.model.n_items)
 
     def scores(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         """The model's other items follow the candidates, in its own order."""
