@@ -4,7 +4,7 @@ import torch
 
 import hgru_gym
 from hgru_gym.evaluation.metrics import RankMetrics
-from hgru_gym.evaluation.results import results_of, verdict_text
+from hgru_gym.evaluation.results import agent_results, results_of, results_table, verdict_text
 from hgru_gym.evaluation.statistics import compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
 from tests.support import log_of
@@ -58,7 +58,8 @@ def test_the_sentence_names_a_baseline_that_is_ahead_whatever_the_verdict(agent)
 
     def sentence(**baselines):
         counts = {"hgru4rec": 40, "environment": 99, **baselines}
-        agents = {} if agent == "absent" else {"agent": {"neutral": agent == "neutral"}}
+        facts = {"neutral": agent == "neutral", "best_epoch": 1}
+        agents = {} if agent == "absent" else {"agent": agent_results(facts)}
         served = "hgru4rec" + "+agent" * bool(agents)
         ranks = {m: np.where(targets.users < n, 1, 21) for m, n in {**counts, served: hits}.items()}
         return verdict_text(results_of(ranks, targets, served) | {"agents": agents})
@@ -67,6 +68,23 @@ def test_the_sentence_names_a_baseline_that_is_ahead_whatever_the_verdict(agent)
     assert f"rules on Recall@5 (0.9000 against {hits / 100:.4f})" in clear
     assert "may be noise" in sentence(markov=hits + 1)
     assert "ahead" not in sentence(markov=hits, rules=5)
+
+
+@pytest.mark.parametrize(
+    ("facts", "serves", "words"),
+    [
+        ({"neutral": True, "constant": False}, "neutral", "the neutral policy, which is hgru4rec"),
+        ({"neutral": False, "constant": True}, "constant", "the best constant action"),
+        ({"neutral": False, "constant": False}, "actor", "the actor, as it was after epoch 7"),
+        ({"neutral": False}, "actor", "the actor"),  # as format 1 stored it
+    ],
+)
+def test_the_results_and_the_terminal_say_what_is_served(facts, serves, words):
+    ranks = dict.fromkeys(("hgru4rec", "hgru4rec+agent"), np.ones(20, int))
+    results = results_of(ranks, targets_of(np.arange(20)), "hgru4rec+agent") | {"split": "time"}
+    results["agents"] = {"agent": agent_results(facts | {"best_epoch": 7})}
+    assert results["agents"]["agent"]["serves"] == serves
+    assert f"The run serves {words}" in results_table(results)
 
 
 def test_a_handful_of_users_gives_no_verdict():

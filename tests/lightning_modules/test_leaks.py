@@ -115,12 +115,14 @@ def test_on_noise_every_method_scores_at_chance(tmp_path):
         for tick in range(session // 2, session // 2 + length)
     ]
     events = pl.DataFrame(rows, ["user", "session", "item", "time"], orient="row")
-    agent = BOOST.agent
-    settings = replace(TINY, data=DataSettings(), model=replace(TINY.model, epochs=2), agent=agent)
-    results = run_pipeline(events, tmp_path / "run", settings, methods=TUNED, fitter=QUIET)
+    settings = replace(BOOST, data=DataSettings(), model=replace(TINY.model, epochs=2))
+    memory = {"memory": replace(TINY.agent, epochs=1, steps=2000)}
+    options = {"methods": (*TUNED, "blend"), "extra_agents": memory, "fitter": QUIET}
+    results = run_pipeline(events, tmp_path / "run", settings, **options)
     moments = ticks // 10
     most = binom.ppf(0.999, moments, 5 / n_items) / moments
-    assert results["split"] == "time" and METHODS.keys() < results["test"].keys()
+    assert results["split"] == "time"
+    assert {*METHODS, "hgru4rec+agent", "hgru4rec+memory"} < results["test"].keys()
     for method, subsets in results["test"].items():
         assert max(subsets[name]["recall@5"] for name in ("all", "opening")) <= most, method
     leaky = prepare(events, DataSettings(split="last-session", min_item_events=1))[0]

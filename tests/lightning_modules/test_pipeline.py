@@ -225,9 +225,7 @@ def test_the_thesis_presets_keep_the_thesis_values():
 
 
 def test_a_study_has_every_method_averages_its_seeds_and_reuses_them(tmp_path):
-    settings = replace(
-        TINY, model=replace(TINY.model, epochs=1), agent=replace(TINY.agent, steps=1200)
-    )
+    settings = replace(BOOST, model=replace(TINY.model, epochs=1))
     options = {"thesis": SMALL_THESIS, "fitter": QUIET}
     first = run_study(tiny_log(), tmp_path, settings, seeds=1, **options)
     stamp = (tmp_path / "seed-0/agents/gate.safetensors").stat().st_mtime_ns
@@ -235,9 +233,14 @@ def test_a_study_has_every_method_averages_its_seeds_and_reuses_them(tmp_path):
     assert (tmp_path / "seed-0/agents/gate.safetensors").stat().st_mtime_ns == stamp
     wanted = {"gru4rec", "hgru4rec+agent", "environment+noise-last", "environment+gate-no-log_step"}
     assert wanted <= study["test"].keys()
-    seeds = [
-        run["test"]["gru4rec"]["all"]["mrr@5"]
-        for run in (first, Run(tmp_path / "seed-1").read_json("results.json"))
-    ]
+    singles = [Run(tmp_path / f"seed-{seed}").read_json("results.json") for seed in (0, 1)]
+    assert first["worth"] == singles[0]["worth"]
+    falls = [run["worth"]["all"]["families"]["past"] for run in singles]
+    assert falls[0] != falls[1]
+    assert study["worth"]["all"]["families"]["past"] == pytest.approx(np.mean(falls))
+    kinds = [run["agents"]["agent"]["serves"] for run in singles]
+    for kind in ("actor", "constant", "neutral"):
+        assert study["agents"]["agent"][f"{kind}_seeds"] == kinds.count(kind)
+    seeds = [run["test"]["gru4rec"]["all"]["mrr@5"] for run in singles]
     assert seeds[0] != seeds[1]
     assert study["test"]["gru4rec"]["all"]["mrr@5"] == pytest.approx(np.mean(seeds))

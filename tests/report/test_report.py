@@ -1,3 +1,4 @@
+import re
 import shutil
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -10,18 +11,19 @@ from hgru_gym._support.files import write_json
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.evaluation.results import results_table, verdict_text
-from hgru_gym.evaluation.scoring import Scorer, stored_ranks
+from hgru_gym.evaluation.sample import samples_of
+from hgru_gym.evaluation.scoring import NEXT_ITEMS, Scorer, stored_ranks
 from hgru_gym.evaluation.statistics import compare
-from hgru_gym.evaluation.targets import Targets
+from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.comparisons import gains_by_position
-from hgru_gym.report.walkthrough import shown_agents, shown_session, walkthrough
+from hgru_gym.report.walkthrough import shown_session, walkthrough
 from hgru_gym.runs import Run
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import thesis_agent
 from lightning_modules.study import write_study
-from tests.support import TINY
+from tests.support import BOOST, TINY
 
 SCRIPT, FORMULA = "<script>alert(1)</script>", "$x^$"
 
@@ -100,9 +102,9 @@ def visit(browser):
     assert not problems
 
 
-@pytest.mark.parametrize("kind", ["run", "forward", "study"])
-def test_every_panel_fits_a_laptop_and_a_phone(visit, kind, tiny_run, forward_run, study):
-    page = visit({"run": tiny_run.path, "forward": forward_run.path, "study": study}[kind])
+@pytest.mark.parametrize("kind", ["run", "boost", "study"])
+def test_every_panel_fits_a_laptop_and_a_phone(visit, kind, tiny_run, boost_run, study):
+    page = visit({"run": tiny_run.path, "boost": boost_run.path, "study": study}[kind])
     assert page.evaluate("document.images.length") >= 5
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
@@ -131,13 +133,14 @@ def test_ids_stay_text(visit, study):
 def test_a_study_hides_no_fallback_and_no_loss(visit, study):
     page = visit(study)
     verdict = page.inner_text("#verdict")
-    for words in ("synthetic", "neutral policy in 1 of 2 seeds", "oracle on Recall@5 (1.0000"):
+    served = "the best constant action in 1 of 2 seeds and the neutral policy in 1 of 2 seeds"
+    for words in ("synthetic", served, "oracle on Recall@5 (1.0000"):
         assert words in verdict
     leader = page.locator("#results .gains tr").nth(1).inner_text()
     assert leader.startswith("oracle") and "better" in leader and "\N{MINUS SIGN}" not in leader
     networks, ablations = page.inner_text("#networks"), page.inner_text("#ablations")
     assert "environment+noise-last" in networks and "neutral in 2 of 2 seeds" in networks
-    assert "±" in networks
+    assert "±" in networks and "constant in 1 of 2 seeds" in networks
     assert "no-log_step" not in networks and "environment+gate-no-log_step-last" in ablations
 
 
@@ -161,6 +164,36 @@ def test_a_neutral_run_says_so(study):
     page = page_of(Run(study / "seed-1"))
     assert "serves the neutral policy" in page
     assert "last checkpoint, which is not served" in page
+    assert "weighs no signal" in page
+
+
+def test_a_constant_run_says_so(study):
+    page = page_of(Run(study / "seed-0"))
+    assert "The run serves the best constant action" in page
+    assert "the same at every decision" in page
+
+
+def test_the_page_has_the_worth_and_the_coverage_of_the_results(visit, boost_run, tiny_run):
+    for run in (tiny_run, boost_run):
+        page, results = visit(run.path), run.read_json("results.json")
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        rows = page.locator(".worth").all_inner_texts()
+        rows = {row.split()[0].lower() + "/" * row[0].isupper(): row for row in rows}
+        for kind, mark in (("signals", ""), ("families", "/")):
+            for name, fall in results["worth"]["all"][kind].items():
+                assert f"{fall:+z.4f}" in rows[name + mark].replace("\N{MINUS SIGN}", "-")
+        text = page.inner_text("#signals")
+        assert "stand in for each other" in text
+        assert ("understates" in text) == ("candidates held" in text) == (run is boost_run)
+    for figures in results["candidates"].values():
+        assert f"{figures['held']:.1%}\t{figures['model_held']:.1%}" in text
+
+
+def test_boosts_weights_are_folded_and_its_page_holds_no_id(visit, boost_run):
+    page = visit(boost_run.path)
+    assert page.locator("#agent .heat code:visible").all_inner_texts() == ["mixture"]
+    assert page.locator("#agent .heat code").count() == len(BOOST.agent.env.acting.actions)
+    assert not re.search(r"(user|item)-\d", page_of(boost_run))
 
 
 def test_a_run_opens_with_its_verdict_and_is_written_the_same_twice(tiny_run, run_copy):
@@ -182,24 +215,27 @@ def test_a_run_with_one_model_alone_has_a_report(run_copy):
     assert "No agent has been trained" in page_of(run_copy)
 
 
-@pytest.mark.parametrize("name", ["agent", "gate"])
-def test_a_walkthrough_shows_the_ranks_that_were_scored(name, tiny_run, study):
-    run = tiny_run if name == "agent" else Run(study / "seed-0")
-    (shown,) = shown_agents(run, [name])
+@pytest.mark.parametrize("kind", ["memory", "boost", "gate"])
+def test_a_walkthrough_shows_the_ranks_that_were_scored(kind, tiny_run, boost_run, study):
+    run = {"memory": tiny_run, "boost": boost_run, "gate": Run(study / "seed-0")}[kind]
+    name = "gate" if kind == "gate" else "agent"
+    shown = samples_of(run, [name])[name]
     walk = walkthrough(shown)
     targets = Targets.of(run.log, run.log.sessions("test"))
-    in_session = targets.sessions == shown_session(run.log, shown.agent.settings.env)
-    ranks = stored_ranks(run)[str(shown.method)][in_session]
-    assert walk.decisions
+    session, method = shown_session(run.log, shown.agent.settings.env), str(shown.method)
+    (opening,) = stored_ranks(run, OPENING)[method][run.log.sessions("test") == session]
+    ranks = [opening, *stored_ranks(run)[method][targets.sessions == session]]
+    assert (walk.decisions[0].seen == 0) == (kind == "boost")
     for step in walk.decisions:
         scored = step.before if shown.agent.best is None else step.after
-        assert min(scored.target_rank, CUTOFF + 1) == ranks[step.seen - 1]
+        assert min(scored.target_rank, CUTOFF + 1) == ranks[step.seen]
         assert (step.target in scored.top) == (scored.target_rank <= 5)
 
 
-def test_mean_actions_count_the_ranks_that_were_scored(tiny_run):
-    (shown,) = shown_agents(tiny_run, ["agent"])
-    stretches, ranks = mean_actions(shown), stored_ranks(tiny_run)
+@pytest.mark.parametrize("key", [NEXT_ITEMS, OPENING])
+def test_mean_actions_count_the_ranks_that_were_scored(boost_run, key):
+    first, *later = mean_actions(samples_of(boost_run, ["agent"])["agent"])
+    stretches, ranks = [first] if key == OPENING else later, stored_ranks(boost_run, key)
     climbs = ranks["hgru4rec"] - ranks["hgru4rec+agent"]
     assert sum(one.decisions for one in stretches) == len(climbs)
     assert round(sum(one.decisions * one.raised for one in stretches)) == (climbs > 0).sum() > 0
