@@ -134,7 +134,7 @@ class Log:
         """How many of the user's first sessions are each one's past. Under the forward split,
         they must all have ended before it starts."""
         if not self.is_forward:
-            return self.session_numbers.copy()
+            return self.session_numbers.copy()  # serving writes into its own log's
         bounds = self.times[[self.session_offsets[:-1], self.session_offsets[1:] - 1]]
         distinct, order = np.unique(bounds, return_inverse=True)
         starts, ends = order.reshape(2, -1) + self.session_users * len(distinct)
