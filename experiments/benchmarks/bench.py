@@ -28,6 +28,9 @@ from hgru_gym.recommender import Query
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed
 from hgru_gym.runs.prepared import Prepared
+from hgru_gym.signals.candidates import FROM_MODEL
+from hgru_gym.signals.moments import Moments
+from hgru_gym.signals.table import Signals
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.fitter import Fitter
 from lightning_modules.stages.model_module import HGRU4RECModule
@@ -35,16 +38,17 @@ from lightning_modules.stages.model_module import HGRU4RECModule
 SIZES = (5_000, 50_000, 232_000)
 H = 100
 MODEL = ModelSettings(hidden_size=H, epochs=1)
+DATA = DataSettings(min_item_events=1, split="last-session")
 IDS = ("HGRU4REC-v0", "HGRU4REC-Memory-v0")
 
 
 def trained_run(folder: Path, items: int, fitter: Fitter) -> Run:
     if not (folder / "agents/agent.safetensors").exists():
         log = large_log(2000, items, 700_000, skew=1.2)
-        with claimed(folder, Prepared.of(log, DataSettings(min_item_events=1)), overwrite=True):
+        with claimed(folder, Prepared.of(log, DATA), overwrite=True):
             fitter.fit(HGRU4RECModule(str(folder), MODEL))
             # Only the agent's speed matters here, and few sessions make it quick to train.
-            agent = AgentSettings(epochs=1, steps=8192, critic_warmup=0)
+            agent = AgentSettings(epochs=1, steps=8192)
             fitter.fit(
                 DDPGModule(str(folder), replace(agent, env=replace(agent.env, min_sessions=90)))
             )
@@ -126,6 +130,25 @@ def bench_envs(run: Run, device: str) -> None:
         show(f"{env_id}, 1,024 rows", native, "steps/s", SyncVectorEnv=sync)
 
 
+def bench_boost(run: Run, device: str) -> None:
+    log, model = run.log, run.load_model("environment", device)
+    sessions = log.thin(log.sessions("test"), 4500)
+    states, signals = Trace(model, log).target_states(sessions), Signals(model, log)
+    moments = Moments.before(log, log.targets(sessions))
+    signals.read(moments[:1], states[:1])
+    rate = len(states) / seconds(lambda: signals.read(moments, states), 2, False)
+    top_k = 256 / seconds(lambda: model.catalogue.scores(states[:256]).topk(FROM_MODEL), 2)
+    show("signals and candidates", rate, "targets/s", product_and_top_k=top_k)
+    options = {"run": str(run.path), "split": "valid", "device": device, "min_sessions": 60}
+    boost, memory = (
+        step_rate(
+            gym.make_vec(f"HGRU4REC-{name}-v0", 1024, observation="features", **options), steps
+        )
+        for name, steps in (("Boost", 30), ("Memory", 5))
+    )
+    show("HGRU4REC-Boost-v0, 1,024 rows", boost, "steps/s", Memory=memory)
+
+
 def bench_recommend(run: Run, device: str) -> None:
     log, recommender = run.log, Recommender.load(run.path, device)
     queries = [
@@ -190,6 +213,7 @@ def main() -> None:
         bench_ranking(run, device, flops)
         bench_rollout(run, device)
         bench_envs(run, device)
+        bench_boost(run, device)
         bench_recommend(run, device)
     kept = " and ".join(
         f"{last / first:.0%}" for first, last in zip(training[0], training[-1], strict=True)

@@ -1,13 +1,13 @@
-"""Train the agent again with TD3's switches changed, and print its best epoch on `valid`."""
+"""Train the `memory` agent with TD3's switches changed, and print its best epoch on `valid`."""
 
 import argparse
 from dataclasses import replace
 
-from hgru_gym.agent.settings import AgentSettings
+from lightning_modules.presets import PRESETS
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.fitter import Fitter
 
-DEFAULT = AgentSettings()
+DEFAULT = PRESETS["memory"].agent
 # Twin critics and target noise act on the bootstrap, which needs an action to have later effects.
 CARRIED = replace(DEFAULT, env=replace(DEFAULT.env, carry=True), gamma=0.5)
 VARIANTS = {

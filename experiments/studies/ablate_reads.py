@@ -9,16 +9,16 @@ import argparse
 import torch
 
 from hgru_gym.agent.controls import backprop_actor
-from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.memory import FEATURES, READS
 from hgru_gym.envs.replay.episodes import SessionPool
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import gains
 from hgru_gym.runs import Run
+from lightning_modules.presets import PRESETS
 
 
 def ablate(run: Run) -> dict[str, str]:
-    settings, trace = AgentSettings(), Trace(run.load_model("environment", "cpu"), run.log)
+    settings, trace = PRESETS["memory"].agent, Trace(run.load_model("environment", "cpu"), run.log)
     train, valid = replays = [
         SessionPool.sample(trace, split, settings.env).replay for split in ("agent", "valid")
     ]
