@@ -101,7 +101,7 @@ class Signals:
             ):
                 columns.update({f"{family.name}_{name}": x for name, x in found.items()})
         values = np.stack([signals[name] for name in SIGNALS], 1, dtype=np.float32)
-        values.clip(max=HIGHEST_SIGNAL, out=values)
+        np.minimum(values, np.float32(HIGHEST_SIGNAL), out=values)
         expected = (values @ (mixed / mixed.sum(1, keepdims=True))[..., None])[..., 0]
         levels = np.rint(np.multiply(values, LEVELS, out=values), out=values).astype(np.uint8)
         others = (features[name] for name in FEATURES[2 * len(SIGNALS) :])
