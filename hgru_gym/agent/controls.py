@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.seeding import seeded_init
+from hgru_gym.agent.groups import pace
 from hgru_gym.agent.networks import Actor, ConstantActor, make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.replay.dynamics import Replay
@@ -34,7 +35,7 @@ def backprop_actor(replay: Replay, settings: AgentSettings, seed: int) -> Actor:
     with seeded_init(seed):
         actor = make_actor(settings, replay.model.hidden_size)
     actor.offset.data.copy_(constant_actor(replay, settings, seed).offset.detach())
-    return _backpropagate(actor, replay, _ACTOR_RATE, seed)
+    return _backpropagate(actor, replay, _ACTOR_RATE * pace(len(replay.decisions().slot)), seed)
 
 
 def _backpropagate(actor: Actor, replay: Replay, rate: float, seed: int) -> Actor:

@@ -4,6 +4,7 @@ A reward varies far more between decisions than between actions, which drowns a 
 Within a group that variance cancels. Where an action has no later effect, Q is the reward itself.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,12 @@ from hgru_gym.envs.replay.episodes import SessionPool
 
 CONSTANT_SHARE = 0.1  # of the rounds, in which only the actor's constant part learns
 _CONSTANT_RATE = 15  # times the actor's
+_AMPLE_DECISIONS = 32_000
+
+
+def pace(decisions: int) -> float:
+    """A factor on the actor's rate: at the full one, it would learn a few decisions by heart."""
+    return min(1.0, decisions / _AMPLE_DECISIONS)
 
 
 def measure_slope(rewards: Tensor, noise: Tensor, spread: float) -> Tensor:
@@ -53,10 +60,16 @@ class GroupLearner:
     def run_round(self) -> Tensor:
         """The round's mean reward, critic loss (zero) and actor loss."""
         settings, device = self.settings, self._generator.device
-        constant_rounds = int(CONSTANT_SHARE * settings.rounds)
+        # Whole epochs, if there are several, so that the constant is judged on `valid`.
+        epochs = (
+            math.ceil(CONSTANT_SHARE * settings.epochs) if settings.epochs > 1 else CONSTANT_SHARE
+        )
+        constant_rounds = int(epochs * settings.rounds / settings.epochs)
         constant = self.rounds < constant_rounds
         done = self.rounds / (constant_rounds if constant else settings.rounds)
-        rate = settings.group_rate * (_CONSTANT_RATE if constant else 1)
+        rate = settings.group_rate * (
+            _CONSTANT_RATE if constant else pace(len(self._decisions.slot))
+        )
         set_rate(self._optimizer, rate * max(0.0, 1 - settings.anneal * done), settings.cuda_graphs)
         shape = (
             max(1, settings.rows // settings.batch_size),

@@ -9,6 +9,11 @@ from hgru_gym.errors import require, require_choice, require_range
 ExplorationName = Literal["gaussian", "ornstein-uhlenbeck"]
 Schedule = Literal["steady", "thesis"]
 Ablation = Literal["gate_sess", "gate_init", "log_step"]
+_GROUPS_ONLY = ("group_noise", "group_rate")
+_PLAIN_ONLY = (
+    *("updates", "buffer_size", "tau", "critic_width", "actor_rate", "critic_rate"),
+    *("exploration", "noise", "critic_warmup", "policy_delay"),
+)
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,12 @@ class AgentSettings:
         if self.group is not None:
             return self.group
         return 1 if self._needs_critic else self.env.acting.group
+
+    @property
+    def idle(self) -> list[str]:
+        """The settings that were changed, but that only the other form of DDPG reads."""
+        names = _GROUPS_ONLY if self.group_size == 1 else _PLAIN_ONLY
+        return [name for name in names if getattr(self, name) != getattr(AgentSettings, name)]
 
     @property
     def _needs_critic(self) -> bool:

@@ -165,6 +165,10 @@ class Log:
             if field.name.startswith(prefix) and (column := getattr(self, field.name)) is not None
         }
 
+    @cached_property
+    def without_test(self) -> "Log":
+        return self.keep_events(np.repeat(self.session_splits != Split.TEST, self.session_lengths))
+
     def keep_events(self, kept: np.ndarray) -> "Log":
         """Sessions and users that are left empty go too. Items keep their numbers."""
         lengths = np.diff(offsets(kept)[self.session_offsets])

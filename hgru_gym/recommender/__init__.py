@@ -180,8 +180,7 @@ class Recommender:
         log = self.log
         if log.event_times is None:
             return log, 0
-        log = log.keep_events(np.repeat(log.session_splits != Split.TEST, log.session_lengths))
-        return log, int(log.times.max()) + 1
+        return log.without_test, int(log.without_test.times.max()) + 1
 
     def _recall(self, query: Query, unknown: list[str]) -> Past:
         user, log = None if is_missing(query.user) else spelled(query.user, self._users), self.log

@@ -1,7 +1,6 @@
 """Candidates for many moments, with every signal of each, and features that sum them up."""
 
 import weakref
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +55,7 @@ class Signals:
     def __init__(self, model: FrozenModel, log: Log) -> None:
         # The model holds this object, and a cycle would keep both after their last use.
         self._model, self._log = weakref.proxy(model), log
+        self._own: weakref.WeakKeyDictionary[Log, Stream] = weakref.WeakKeyDictionary()
         self._archive = Archive(log, log.sessions(model.split))
         embeddings = model.network.output_embeddings
         # A row of zeros stands for padding, and for items that the model does not know.
@@ -63,8 +63,9 @@ class Signals:
 
     def read(self, moments: Moments, states: Tensor) -> Table:
         """`states` are the model's at `moments`, which may lie in another log of the same items."""
-        own = self._own if moments.log is self._log else _by_user(moments.log)
-        rows = len(states)
+        log, rows = moments.log, len(states)
+        if (own := self._own.get(log)) is None:
+            own = self._own[log] = Stream(log, np.arange(len(log.items)))
         table = Table(
             states.new_empty(rows, CANDIDATES, dtype=torch.int32),
             states.new_empty(rows, CANDIDATES),
@@ -78,10 +79,6 @@ class Signals:
             ):
                 whole[block] = torch.from_numpy(part)
         return table
-
-    @cached_property
-    def _own(self) -> Stream:
-        return _by_user(self._log)
 
     def _block(self, own: Stream, moments: Moments, states: Tensor) -> tuple[np.ndarray, ...]:
         n_items, archive = self._log.n_items, self._archive
@@ -139,7 +136,3 @@ class Signals:
             "model_lacks_last": context[:, 0] >= size,
         }
         return np.where(known, logp, floor), signals, features
-
-
-def _by_user(log: Log) -> Stream:
-    return Stream(log, np.arange(len(log.items)))

@@ -1,6 +1,7 @@
 """Trains the DDPG agent."""
 
 import copy
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -58,6 +59,12 @@ class DDPGModule(StageModule):
             name not in CONTROL_NAMES and not Method.parse(f"+{name}").last,
             f"The name {name} is kept for a control or a last checkpoint: choose another.",
         )
+        if settings.idle:
+            warnings.warn(
+                f"With a group of {settings.group_size}, the agent ignores "
+                f"{', '.join(settings.idle)}. A group of 1 is plain DDPG.",
+                stacklevel=1,
+            )
         self.settings = settings
         self.steps_per_epoch = settings.rounds // settings.epochs
         hidden_size = self.run.facts("models/environment")["settings"]["hidden_size"]

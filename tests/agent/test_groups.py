@@ -2,6 +2,7 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,6 +18,7 @@ from hgru_gym.envs.replay.episodes import SessionPool
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.envs.strategies import Boost
 from hgru_gym.errors import InputError
+from hgru_gym.model.trace import Trace
 from hgru_gym.runs import Run
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.judging import CHOICE_METRIC
@@ -176,3 +178,20 @@ def test_a_group_of_one_is_plain_ddpg(run):
     assert not module.networks.actor.is_constant
     assert grouped[-1]["train/critic_loss"] == 0
     assert grouped[-1][CHOICE_METRIC] > grouped[0][CHOICE_METRIC]
+
+
+def test_under_last_session_no_test_event_reaches_what_the_agent_learns_from(tiny_run):
+    log, tables = tiny_run.log, []
+    is_test = np.isin(log.session_of_event, log.sessions("test"))
+    for items in (log.items, np.where(is_test, 0, log.items)):
+        trace = Trace(tiny_run.load_model("environment", "cpu"), replace(log, items=items))
+        replay = SessionPool.of(trace, "agent", EnvSettings("boost")).replay
+        tables.append(replay.table("signals", replay.decisions()))
+    assert log.times[is_test].min() < np.median(log.times[log.events(log.sessions("agent"))])
+    assert tables[0].equal(tables[1])
+
+
+def test_a_setting_that_the_chosen_form_ignores_gets_a_warning(tiny_run):
+    with pytest.warns(UserWarning, match="ignores actor_rate"):
+        DDPGModule(str(tiny_run.path), AgentSettings(actor_rate=0.1))
+    assert AgentSettings(group=1, actor_rate=0.1, group_rate=0.1).idle == ["group_rate"]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.data.log import ranges
+from hgru_gym.data.log import Split, ranges
 from hgru_gym.envs.strategies.base import ActionFamily, Strategy
 from hgru_gym.model.trace import Trace
 from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL
@@ -52,7 +52,15 @@ class Boost(Strategy):
         states = super().precompute(trace, sessions, skipped)["states"]
         counts = trace.log.session_lengths[sessions] - skipped
         moments = Moments(trace.log, np.repeat(sessions, counts), ranges(skipped + 1, counts))
-        table = trace.model.derived(Signals, trace.everyone).read(moments, states)
+        everyone, log = trace.everyone, trace.log
+        # Under `last-session`, test events can be earlier than those that an agent learns from.
+        if (
+            everyone is log
+            and not log.is_forward
+            and Split.TEST not in log.session_splits[sessions]
+        ):
+            everyone = log.without_test
+        table = trace.model.derived(Signals, everyone).read(moments, states)
         return {"states": states, **table._asdict()}
 
     def apply(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
