@@ -53,7 +53,8 @@ class Bandit:
         return self.luck[cursor.slot] - (actions[..., 0] - 0.3 - 0.4 * cursor.state).square()
 
 
-def test_it_learns_a_constant_and_then_solves_a_bandit_whose_reward_is_mostly_luck():
+def test_it_learns_a_constant_and_then_solves_a_bandit_whose_reward_is_mostly_luck(monkeypatch):
+    monkeypatch.setattr("hgru_gym.agent.groups._AMPLE_DECISIONS", 1)
     torch.manual_seed(0)
     settings = replace(SHORT, steps=500 * 32, action_penalty=0, group_rate=4e-3)
     ddpg, bandit = DDPG(FeatureActor(1, 16, 1), settings), Bandit()
