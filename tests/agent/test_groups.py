@@ -8,7 +8,7 @@ import torch
 
 from hgru_gym.agent.controls import CONTROLS
 from hgru_gym.agent.ddpg import DDPG
-from hgru_gym.agent.groups import CONSTANT_SHARE, GroupLearner, measure_slope
+from hgru_gym.agent.groups import CONSTANT_SHARE, GroupLearner, measure_slope, pace
 from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import FeatureActor, make_actor
 from hgru_gym.agent.settings import AgentSettings
@@ -26,6 +26,15 @@ from tests.signals.small_worlds import small_trace
 from tests.support import BOOST, QUIET
 
 SHORT = AgentSettings(steps=320, epochs=1, rows=32, batch_size=32)
+
+
+@pytest.fixture(autouse=True)
+def full_rate_on_toy_logs(monkeypatch):
+    monkeypatch.setattr("hgru_gym.agent.groups._AMPLE_DECISIONS", 100)
+
+
+def test_the_actor_slows_down_on_few_decisions():
+    assert [pace(decisions) for decisions in (25, 100, 400)] == [0.25, 1, 1]
 
 
 def test_the_measured_slope_is_a_known_functions_whatever_its_level():
@@ -53,8 +62,7 @@ class Bandit:
         return self.luck[cursor.slot] - (actions[..., 0] - 0.3 - 0.4 * cursor.state).square()
 
 
-def test_it_learns_a_constant_and_then_solves_a_bandit_whose_reward_is_mostly_luck(monkeypatch):
-    monkeypatch.setattr("hgru_gym.agent.groups._AMPLE_DECISIONS", 1)
+def test_it_learns_a_constant_and_then_solves_a_bandit_whose_reward_is_mostly_luck():
     torch.manual_seed(0)
     settings = replace(SHORT, steps=500 * 32, action_penalty=0, group_rate=4e-3)
     ddpg, bandit = DDPG(FeatureActor(1, 16, 1), settings), Bandit()
