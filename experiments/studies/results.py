@@ -109,8 +109,7 @@ def empty_session_precision(run: Run) -> dict[str, float]:
     ]
     queries = [Query(user, at=start) for user, start in zip(users, starts, strict=True)]
     answers = {
-        "the agent, as of the session's start": recommender.recommend_batch(queries, 10),
-        "the agent, with no time given": recommender.recommend_batch(map(Query, users), 10),
+        "the agent": recommender.recommend_batch(queries, 10),
         "the model alone": recommender.recommend_batch(queries, 10, agent=False),
     }
     tops = {name: [[item for item, _ in row] for row in rows] for name, rows in answers.items()}

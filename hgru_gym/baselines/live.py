@@ -6,8 +6,8 @@ from scipy.sparse import csr_array
 from hgru_gym.baselines.base import SparseBaseline
 from hgru_gym.data.log import Log
 from hgru_gym.signals.live import Timetable
+from hgru_gym.signals.loops import AFTER, FADED, NEXT
 from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.stream import AFTER, FADED, NEXT
 
 # Beside a direct transition, what a later one and the trend count for. The trend only fills in.
 _AFTER_WEIGHT, _TREND_WEIGHT = 0.3, 1e-3

@@ -1,9 +1,9 @@
 """Users' earlier sessions, and the states that they lead to, kept between calls."""
 
-import threading
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -21,23 +21,29 @@ class Past:
     """A user's sessions, and as many of their states as were needed so far."""
 
     sessions: list[np.ndarray]
-    counts: np.ndarray  # `Log.past_counts` of the first ones, which are the log's and may overlap
-    user_states: Tensor | None = None  # [sessions + 1, H]
+    counts: list[int]  # how many of the sessions are each one's own past
+    user_states: Tensor | None = None  # before each of the first sessions
     states: dict[int, Tensor] = field(default_factory=dict)  # [events, H], by session
 
 
 class Pasts:
-    """The pasts that were asked for last. Threads can share it."""
+    """The latest past of the users who were asked for last."""
 
     def __init__(self) -> None:
-        self._pasts: OrderedDict[Hashable, Past] = OrderedDict()
-        self._lock = threading.Lock()
+        self._pasts: OrderedDict[str | None, tuple[list, Past]] = OrderedDict()
 
-    def get(self, key: Hashable, make: Callable[[], Past]) -> Past:
-        with self._lock:
-            self._pasts[key] = past = self._pasts.pop(key, None) or make()
-            if len(self._pasts) > _CACHED_USERS:
-                self._pasts.popitem(last=False)
+    def get(self, user: str | None, sessions: list[np.ndarray], counts: list[int]) -> Past:
+        """It keeps the states of the sessions that it shares with the user's last past."""
+        keys = list(zip(map(np.ndarray.tobytes, sessions), counts, strict=True))
+        old_keys, past = self._pasts.pop(user, ([], Past([], [])))
+        if keys != old_keys:
+            shared = sum(1 for _ in takewhile(bool, map(operator.eq, keys, old_keys)))
+            states = {number: one for number, one in past.states.items() if number < shared}
+            known = None if past.user_states is None else past.user_states[: shared + 1]
+            past = Past(sessions, counts, known, states)
+        self._pasts[user] = keys, past
+        if len(self._pasts) > _CACHED_USERS:
+            self._pasts.popitem(last=False)
         return past
 
 
@@ -68,12 +74,15 @@ class Recalled(Trace):
         self.current, self._pasts = users[1:] - 1, pasts
         for user, past in enumerate(pasts):
             if past.user_states is not None:
-                self.user_states[users[user] : users[user + 1]] = past.user_states
-                self.known[user] = len(past.sessions)
-        self.starts(self.current)
-        for user, past in enumerate(pasts):
-            if past.user_states is None:
-                past.user_states = self.user_states[users[user] : users[user + 1]].clone()
+                self.user_states[users[user] :][: len(past.user_states)] = past.user_states
+                self.known[user] = len(past.user_states) - 1
+        behind = np.flatnonzero(
+            [past.user_states is None for past in pasts] | (self.known < np.diff(users) - 1)
+        )
+        if len(behind):
+            self.starts(self.current)
+        for user in behind.tolist():
+            pasts[user].user_states = self.user_states[users[user] : users[user + 1]].clone()
 
     def states(self, sessions: np.ndarray) -> Tensor:
         log = self.log

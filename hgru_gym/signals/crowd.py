@@ -1,12 +1,14 @@
 """Everyone's sessions: those that the model was fitted on, and any others that came earlier."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hgru_gym.data.log import Log
 from hgru_gym.signals.family import Columns, Family
 from hgru_gym.signals.live import Timetable
 from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.stream import Stream
+from hgru_gym.signals.stream import Stream, grown
 
 OCCURRENCES = 192
 _POPULARITY_UNIT = 5
@@ -29,7 +31,19 @@ class Archive:
         self.popularity = np.log1p(support, dtype=np.float32) / _POPULARITY_UNIT
 
     def known_at(self, times: np.ndarray) -> np.ndarray:
-        return self._fitted + np.searchsorted(self._later, times)
+        return self._fitted + np.searchsorted(
+            self._later[: self.stream.length - self._fitted], times
+        )
+
+    def append(self, item: int, time: int, earlier: Sequence[int]) -> int:
+        """As `Timetable.append`. The key is the same in both streams."""
+        key = self.timetable.append(item, time, earlier)
+        if self.stream is not self.timetable.stream:
+            self.stream.append(item, earlier)
+        self._later = grown(self._later, key - self._fitted + 1)
+        self._later[key - self._fitted] = time
+        self.popularity = grown(self.popularity, item + 2)
+        return key
 
 
 class Crowd(Family):

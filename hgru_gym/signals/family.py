@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from hgru_gym.signals.evidence import Evidence
-from hgru_gym.signals.stream import AFTER, BEFORE, NEAR_ALIKE, NEAR_EARLIER, NEXT, NEXT_OF_PAIR
+from hgru_gym.signals.loops import AFTER, BEFORE, NEAR_ALIKE, NEAR_EARLIER, NEXT, NEXT_OF_PAIR
 
 Columns = dict[str, np.ndarray]
 # By the name's ending, the column of `Stream.neighbours` that a signal shows.

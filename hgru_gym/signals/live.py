@@ -1,12 +1,15 @@
 """What everyone did last. Events that tie with the moment are not yet known."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hgru_gym.data.log import Log
 from hgru_gym.signals.evidence import Evidence
 from hgru_gym.signals.family import Columns, Family, scaled_count, scaled_share
+from hgru_gym.signals.loops import COUNT, FADED
 from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.stream import COUNT, FADED, Stream
+from hgru_gym.signals.stream import Stream, grown
 
 # Windows and scales count everyone's events, so they suit a busy log and a quiet one alike.
 WINDOW, OCCURRENCES, OCCURRENCE_SCALE = 20_000, 512, 2000.0
@@ -21,9 +24,16 @@ class Timetable:
         self.order = np.argsort(log.times, kind="stable")
         self.times, self.stream = log.times[self.order], Stream(log, self.order)
 
+    def append(self, item: int, time: int, earlier: Sequence[int]) -> int:
+        """As `Stream.append`, for an event that is no earlier than any other."""
+        key = self.stream.append(item, earlier)
+        self.times = grown(self.times, key + 1)
+        self.times[key] = time
+        return key
+
     def window(self, moments: Moments, events: int) -> tuple[np.ndarray, np.ndarray]:
         """The keys of the latest `events` before each moment."""
-        highs = np.searchsorted(self.times, moments.times)
+        highs = np.searchsorted(self.times[: self.stream.length], moments.times)
         return np.maximum(highs - events, 0), highs
 
     def trends(self, moments: Moments) -> Evidence:

@@ -4,8 +4,9 @@ import numpy as np
 
 from hgru_gym.signals.evidence import Evidence
 from hgru_gym.signals.family import Columns, Family, scaled_chance, scaled_count, scaled_share
+from hgru_gym.signals.loops import COUNT, FADED
 from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.stream import COUNT, FADED, Stream
+from hgru_gym.signals.stream import Stream
 
 WINDOW = 2048  # the events that are counted
 OCCURRENCES, OCCURRENCE_SCALE = 32, 1000.0

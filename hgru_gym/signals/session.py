@@ -4,8 +4,9 @@ import numpy as np
 
 from hgru_gym.signals.evidence import Evidence
 from hgru_gym.signals.family import Columns, Family, scaled_count, scaled_share
+from hgru_gym.signals.loops import COUNT, FADED, LATEST
 from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.stream import COUNT, FADED, LATEST, Stream
+from hgru_gym.signals.stream import Stream
 
 WINDOW = 256  # of a longer session, only the end is read
 OCCURRENCES, OCCURRENCE_SCALE = 16, 100.0

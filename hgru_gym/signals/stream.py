@@ -3,21 +3,15 @@
 Every family of signals is these readings, over its own order and stretch.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from hgru_gym._support.compiled import compiled
 from hgru_gym.data.log import Log, offsets
+from hgru_gym.signals import loops
 from hgru_gym.signals.evidence import Evidence
+from hgru_gym.signals.loops import REACH
 
-# The columns of `Stream.neighbours`.
-NEXT, NEXT_OF_PAIR, AFTER, BEFORE, NEAR_EARLIER, NEAR_ALIKE = range(6)
-# The columns of `Stream.tally`.
-COUNT, FADED, LATEST = range(3)
-REACH = 6  # how far from an occurrence its session is read
-LAGS = 4  # the latest items whose occurrences are read
-EARLIER_SHARE = 4  # an item before the last has this many times fewer occurrences read
-LAG_DECAY = 0.7
-_CLOSENESS = 1 / np.arange(REACH + 1, dtype=np.float32).clip(min=1)  # by distance
 _BOUNDARY = np.iinfo(np.int32).max
 
 
@@ -35,13 +29,20 @@ class Stream:
         self._events[places, 0], self._events[places, 1] = self._items, np.arange(len(order))
         # Sorting words that hold both is several times faster than a stable argsort.
         words = np.sort(self._items.astype(np.int64) << 32 | np.arange(len(order)))
-        keys = words.astype(np.int32)
-        self._index = (offsets(np.bincount(self._items, minlength=log.n_items)), keys, places[keys])
+        self._keys = words.astype(np.int32)
+        self._places, bounds = (
+            places[self._keys],
+            offsets(np.bincount(self._items, minlength=log.n_items)),
+        )
+        self._spans = np.column_stack([bounds[:-1], bounds[1:]])  # of each item, in those two
+        self.length = self._used = self._first_appended = len(order)
+        self._first_place = len(self._events) + REACH
+        self._limits: dict[int, int] = {}
 
     def tally(self, lows: np.ndarray, highs: np.ndarray, scale: float) -> Evidence:
         """Each item's `COUNT`; its `FADED` count, in which an event n keys ago weighs
         (1 + n / scale) ** -2; and how many keys ago its `LATEST` event was, which has no total."""
-        return Evidence(*_tally(self._items, lows, highs, scale, self.n_items))
+        return Evidence(*loops.tally(self._items, lows, highs, scale, self.n_items))
 
     def neighbours(
         self, context: np.ndarray, lows: np.ndarray, highs: np.ndarray, most: int, scale: float
@@ -58,149 +59,60 @@ class Stream:
             NEAR_ALIKE, over d, on either side of any, times the square of how much of the rest
                 of the context lay around that occurrence too.
         """
-        return Evidence(*_neighbours(self._events, *self._index, context, lows, highs, most, scale))
+        return Evidence(
+            *loops.neighbours(
+                self._events,
+                self._spans[: self.n_items],
+                self._keys,
+                self._places,
+                context,
+                lows,
+                highs,
+                most,
+                scale,
+            )
+        )
 
     def census(self, items: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
         """[3, rows, n] For `items` [rows, n]: their count, and how many keys ago their first and
         their latest event were. An item with no event yet has ages of zero."""
-        return _census(*self._index[:2], items, lows, highs)
+        return loops.census(self._spans, self._keys, items, lows, highs)
+
+    def append(self, item: int, earlier: Sequence[int]) -> int:
+        """Add an event after all others, and return its key. `earlier` are the keys of the events
+        before it in its session, which must have been appended too."""
+        key, self.n_items = self.length, max(self.n_items, item + 1)
+        self.length += 1
+        self._items = grown(self._items, self.length)
+        self._items[key] = item
+        # Sessions interleave, so each new event gets its own copy of what lies around it.
+        place = self._place(key)
+        self._events = grown(self._events, place + REACH + 1, _BOUNDARY)
+        self._events[place] = item, key
+        for distance, other in enumerate(reversed(earlier[-REACH:]), 1):
+            self._events[place - distance] = self._items[other], other
+            self._events[self._place(other) + distance] = item, key
+        self._spans = grown(self._spans, self.n_items)
+        start, stop = self._spans[item].tolist()
+        if stop == self._limits.get(item, stop):  # move the item's list to where it has room
+            moved, self._used = self._used, self._used + 2 * (stop - start + 1)
+            self._keys, self._places = (
+                grown(self._keys, self._used),
+                grown(self._places, self._used),
+            )
+            for column in (self._keys, self._places):
+                column[moved : moved + stop - start] = column[start:stop]
+            start, stop, self._limits[item] = moved, moved + stop - start, self._used
+        self._keys[stop], self._places[stop], self._spans[item] = key, place, (start, stop + 1)
+        return key
+
+    def _place(self, appended: int) -> int:
+        return self._first_place + (appended - self._first_appended) * (2 * REACH + 1)
 
 
-# The loops below sum into a row for every item, and list the items that they touch. They write to
-# that list always and advance it sometimes, which avoids an unpredictable branch, and they index
-# with unsigned numbers, for which numba checks no sign.
-
-
-@compiled(nogil=True, error_model="numpy")
-def _tally(
-    stream: np.ndarray, lows: np.ndarray, highs: np.ndarray, scale: float, n_items: int
-) -> tuple[np.ndarray, ...]:
-    found = _allocate(len(lows), np.minimum(highs - lows, n_items).sum(), 3)
-    fading = ((1 + np.arange((highs - lows).max()) / scale) ** -2).astype(np.float32)
-    sums, (bounds, items, _, totals) = np.zeros((n_items, 3), np.float32), found
-    for row in range(len(lows)):
-        filled, window = bounds[row], stream[lows[row] : highs[row]]
-        for age in range(len(window), 0, -1):
-            item = np.uint32(window[np.uint32(len(window) - age)])
-            items[np.uint64(filled)] = item
-            filled += sums[item, COUNT] == 0
-            sums[item, COUNT] += 1
-            sums[item, FADED] += fading[np.uint32(age - 1)]
-            sums[item, LATEST] = age
-        _close_row(found, row, filled, sums, 3)
-        totals[row, LATEST] = 0
-    return found
-
-
-@compiled(nogil=True, error_model="numpy")
-def _neighbours(
-    events: np.ndarray,
-    item_offsets: np.ndarray,
-    keys: np.ndarray,
-    places: np.ndarray,
-    context: np.ndarray,
-    lows: np.ndarray,
-    highs: np.ndarray,
-    most: int,
-    scale: float,
-) -> tuple[np.ndarray, ...]:
-    n_items, rows = len(item_offsets) - 1, len(context)
-    reached = 2 * REACH * (most + (LAGS - 1) * (most // EARLIER_SHARE))
-    found = _allocate(rows, rows * min(n_items, reached), 6)
-    sums, (bounds, items, _, _) = np.zeros((n_items, 6), np.float32), found
-    listed_for = np.zeros(n_items, np.int32)
-    likeness = np.zeros(n_items + 1, np.float32)  # the last stands for a context's padding
-    decays = (LAG_DECAY ** np.arange(context.shape[1])).astype(np.float32)
-    for row in range(rows):
-        high, filled = highs[row], bounds[row]
-        for lag in range(context.shape[1] - 1, -1, -1):
-            likeness[context[row, lag]] = decays[lag]
-        for lag in range(LAGS):
-            anchor = context[row, lag]
-            if anchor < 0 or likeness[anchor] != decays[lag]:  # or it came again later
-                continue
-            own = keys[item_offsets[anchor] : item_offsets[anchor + 1]]
-            stop = np.searchsorted(own, high)
-            start = max(stop - (most // EARLIER_SHARE if lag else most), 0)
-            start += np.searchsorted(own[start:stop], lows[row])
-            likeness[anchor] = 0
-            for occurrence in range(start, stop):
-                place = places[item_offsets[anchor] + occurrence]
-                before = after = 0
-                while before < REACH and events[np.uint32(place - before - 1), 1] < high:
-                    before += 1
-                while after < REACH and events[np.uint32(place + after + 1), 1] < high:
-                    after += 1
-                shared = np.float32(0)
-                for other in range(place - before, place + after + 1):
-                    item = np.uint32(events[np.uint32(other), 0])
-                    shared += likeness[item]
-                    is_new = (listed_for[item] != row + 1) & (other != place)
-                    items[np.uint64(filled)] = item
-                    filled += is_new
-                    listed_for[item] = max(listed_for[item], is_new * (row + 1))
-                weight = np.float32(1 / (1 + (high - 1 - own[occurrence]) / scale))
-                alike = weight * decays[lag] * shared * shared
-                near = weight * decays[lag] / np.float32(stop - start) if lag else weight
-                for distance in range(1, before + 1):
-                    item = np.uint32(events[np.uint32(place - distance), 0])
-                    sums[item, NEAR_ALIKE] += alike * _CLOSENESS[distance]
-                    sums[item, NEAR_EARLIER if lag else BEFORE] += near * _CLOSENESS[distance]
-                for distance in range(1, after + 1):
-                    item = np.uint32(events[np.uint32(place + distance), 0])
-                    sums[item, NEAR_ALIKE] += alike * _CLOSENESS[distance]
-                    if lag:
-                        sums[item, NEAR_EARLIER] += near * _CLOSENESS[distance]
-                    elif distance > 1:
-                        sums[item, AFTER] += weight * _CLOSENESS[distance - 1]
-                    else:
-                        sums[item, NEXT] += weight
-                        sums[item, NEXT_OF_PAIR] += weight * (
-                            events[place - 1, 0] == context[row, 1]
-                        )
-            likeness[anchor] = decays[lag]
-        for lag in range(context.shape[1]):
-            likeness[context[row, lag]] = 0
-        _close_row(found, row, filled, sums, 6)
-    return found
-
-
-@compiled(nogil=True)
-def _allocate(rows: int, entries: int, columns: int) -> tuple[np.ndarray, ...]:
-    items, values = np.empty(entries + 1, np.int32), np.empty((entries + 1, columns), np.float32)
-    return np.zeros(rows + 1, np.int64), items, values, np.zeros((rows, columns), np.float32)
-
-
-@compiled(nogil=True, inline="always")
-def _close_row(found: tuple, row: int, filled: int, sums: np.ndarray, columns: int) -> None:
-    """Move the listed items' sums into the evidence, and leave zeros."""
-    bounds, items, values, totals = found
-    bounds[row + 1] = filled
-    for entry in range(np.uint64(bounds[row]), np.uint64(filled)):
-        item = np.uint32(items[entry])
-        for column in range(columns):
-            values[entry, column] = sums[item, column]
-            totals[row, column] += sums[item, column]
-            sums[item, column] = 0
-
-
-@compiled(nogil=True)
-def _census(
-    item_offsets: np.ndarray,
-    keys: np.ndarray,
-    items: np.ndarray,
-    lows: np.ndarray,
-    highs: np.ndarray,
-) -> np.ndarray:
-    found = np.zeros((3, len(items), items.shape[1]), np.float32)
-    for row in range(len(items)):
-        for place, item in enumerate(items[row]):
-            if item < 0:
-                continue
-            own = keys[item_offsets[item] : item_offsets[item + 1]]
-            stop = np.searchsorted(own, highs[row])
-            if stop:
-                found[0, row, place] = stop - np.searchsorted(own[:stop], lows[row])
-                found[1, row, place] = highs[row] - own[0]
-                found[2, row, place] = highs[row] - own[stop - 1]
-    return found
+def grown(array: np.ndarray, rows: int, filler: int = 0) -> np.ndarray:
+    """`array`, or a copy with room for `rows` and a quarter more."""
+    if rows <= len(array):
+        return array
+    added = np.full((rows + rows // 4 - len(array), *array.shape[1:]), filler, array.dtype)
+    return np.concatenate([array, added])

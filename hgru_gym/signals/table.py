@@ -14,10 +14,11 @@ from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL, choose
 from hgru_gym.signals.crowd import Archive, Crowd
 from hgru_gym.signals.family import Columns, scaled_chance
 from hgru_gym.signals.live import Live
+from hgru_gym.signals.loops import LAG_DECAY
 from hgru_gym.signals.moments import CONTEXT, Moments
 from hgru_gym.signals.past import Past
 from hgru_gym.signals.session import Session
-from hgru_gym.signals.stream import LAG_DECAY, Stream
+from hgru_gym.signals.stream import Stream
 
 FAMILIES = (Past, Session, Crowd, Live)
 # Name: meaning. Each lies in [0, 2].
@@ -54,9 +55,9 @@ class Signals:
 
     def __init__(self, model: FrozenModel, log: Log) -> None:
         # The model holds this object, and a cycle would keep both after their last use.
-        self._model, self._log = weakref.proxy(model), log
+        self._model = weakref.proxy(model)
         self._own: weakref.WeakKeyDictionary[Log, Stream] = weakref.WeakKeyDictionary()
-        self._archive = Archive(log, log.sessions(model.split))
+        self.archive = Archive(log, log.sessions(model.split))
         embeddings = model.network.output_embeddings
         # A row of zeros stands for padding, and for items that the model does not know.
         self._units = pad(normalize(embeddings - embeddings.mean(0), dim=1), (0, 0, 0, 1))
@@ -81,7 +82,7 @@ class Signals:
         return table
 
     def _block(self, own: Stream, moments: Moments, states: Tensor) -> tuple[np.ndarray, ...]:
-        n_items, archive = self._log.n_items, self._archive
+        n_items, archive = moments.log.n_items, self.archive
         families = (
             Past(own, moments),
             Session(own, moments),

@@ -10,10 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from hgru_gym._support.files import local_path, write_bytes
 from hgru_gym.errors import InputError, require
 from lightning_modules.cli import COMMANDS
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
@@ -46,6 +50,16 @@ def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--no-agent", action="store_true", help="Ask the frozen model alone.")
     parser.add_argument(
         "--exclude-seen", action="store_true", help="Leave out the session's items."
+    )
+    parser.add_argument("--exclude-history", action="store_true", help="And the user's past ones.")
+    for flag, meaning in (
+        ("--exclude", "Leave these out."),
+        ("--among", "Choose only from these."),
+    ):
+        parser.add_argument(flag, nargs="+", action="extend", metavar="ITEM", help=meaning)
+    parser.add_argument("--observed", help="Events that `Recommender.save` wrote.")
+    parser.add_argument(
+        "--out", help="Write every user's next items, or those of --user, as .csv or .parquet."
     )
     parser.add_argument("--device", default="auto", help="A torch device.")
     return parser.parse_args(arguments)
@@ -82,6 +96,22 @@ def _read_batch(path: Path) -> list[dict[str, Any]]:
     return queries
 
 
+def _write_frame(frame: "pl.DataFrame", path: Path) -> None:
+    import polars as pl
+
+    content = io.BytesIO()
+    if path.suffix.lower() == ".parquet":
+        frame.write_parquet(content)
+    else:
+        # An apostrophe keeps a spreadsheet from running an id as a formula.
+        text = pl.col(pl.String)
+        is_formula = text.str.contains(r"^[=+@\t\r-]") & ~text.str.contains(r"^-\d+$")
+        frame.with_columns(
+            pl.when(is_formula).then("'" + text).otherwise(text).name.keep()
+        ).write_csv(content)
+    write_bytes(path, content.getvalue())
+
+
 def main(command: str, arguments: Sequence[str]) -> None:
     options = _parse(command, arguments)
     single = {"user": options.user, "items": options.items, "history": options.history}
@@ -90,20 +120,32 @@ def main(command: str, arguments: Sequence[str]) -> None:
         not (options.batch and any(single.values())),
         "--batch holds its own queries: leave --user, --items, --history and --at out.",
     )
+    require(
+        not options.out or not (options.batch or options.items or options.history),
+        "--out is for users' next sessions: leave --batch, --items and --history out.",
+    )
+    require(
+        not options.out or Path(options.out).suffix.lower() in (".csv", ".parquet"),
+        f"--out {options.out} must end in .csv or .parquet.",
+    )
     queries = _read_batch(options.batch) if options.batch else [single]
 
     from hgru_gym.envs.faces.render import printable
     from hgru_gym.recommender import Query, Recommender
 
-    recommender = Recommender.load(options.run, options.device)
+    recommender = Recommender.load(options.run, options.device, observed=options.observed)
+    asked = {name: getattr(options, name) for name in ("among", "exclude_seen", "exclude_history")}
+    asked |= {"agent": not options.no_agent, "exclude": options.exclude or ()}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        answers = recommender.recommend_batch(
-            [Query(**query) for query in queries],
-            options.k,
-            agent=not options.no_agent,
-            exclude_seen=options.exclude_seen,
-        )
+        if options.out:
+            users, queries, answers = options.user and [options.user], [], []
+            frame = recommender.recommend_frame(options.k, users, single["at"], **asked)
+            _write_frame(frame, local_path(options.out))
+        else:
+            answers = recommender.recommend_batch(
+                [Query(**one) for one in queries], options.k, **asked
+            )
     for warning in caught:
         print(warning.message, file=sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding

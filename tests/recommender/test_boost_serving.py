@@ -118,7 +118,7 @@ def test_sessions_that_overlapped_in_the_past_leave_the_evaluators_state():
 
 
 @both_splits
-def test_without_at_no_test_session_reaches_an_answer(forward):
+def test_it_knows_the_whole_log_and_with_at_no_later_test_session(forward):
     sessions = random_sessions(0, 60, forward)
     others = [
         (user, split, times + 3, 59 - items) if split == Split.TEST else (user, split, times, items)
@@ -129,10 +129,17 @@ def test_without_at_no_test_session_reaches_an_answer(forward):
         for one in (sessions, others)
     )
     queries = [Query(user, items) for user in (None, *ours.log.user_ids) for items in ([], SESSION)]
-    assert ours.recommend_batch(queries, 60) == theirs.recommend_batch(queries, 60)
-    late = [replace(query, at=datetime.now(UTC)) for query in queries]
-    for pair in zip(ours.recommend_batch(late), theirs.recommend_batch(late), strict=True):
+    for pair in zip(ours.recommend_batch(queries), theirs.recommend_batch(queries), strict=True):
         assert pair[0] != pair[1]
+    late = [replace(query, at=datetime.now(UTC)) for query in queries]
+    assert ours.recommend_batch(late) == ours.recommend_batch(queries)
+    at = query_before(
+        ours.log, min(ours.log.events(ours.log.sessions("test")), key=ours.log.times.item)
+    ).at
+    early = [replace(query, at=at) for query in queries]
+    # Afresh, as states that were kept from another batch were rounded differently.
+    ours, theirs = (Recommender(one.log, one.model, one.agent) for one in (ours, theirs))
+    assert ours.recommend_batch(early, 30) == theirs.recommend_batch(early, 30)
 
 
 def test_the_models_other_items_follow_the_candidates_and_seen_ones_can_be_left_out():
@@ -141,7 +148,10 @@ def test_the_models_other_items_follow_the_candidates_and_seen_ones_can_be_left_
         [item for item, _ in recommend("u3", SESSION, 999, agent=agent)] for agent in (True, False)
     )
     assert len(alone) == 300 and set(alone) < set(answer) and len(set(answer)) == len(answer)
-    assert answer[CANDIDATES:] == [item for item in alone if item not in answer[:CANDIDATES]]
+    others = [item for item in alone if item not in answer[:CANDIDATES]]
+    assert answer[CANDIDATES:][: len(others)] == others
+    log = recommend.__self__.log
+    assert set(answer) == {*alone, *(log.item_ids[item] for item in log.items)}
     unseen = [item for item, _ in recommend("u3", SESSION, 999, exclude_seen=True)]
     assert [item for item in unseen if item in alone] == [
         item for item in answer if item in alone and item not in SESSION

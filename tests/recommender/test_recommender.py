@@ -1,6 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from threading import Barrier
 
 import gymnasium as gym
 import numpy as np
@@ -10,13 +9,13 @@ import torch
 
 from hgru_gym import InputError, Recommender
 from hgru_gym.agent.stored import StoredAgent
-from hgru_gym.data.log import Split
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.recommender import Query, UnknownItemsWarning, UnknownUsersWarning
 from hgru_gym.runs import Run
 from lightning_modules.cli import main
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.stages.agent_module import DDPGModule
+from tests.recommender.test_boost_serving import query_before
 from tests.support import QUIET, TINY, tiny_log
 
 SESSION = ["item-0", "item-1", "item-2"]
@@ -25,15 +24,7 @@ SESSION = ["item-0", "item-1", "item-2"]
 def assert_gives_stored_ranks(run, method, **options):
     log, recommender = run.log, Recommender.load(run.path, "cpu")
     table = pl.read_parquet(run.path / "ranks.parquet").filter(method=method)
-    queries = []
-    for user, number, position in table.select("user", "session", "position").iter_rows():
-        first = log.user_offsets[log.user_ids.index(user)]
-        *history, now = (
-            [log.item_ids[item] for item in log.session_items(session)]
-            for session in range(first, first + number)
-            if log.session_splits[session] == Split.TEST
-        )
-        queries.append(Query(user, now[: position - 1], history))
+    queries = [query_before(log, event) for event in log.targets(log.sessions("test"))]
     answers = recommender.recommend_batch(queries, 20, **options)
     tops = [[item for item, _ in answer] for answer in answers]
     ranks = [
@@ -42,7 +33,7 @@ def assert_gives_stored_ranks(run, method, **options):
     ]
     assert ranks == table["rank"].to_list()
     for query, top in list(zip(queries, tops, strict=True))[::25]:
-        alone = recommender.recommend(query.user, query.items, 20, history=query.history, **options)
+        alone = recommender.recommend(query.user, query.items, 20, at=query.at, **options)
         assert [item for item, _ in alone] == top
 
 
@@ -168,13 +159,6 @@ def test_threads_that_evict_each_others_users_get_one_threads_answers(tiny_run, 
     shared = Recommender.load(tiny_run.path)
     users = [f"user-{number}" for number in range(12)]
     expected = [shared.recommend(user, SESSION) for user in users]
-    together, states = Barrier(2, timeout=10), shared._scores
-
-    def slow_states(*arguments):
-        together.wait()  # one thread holds a cached user while the other fills the cache
-        return states(*arguments)
-
-    monkeypatch.setattr(shared, "_scores", slow_states)
     batches = [[-1, 0, 1, 2], [-2, 3, 4, 5]]
     with ThreadPoolExecutor(2) as threads:
         queries = ([Query(users[row], SESSION) for row in rows] for rows in batches)

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from hgru_gym.signals import candidates, crowd, family, live, moments, past, session, stream, table
+from hgru_gym.signals import candidates, crowd, family, live, loops, moments, past, session, table
 from tests import references
 
 NEIGHBOURS = ("next", "pair", "after", "before", "earlier", "alike")
@@ -62,15 +62,15 @@ class Moment:
 
     def neighbours(self, events, window, most, scale):
         found, context = {name: defaultdict(float) for name in NEIGHBOURS}, self.context
-        decay = {item: stream.LAG_DECAY ** context.index(item) for item in context}
+        decay = {item: loops.LAG_DECAY ** context.index(item) for item in context}
         visible = set(events)
-        for anchor in dict.fromkeys(context[: stream.LAGS]):
+        for anchor in dict.fromkeys(context[: loops.LAGS]):
             is_last = anchor == context[0]
             ages = self.ages(events, anchor, window)
-            ages = ages[: most if is_last else most // stream.EARLIER_SHARE]
+            ages = ages[: most if is_last else most // loops.EARLIER_SHARE]
             for age in ages:
                 (s, i), weight = events[-1 - age], 1 / (1 + age / scale)
-                steps = range(-stream.REACH, stream.REACH + 1)
+                steps = range(-loops.REACH, loops.REACH + 1)
                 around = {d: self.items[s][i + d] for d in steps if d and (s, i + d) in visible}
                 shared = sum(decay.get(item, 0) for item in around.values() if item != anchor)
                 for d, item in around.items():
@@ -158,7 +158,7 @@ class Plain:
             "model_unknown": item not in self.chances,
             "model_like_last": max([0, *cosines[:1]]),
             "model_like_context": max(
-                0, sum(stream.LAG_DECAY**lag * x / 2 for lag, x in enumerate(cosines))
+                0, sum(loops.LAG_DECAY**lag * x / 2 for lag, x in enumerate(cosines))
             ),
             "past_had": bool(had),
             "past_since": 1 / (at.past_sessions[-1] + 1 - at.past[-1 - had[0]][0]) if had else 0,

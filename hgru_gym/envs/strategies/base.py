@@ -84,6 +84,23 @@ class Strategy:
         """[rows, the log's items], with minus infinity for those that it cannot recommend."""
         return replay.model.all_scores(self.apply(replay, cursor, action), replay.log.n_items)
 
+    def parts(
+        self, replay: "Replay", cursor: "Cursor", action: Tensor, item: int
+    ) -> dict[str, float]:
+        """For one row, what each named action but the first adds to the score of `item` or, with
+        none named, what the `agent` does. The rest of the score is the model's."""
+        names = list(self.actions)[1:] or ["agent"]
+        off = (
+            torch.eye(action.shape[1], device=action.device)[1:]
+            if self.actions
+            else torch.ones_like(action)
+        )
+        actions = torch.cat([action, action * (1 - off)])
+        scores = self.scores(replay, cursor.take(cursor.slot.new_zeros(len(actions))), actions)[
+            :, item
+        ]
+        return dict(zip(names, (scores[0] - scores[1:]).tolist(), strict=True))
+
     def cross_entropy(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         """[rows] Of the next item, for the controls. It is 0 if no action could recommend it."""
         scores = replay.model.catalogue.scores(self.apply(replay, cursor, action))

@@ -86,6 +86,16 @@ class Boost(Strategy):
         scores.scatter_(1, replay.table("candidates", cursor).long() % scores.shape[1], boosted)
         return scores[:, :-1].where(action.any(1, True), plain)
 
+    def parts(
+        self, replay: "Replay", cursor: "Cursor", action: Tensor, item: int
+    ) -> dict[str, float]:
+        """An item that is no candidate gets nothing from any signal."""
+        chosen = replay.table("candidates", cursor)[0] == item
+        values = (replay.table("signals", cursor)[0] * chosen).sum(1)
+        return dict(
+            zip(SIGNALS, (SIGNAL_GAIN / LEVELS * action[0, 1:] * values).tolist(), strict=True)
+        )
+
     def cross_entropy(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         scores, held, place = self._candidates(replay, cursor, action[:, None])
         return torch.nn.functional.cross_entropy(scores[:, 0], place, reduction="none") * held

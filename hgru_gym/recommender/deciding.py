@@ -1,0 +1,55 @@
+"""The agent's decision for sessions that are under way, taken by the env's own code."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.data.log import Log
+from hgru_gym.envs.replay.dynamics import Cursor, Replay
+from hgru_gym.envs.replay.rollout import actor_policy, play
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.recommender.pasts import Past, Recalled
+
+_NO_AGENT = EnvSettings("noise")
+
+
+class Decision(NamedTuple):
+    replay: Replay
+    cursor: Cursor
+    action: Tensor
+
+    def scores(self) -> Tensor:
+        """Every item's score [rows, items] as each session's next."""
+        return self.replay.scores(self.cursor, self.action)
+
+
+def decide(
+    model: FrozenModel,
+    agent: StoredAgent | None,
+    everyone: Log,
+    pasts: list[Past],
+    sessions: list[np.ndarray],
+    times: list[int],
+) -> Decision:
+    settings, tensor = agent.settings.env if agent else _NO_AGENT, model.tensor
+    # An empty session is given a placeholder, and answered from the state before it.
+    seen = np.array([len(session) for session in sessions])
+    filled = [session if len(session) else np.zeros(1, int) for session in sessions]
+    trace = Recalled(model, everyone, pasts, filled, times)
+    stands = seen.clip(min=min(settings.first_step, 1))
+    replay = Replay(trace, trace.current, settings, None if settings.carry else stands - 1)
+    cursor = replay.at(tensor(np.arange(len(seen))), tensor(stands))
+    action = model.zeros(len(seen), replay.action_size)
+    if agent is not None:
+        if settings.carry:  # each earlier decision changes the states after it
+            for _, _, outcome in play(replay, actor_policy(agent)):
+                cursor.state[outcome.cursor.slot] = outcome.cursor.state
+        due = settings.is_due(seen, trace.log.session_numbers[trace.current])
+        action = agent(replay.actor_inputs(cursor)) * tensor(due)[:, None]
+    if not seen.all():
+        first = trace.starts(trace.current)[0]
+        cursor = cursor._replace(state=cursor.state.where(tensor(seen > 0)[:, None], first))
+    return Decision(replay, cursor, action)

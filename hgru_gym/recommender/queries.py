@@ -1,0 +1,74 @@
+"""What callers give: queries, times, and ids that are matched as the reader would spell them."""
+
+import math
+import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+
+from hgru_gym.errors import require
+
+Id = str | int | float
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class UnknownItemsWarning(UserWarning):
+    """Some items are not in the run's catalogue, and were skipped. `items` lists them."""
+
+    def __init__(self, items: list[str]) -> None:
+        super().__init__(
+            f"Skipped {len(items)} item(s) that the run does not know: {_some(items)}."
+        )
+        self.items = items
+
+
+class UnknownUsersWarning(UserWarning):
+    """Some users are not in the run, and were taken as new. `users` lists them."""
+
+    def __init__(self, users: list[str]) -> None:
+        super().__init__(f"{len(users)} user(s) not in the run, taken as new: {_some(users)}.")
+        self.users = users
+
+
+def _some(ids: list[str]) -> str:
+    return ", ".join(map(repr, ids[:10])) + ", ..." * (len(ids) > 10)
+
+
+@dataclass(frozen=True)
+class Query:
+    """The arguments of `Recommender.recommend` that differ from row to row of a batch."""
+
+    user: Id | None = None
+    items: Sequence[Id] = ()
+    history: Sequence[Sequence[Id]] = ()
+    at: datetime | None = None
+
+
+def spelled(value: Any, known: Container[str]) -> str:
+    """`12347` for `12347.0`, `"12347 "` and, unless the log has such an id, `"12347.0"`."""
+    if not isinstance(value, str | int | float) and hasattr(value, "__array__"):
+        value = np.asarray(value)[()]  # NumPy's and torch's scalars
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        require(
+            np.spacing(np.abs(value)) <= 1,
+            f"The id {value} is a float too large to be exact: give it as text or as an integer.",
+        )
+        value = int(value)
+    text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
+    whole = re.sub(r"^(-?\d+)[.,]0$", r"\1", text)
+    return whole if text not in known and whole in known else text
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
+def microseconds(time: datetime) -> int:
+    """Since the epoch. A time with no zone is in UTC, as in a log."""
+    require(
+        isinstance(time, datetime) and time == time, f"A time must be a datetime; it is {time!r}."
+    )
+    return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)

@@ -1,0 +1,115 @@
+"""Filters, frames, explanations and the HTTP example."""
+
+import runpy
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from hgru_gym import InputError, Recommender
+from hgru_gym.envs.settings import EnvSettings, default_settings
+from hgru_gym.recommender import UnknownItemsWarning
+from hgru_gym.signals.table import SIGNALS
+from lightning_modules.cli import main
+from lightning_modules.commands.recommend import _write_frame
+from tests.recommender.test_boost_serving import SESSION, random_agent, recommender_of
+from tests.signals.small_worlds import small_trace
+
+
+@pytest.mark.parametrize("agent", [True, False])
+def test_filters_give_the_best_that_are_left(agent):
+    recommender = recommender_of(n_items=400, known=300)
+    log = recommender.log
+    whole = recommender.recommend("u3", SESSION, 999, agent=agent)
+    scored = [item for item, _ in whole[:290]]
+    own = log.items[log.session_users[log.session_of_event] == log.user_ids.index("u3")]
+    had = {*SESSION, *(log.item_ids[item] for item in own)}
+    for options, keeps in (
+        ({"exclude": [*scored[:100], "?"]}, lambda item: item not in scored[:100]),
+        ({"among": scored[::-40]}, lambda item: item in scored[::-40]),
+        ({"among": scored[:9], "exclude": scored[1::2]}, lambda item: item in scored[:9:2]),
+        ({"exclude_history": True}, lambda item: item not in had),
+        ({"among": []}, lambda item: False),
+    ):
+        answer = recommender.recommend("u3", SESSION, 120, agent=agent, **options)
+        assert answer == [pair for pair in whole if keeps(pair[0])][:120] != whole[:120]
+    with pytest.warns(UnknownItemsWarning):
+        assert recommender.recommend("u3", among=["?"]) == []
+    with pytest.raises(InputError, match="list of ids"):
+        recommender.recommend("u3", exclude="i1")
+
+
+@pytest.mark.parametrize(
+    "env", [EnvSettings(), default_settings("memory"), EnvSettings("noise"), None]
+)
+def test_the_parts_sum_to_the_score(env):
+    trace = small_trace(0, 400, 300, True, "train")
+    recommender = Recommender(trace.log, trace.model, env and random_agent(env))
+    answer = recommender.recommend("u3", SESSION, 999)
+    for item, score in (*answer[:3], *answer[::60]):
+        parts = recommender.explain("u3", SESSION, item=item)
+        assert sum(parts.values()) == pytest.approx(score, abs=1e-4)
+    parts = recommender.explain("u3", SESSION, item=answer[0][0])
+    assert (sum(map(bool, parts.values())) > 1) == (env is not None)
+    with pytest.raises(InputError, match="unknown here"):
+        recommender.explain("u3", SESSION, item="?")
+
+
+def test_a_signals_part_is_what_the_score_loses_without_it():
+    recommender = recommender_of()
+    parts = recommender.explain("u3", SESSION, item="i7")
+    assert list(parts) == ["model", *SIGNALS]
+    last = recommender.agent.best.layers[-1]
+    for name in ("session_had", "mixture"):
+        before = dict(recommender.recommend("u3", SESSION, 60))["i7"]
+        row = 1 + list(SIGNALS).index(name)
+        last.weight[row], last.bias[row] = 0, 0
+        after = dict(recommender.recommend("u3", SESSION, 60))["i7"]
+        assert parts[name] == pytest.approx(before - after, abs=1e-4) and parts[name]
+
+
+def test_a_frame_holds_each_users_own_answer():
+    recommender = recommender_of()
+    frame = recommender.recommend_frame(3, exclude_history=True)
+    assert frame.columns == ["user", "rank", "item", "score"]
+    assert frame["user"].unique(maintain_order=True).to_list() == recommender.log.user_ids
+    for (user,), rows in frame.group_by("user"):
+        items, scores = zip(*recommender.recommend(user, k=3, exclude_history=True), strict=True)
+        assert rows["rank"].to_list() == [1, 2, 3] and tuple(rows["item"]) == items
+        assert rows["score"].to_list() == pytest.approx(scores, abs=0.02)
+    assert recommender.recommend_frame(2, ["u3"])["user"].to_list() == ["u3", "u3"]
+    assert recommender.recommend_frame(2, []).schema == frame.schema
+
+
+@pytest.mark.parametrize(("suffix", "read"), [("csv", pl.read_csv), ("parquet", pl.read_parquet)])
+def test_the_command_writes_the_frame(boost_run, tmp_path, suffix, read):
+    out, command = tmp_path / f"next.{suffix}", ["recommend", str(boost_run.path), "-k", "2"]
+    assert main([*command, "--out", str(out), "--exclude", "item-0", "--exclude-history"]) == 0
+    wanted = Recommender.load(boost_run.path).recommend_frame(
+        2, exclude=["item-0"], exclude_history=True
+    )
+    assert read(out).drop("score").rows() == wanted.drop("score").rows()
+    assert main([*command, "--out", str(tmp_path / "next.xlsx")]) == 1
+
+
+def test_no_id_becomes_a_spreadsheets_formula(tmp_path):
+    _write_frame(pl.DataFrame({"user": ["=1+1", "-1"], "item": ["007", "@x"]}), tmp_path / "a.csv")
+    assert (tmp_path / "a.csv").read_text() == "user,item\n'=1+1,007\n-1,'@x\n"
+
+
+def test_the_http_example(boost_run, monkeypatch):
+    monkeypatch.setenv("HGRU_GYM_RUN", str(boost_run.path))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "experiments/examples/http/app.py"))
+    client = example["app"].test_client()
+
+    def items(query):
+        return [
+            row["item"] for row in client.get(f"/recommend?user=user-3&item=item-1&{query}").json
+        ]
+
+    best = items("k=3")
+    assert items(f"k=2&exclude={best[0]}") == best[1:]
+    assert client.post("/events", json={"user": "user-3", "item": "fresh"}).status_code == 204
+    assert "fresh" in items("k=999")
+    assert client.post("/events", json={"user": "user-3"}).status_code == 400
+    assert client.get("/recommend?k=0").status_code == 400
