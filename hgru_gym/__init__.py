@@ -5,11 +5,13 @@ from typing import Any
 
 from gymnasium import register
 
-__all__ = ["InputError", "Recommender", "evaluate_policy"]
+__all__ = ["InputError", "Recommender", "Run", "evaluate_policy", "train"]
 _LAZY = {
     "InputError": "hgru_gym.errors",
     "Recommender": "hgru_gym.recommender",
+    "Run": "hgru_gym.api",
     "evaluate_policy": "hgru_gym.evaluation.policy",
+    "train": "hgru_gym.api",
 }
 
 for _id, _strategy in {

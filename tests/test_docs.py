@@ -14,7 +14,8 @@ import pytest
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from lightning_modules.cli import main
-from tests.support import tiny_log
+from lightning_modules.presets import PRESETS
+from tests.support import BOOST, tiny_log
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,6 +56,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, folder, boost_run, monkeyp
     Path("clicks.csv").write_bytes(clicks)
     Path("clicks.csv.gz").write_bytes(gzip.compress(clicks))
     Path("products.csv").write_text("item,name\nitem-1,Teapot\n")
+    monkeypatch.setitem(PRESETS, "boost", BOOST)
     learn = OffPolicyAlgorithm.learn
     monkeypatch.setattr(OffPolicyAlgorithm, "learn", lambda self, **_: learn(self, 500))
     names = {}

@@ -6,10 +6,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = [
     *("experiments", "lightning_modules.cli", "lightning_modules.commands"),
+    "lightning_modules.calls",
     *("lightning_modules.tuning", "lightning_modules.study", "lightning_modules.pipeline"),
     *("lightning_modules.outputs", "lightning_modules.presets"),
     *("lightning_modules.baseline_search", "lightning_modules.tracking"),
-    "lightning_modules.stages",
+    *("lightning_modules.stages", "hgru_gym.api"),
     *(f"hgru_gym.{name}" for name in ["sb3", "recommender", "report", "evaluation", "agent"]),
     *(
         f"hgru_gym.{name}"
@@ -17,8 +18,11 @@ ORDER = [
     ),
     *("hgru_gym._support", "hgru_gym.errors"),
 ]
-# A command's parser takes its description from the table that loads the command.
-UPWARD = {("lightning_modules.commands", "lightning_modules.cli")}
+UPWARD = {
+    # A command's parser takes its description from the table that loads the command.
+    ("lightning_modules.commands", "lightning_modules.cli"),
+    ("hgru_gym.api", "lightning_modules.calls"),  # only once training is asked for
+}
 
 
 def layer(module):

@@ -55,7 +55,8 @@ class Fitter:
             loggers.append(StageLogger(run.path / "logs", name=module.name))
             callbacks.append(ResumePoint(checkpoint))
         if self.progress:
-            callbacks.append(StageBar() if sys.stderr.isatty() else StageLines())
+            redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
+            callbacks.append(StageBar() if redraws else StageLines())
         trainer = self._trainer(
             logger=loggers or False, callbacks=callbacks, enable_checkpointing=module.store
         )

@@ -1,4 +1,4 @@
-"""A stage's progress: a bar on a terminal, and a few plain lines anywhere else."""
+"""A stage's progress: a bar on a terminal or in a notebook, and a few plain lines elsewhere."""
 
 import sys
 import time

@@ -1,0 +1,95 @@
+"""Training from Python, and the run that comes of it."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from hgru_gym import runs
+from hgru_gym.errors import require
+
+if TYPE_CHECKING:
+    import torch
+
+    from hgru_gym.agent.settings import AgentSettings
+    from hgru_gym.data.reading.source import Source
+    from hgru_gym.data.settings import DataSettings
+    from hgru_gym.model.settings import ModelSettings
+    from hgru_gym.recommender import Recommender
+
+
+class Run(runs.Run):
+    """A run folder: its results, and its recommender."""
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def results(self) -> pl.DataFrame:
+        """The figures on `test`: a row for each `method` and `subset`, with the metrics and the
+        number of `targets`."""
+        self.require_finished()
+        require(
+            (self.path / "results.json").exists(),
+            f"{self} has not been scored: do that with `hgru evaluate {self.path}`.",
+        )
+        rows = [
+            {"method": method, "subset": subset, **figures}
+            for method, subsets in self.read_json("results.json")["test"].items()
+            for subset, figures in subsets.items()
+        ]
+        return pl.DataFrame(rows, infer_schema_length=None).select(pl.exclude("targets"), "targets")
+
+    def recommender(self, device: "str | torch.device" = "auto") -> "Recommender":
+        """A new `Recommender` of the method that the run serves."""
+        from hgru_gym.recommender import Recommender
+
+        return Recommender.load(self.path, device)
+
+
+def train(
+    frame_or_path: "Source",
+    out: str | Path,
+    *,
+    data: "DataSettings | Mapping[str, Any] | None" = None,
+    model: "ModelSettings | Mapping[str, Any] | None" = None,
+    agent: "AgentSettings | Mapping[str, Any] | None" = None,
+    seed: int = 0,
+    items: "Source | None" = None,
+    preset: str = "boost",
+    methods: Collection[str] = (),
+    accelerator: str = "auto",
+    quiet: bool = False,
+    overwrite: bool = False,
+) -> Run:
+    """What `hgru run` does: train the models and the agent, and print the test results.
+
+    Settings in a dict, which may be nested, go over the preset's. A dataclass replaces them.
+    The same call goes on from where it was interrupted.
+
+    Args:
+        frame_or_path: The log: a pandas or polars frame, a file, or a folder of parts.
+        out: The run folder.
+        data: How the log is read, filtered and split.
+        model: How HGRU4REC is shaped and trained.
+        agent: The agent, with its env's settings under `env`.
+        seed: Seeds every stage.
+        items: A catalogue's frame or path: item ids with names, categories or values.
+        preset: `boost`, `memory`, `thesis-noise` or `thesis-gate`.
+        methods: Controls and tuned baselines to score too.
+        accelerator: Lightning's. `auto` takes a GPU if there is one.
+        quiet: Print nothing.
+        overwrite: Replace a run that is in `out`.
+    """
+    given = {"data": data, "model": model, "agent": agent, "seed": seed}
+    options = {"items": items, "methods": methods, "overwrite": overwrite}
+    _trainer().train(frame_or_path, out, preset, given, accelerator, quiet, **options)
+    return Run(out)
+
+
+def _trainer() -> ModuleType:
+    """The library's one import from above. It waits until now, as it brings Lightning."""
+    from lightning_modules import calls
+
+    return calls

@@ -1,0 +1,65 @@
+"""What the library's functions do, as `commands` has what the `hgru` command does."""
+
+from argparse import ArgumentError
+from collections.abc import Mapping
+from dataclasses import asdict, is_dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jsonargparse import ArgumentParser
+
+from hgru_gym.errors import InputError, require, require_choice
+from hgru_gym.evaluation.results import results_table
+from lightning_modules.pipeline import run_pipeline
+from lightning_modules.presets import PRESETS
+from lightning_modules.stages.fitter import Fitter
+
+Settings = TypeVar("Settings")
+
+
+def train(
+    source: Any,
+    out: str | Path,
+    preset: str,
+    given: Mapping[str, Any],
+    accelerator: str,
+    quiet: bool,
+    **options: Any,
+) -> None:
+    require(source is not None, "The log is None: give a path, or a pandas or polars frame.")
+    require_choice("preset", preset, PRESETS)
+    settings = overlaid(PRESETS[preset], given)
+    results = run_pipeline(source, out, settings, fitter=Fitter(accelerator, not quiet), **options)
+    if not quiet:
+        print(f"\nTest results, in {out}:\n{results_table(results)}")
+
+
+def overlaid(base: Settings, given: Mapping[str, Any]) -> Settings:
+    """The dataclass `base` under nested dicts or dataclasses, which are checked as flags are."""
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(type(base))
+    try:
+        return type(base)(**parser.instantiate(parser.parse_object(_merged(base, given))))
+    except ArgumentError as error:
+        raise InputError(" ".join(str(error).split())) from None
+
+
+def _merged(base: Any, given: Any, name: str = "") -> Any:
+    if not is_dataclass(base):
+        return given
+    if given is None or isinstance(given, type(base)):
+        return asdict(given or base)  # type: ignore[arg-type]
+    require(
+        isinstance(given, Mapping),
+        f"{name} must be a dict or a {type(base).__name__}; it is a {type(given).__name__}.",
+    )
+    known = vars(base)
+    for key in (key for key in given if key not in known):
+        close = get_close_matches(str(key), known, 1)
+        way_out = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}."
+        raise InputError(f"{name} has no setting {key!r}: {way_out}")
+    return {
+        key: _merged(value, given.get(key, value), f"{name}.{key}".lstrip("."))
+        for key, value in known.items()
+    }
