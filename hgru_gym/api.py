@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from hgru_gym import runs
-from hgru_gym.errors import require
+from hgru_gym.errors import InputError, require
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Run(runs.Run):
-    """A run folder: its results, and its recommender."""
+    """A run folder: its results, its recommender, and its updates."""
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -29,6 +29,7 @@ class Run(runs.Run):
     def results(self) -> pl.DataFrame:
         """The figures on `test`: a row for each `method` and `subset`, with the metrics and the
         number of `targets`."""
+        self.require_held_out()
         self.require_finished()
         require(
             (self.path / "results.json").exists(),
@@ -46,6 +47,35 @@ class Run(runs.Run):
         from hgru_gym.recommender import Recommender
 
         return Recommender.load(self.path, device)
+
+    def update(
+        self,
+        new_log: "Source | None" = None,
+        out: str | Path | None = None,
+        *,
+        data: "DataSettings | Mapping[str, Any] | None" = None,
+        items: "Source | None" = None,
+        accelerator: str = "auto",
+        quiet: bool = False,
+        overwrite: bool = False,
+    ) -> "Run":
+        """What `hgru update` does: a new run in `out`, whose served model goes on from this one's
+        and is fitted on all events, test days included. This run is never changed.
+
+        Args:
+            new_log: A log like the run's, which may overlap it, or what `Recommender.save` wrote.
+            out: The new run folder.
+            data: How to read `new_log`, over the run's own settings.
+            items: A catalogue that replaces the run's.
+            accelerator: Lightning's. `auto` takes a GPU if there is one.
+            quiet: Print nothing.
+            overwrite: Replace a run that is in `out`.
+        """
+        if out is None:
+            raise InputError("An update leaves this run as it is: give a new folder as `out`.")
+        options = {"items": items, "overwrite": overwrite}
+        _trainer().update(self, new_log, out, data, accelerator, quiet, **options)
+        return Run(out)
 
 
 def train(

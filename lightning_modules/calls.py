@@ -11,9 +11,11 @@ from jsonargparse import ArgumentParser
 
 from hgru_gym.errors import InputError, require, require_choice
 from hgru_gym.evaluation.results import results_table
+from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
-from lightning_modules.presets import PRESETS
+from lightning_modules.presets import PRESETS, RunSettings
 from lightning_modules.stages.fitter import Fitter
+from lightning_modules.update import run_update
 
 Settings = TypeVar("Settings")
 
@@ -33,6 +35,15 @@ def train(
     results = run_pipeline(source, out, settings, fitter=Fitter(accelerator, not quiet), **options)
     if not quiet:
         print(f"\nTest results, in {out}:\n{results_table(results)}")
+
+
+def update(
+    run: Run, source: Any, out: str | Path, data: Any, accelerator: str, quiet: bool, **options: Any
+) -> None:
+    data = overlaid(RunSettings(data=run.data_settings), {"data": data}).data
+    summary = run_update(run, source, out, data, fitter=Fitter(accelerator, not quiet), **options)
+    if not quiet:
+        print(summary)
 
 
 def overlaid(base: Settings, given: Mapping[str, Any]) -> Settings:

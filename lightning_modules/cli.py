@@ -11,6 +11,7 @@ from contextlib import contextmanager
 # Name: its module in `commands`, and what it does.
 COMMANDS = {
     "run": ("run", "Do the main job: prepare a log, train the models and the agent, evaluate."),
+    "update": ("update", "Go on from a run: take in new events, and fit on all that it holds."),
     "study": ("study", "Repeat the thesis's study: every strategy and ablation, over seeds."),
     "prepare": ("prepare", "Read, filter and split a log, and print the counts."),
     "fit": ("lightning_cli", "Train the model or the agent with the Lightning CLI."),

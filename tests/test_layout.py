@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = [
     *("experiments", "lightning_modules.cli", "lightning_modules.commands"),
-    "lightning_modules.calls",
+    *("lightning_modules.calls", "lightning_modules.update"),
     *("lightning_modules.tuning", "lightning_modules.study", "lightning_modules.pipeline"),
     *("lightning_modules.outputs", "lightning_modules.presets"),
     *("lightning_modules.baseline_search", "lightning_modules.tracking"),

@@ -57,14 +57,14 @@ def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Lo
         catalogue = np.flatnonzero(sessions.support)
         check_items(len(catalogue))
         catalogue = catalogue[np.argsort(-support[catalogue], kind="stable")]
-    log = _build_log(sessions, splits, catalogue)
+    log = build_log(sessions, splits, catalogue)
     seen = sessions.support > sessions.support_of(_is_test(sessions, splits))
     if _is_sorted_by_item(log):
         ledger.notice(
             "Nearly every session is sorted by item id, so the order of its events is probably "
             "not the real one, and next-item results will look better than they are."
         )
-    return log, _counts(log, seen[catalogue], ledger)
+    return log, counts_of(log, seen[catalogue], ledger)
 
 
 def _is_test(sessions: Sessions, splits: np.ndarray) -> np.ndarray:
@@ -80,7 +80,7 @@ def _forward_catalogue(sessions: Sessions, learners: np.ndarray) -> np.ndarray:
     return order[sessions.support[order] > 0]
 
 
-def _build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> Log:
+def build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> Log:
     numbers = np.empty(len(sessions.support), np.int32)
     numbers[catalogue] = np.arange(len(catalogue))
     user_sessions = np.bincount(sessions.users)
@@ -120,7 +120,7 @@ def _is_sorted_by_item(log: Log) -> bool:
     return len(sessions) >= 5 and ascending >= 0.9 * len(sessions)
 
 
-def _counts(log: Log, seen: np.ndarray, ledger: Ledger) -> dict[str, Any]:
+def counts_of(log: Log, seen: np.ndarray, ledger: Ledger) -> dict[str, Any]:
     splits = {}
     for split in Split:
         lengths = log.session_lengths[log.session_splits == split]

@@ -80,6 +80,10 @@ def claimed(path: Path, prepared: Prepared, overwrite: bool = False) -> Iterator
 
 
 def _require_made_from(run: Run, prepared: Prepared) -> None:
+    require(
+        run.read_json("data.json").get("update") == prepared.counts.get("update"),
+        f"{run} was made by another command, or from other weights: {OTHER_FOLDER}.",
+    )
     split = run.manifest["data"].get("split")
     require(
         split == prepared.settings.split,

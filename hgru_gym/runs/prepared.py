@@ -7,7 +7,6 @@ from hgru_gym.data.log import Log
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import require
 from hgru_gym.runs.run import Run
-from hgru_gym.runs.settings import parse_settings
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,8 @@ class Prepared:
             "--items describes the items of a log: give the log itself with it.",
         )
         if run:
-            stored = parse_settings(DataSettings, run.manifest["data"])
+            run.require_held_out()
+            stored = run.data_settings
             defaults = (DataSettings(), DataSettings(split=stored.split))
             require(
                 settings.resolved() == stored or settings in defaults,

@@ -15,7 +15,9 @@ import safetensors.numpy
 
 from hgru_gym._support.files import local_path, write_bytes, write_json
 from hgru_gym.data.log import Log
+from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError, require
+from hgru_gym.runs.methods import FINAL
 from hgru_gym.runs.ownership import RUN, STAGES, own_files
 from hgru_gym.runs.settings import parse_settings
 
@@ -110,6 +112,21 @@ class Run:
                 return log
         raise _damaged(self.file("log"), "with ids.json, it is not the log that run.json names")
 
+    @property
+    def data_settings(self) -> DataSettings:
+        return parse_settings(DataSettings, self.manifest["data"])
+
+    @property
+    def is_update(self) -> bool:
+        return "update" in self.read_json("data.json")
+
+    def require_held_out(self) -> None:
+        require(
+            not self.is_update,
+            f"{self} is an update, fitted on all that it holds, so it has no held-out sessions or "
+            "results: use the run that it came from, or make a new one from the whole log.",
+        )
+
     def holds(self, log: Log) -> bool:
         """Whether `log` is this run's, in all that its format stores."""
         if self.manifest["format"] == 1:  # of what it lacks, only a catalogue was asked for
@@ -155,10 +172,14 @@ class Run:
         )
 
     def require_finished(self) -> None:
-        """Refuse a run that `hgru run` began and did not finish training.
+        """Refuse a run that `hgru run` or `hgru update` began and did not finish training.
 
-        That command alone writes `config.json`, and does so before its first stage.
+        Those commands alone write `config.json`, and do so before their first stage.
         """
+        require(
+            self.has(f"models/{FINAL}") or not self.is_update,
+            f"{self} is unfinished: repeat the `hgru update` that began it.",
+        )
         missing = [name for name in STAGES if not self.has(name)]
         config = self.path / "config.json"
         require(

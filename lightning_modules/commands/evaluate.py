@@ -16,6 +16,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     add_show_ids_flag(parser)
     options = parser.parse_args(list(arguments))
     run = Run(options.run)
+    run.require_held_out()
     run.require("models/environment")
 
     from hgru_gym._support.devices import resolve_device

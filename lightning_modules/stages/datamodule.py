@@ -35,6 +35,7 @@ class RunDataModule(LightningDataModule):
         return self._share(self.log.thin(self._scorable("valid"), self.valid_events))
 
     def test_dataloader(self) -> "_Share":
+        Run(self.run).require_held_out()
         return self._share(self._scorable("test"))
 
     def _scorable(self, split: str) -> np.ndarray:

@@ -71,16 +71,19 @@ class HGRU4RECModule(StageModule):
             require(stage != "validate", "This model trains on `valid` too: score it on `test`.")
             self.trainer.limit_val_batches = 0
         if self.fitting:
-            log, trainer = self.learnt, self.trainer
-            self.targets = len(log.targets(self.sessions))
+            log, sessions, trainer = self.learnt, self.training_sessions(), self.trainer
+            self.targets = len(log.targets(sessions))
             require(
-                self.targets > 0 and len(self.sessions) >= trainer.world_size,
+                self.targets > 0 and len(sessions) >= trainer.world_size,
                 f"The {self.split} split has too few sessions to train on: bring a larger log.",
             )
             self.batches = Batches(
-                log, self.sessions, self.settings, self.seed, self.global_rank, trainer.world_size
+                log, sessions, self.settings, self.seed, self.global_rank, trainer.world_size
             )
             self.steps_per_epoch = self.batches.steps
+
+    def training_sessions(self) -> np.ndarray:
+        return self.sessions
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return make_adagrad(self.network)

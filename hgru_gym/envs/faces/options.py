@@ -48,8 +48,10 @@ class EnvOptions:
             raise OptionError(f"Unknown option {unknown[0]!r}: use {', '.join(own + shared)}.")
         chosen = {name: options.pop(name) for name in shared if name in options}
         settings = replace(default_settings(chosen.get("strategy", "noise")), **chosen)
-        path = Run(run or os.environ.get("HGRU_GYM_RUN") or DEMO_RUN).path
-        return cls(path, settings, **options)
+        stored = Run(run or os.environ.get("HGRU_GYM_RUN") or DEMO_RUN)
+        if options.get("split") == "test" or options.get("model") == FINAL:
+            stored.require_held_out()
+        return cls(stored.path, settings, **options)
 
     def __post_init__(self) -> None:
         require_choice("split", self.split, ("agent", "valid", "test"))

@@ -1,0 +1,62 @@
+"""Reading the log that is added: one like the first, or the events that a recommender saved."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.reading.dates import SECOND
+from hgru_gym.data.reading.events import read_events
+from hgru_gym.data.reading.guests import PLACEHOLDER
+from hgru_gym.data.reading.source import Source
+from hgru_gym.data.sessions import Sessions, cut_sessions
+from hgru_gym.data.settings import DataSettings
+
+_SAVED = {
+    "user": pl.String,
+    "item": pl.String,
+    "time": pl.Datetime("us", "UTC"),
+    "session": pl.String,
+}
+
+
+class NewLog(NamedTuple):
+    sessions: Sessions
+    by_id: bool  # its sessions are named, not cut at idle gaps
+
+
+def read_new_log(source: Source, settings: DataSettings, ledger: Ledger) -> NewLog:
+    if (saved := _saved_events(source)) is not None:
+        users, guests = saved["user"].unique(), settings.guest_ids
+        source = _named_sessions(saved, settings.idle_minutes)
+        # Whatever the first log looked like, this one is plain.
+        settings = DataSettings(
+            missing_values=(),
+            guest_ids=(*users.filter(users.str.contains(PLACEHOLDER)),)
+            if guests is None
+            else guests,
+            newest_first=False,
+            idle_minutes=settings.idle_minutes,
+        )
+    events = read_events(source, settings, ledger)
+    return NewLog(cut_sessions(events, settings, ledger), events.sessions is not None)
+
+
+def _saved_events(source: Source) -> pl.DataFrame | None:
+    if isinstance(source, str | Path) and (path := Path(source).expanduser()).is_file():
+        with suppress(OSError, pl.exceptions.PolarsError):  # reading it as a log names the cause
+            if (frame := pl.scan_parquet(path, glob=False)).collect_schema() == _SAVED:
+                return frame.collect()
+    return None
+
+
+def _named_sessions(saved: pl.DataFrame, idle_minutes: float) -> pl.DataFrame:
+    """An event that was observed with no session goes on with its user's last, until a gap."""
+    if saved["session"].is_null().all():
+        return saved.drop("session")
+    gap = pl.col("time").dt.epoch("us").diff()
+    opens = (gap > idle_minutes * 60 * SECOND).fill_null(True)
+    name = pl.coalesce("session", pl.when(opens).then(pl.format("@{}", "time")))
+    return saved.with_columns(session=name.forward_fill().over("user", order_by="time"))

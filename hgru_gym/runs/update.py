@@ -1,0 +1,81 @@
+"""What an update takes from the run that it goes on from."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hgru_gym._support.files import write_json
+from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
+from hgru_gym.data.extending.extend import extend, split_bounds
+from hgru_gym.data.extending.new_log import read_new_log
+from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.log import Log, Split
+from hgru_gym.data.prepare import counts_of
+from hgru_gym.data.settings import FILTERS, DataSettings
+from hgru_gym.data.splits import BEFORE_AGENT, BEFORE_VALID
+from hgru_gym.errors import require
+from hgru_gym.runs.methods import AGENT
+from hgru_gym.runs.ownership import STAGES, own_files
+from hgru_gym.runs.prepared import Prepared
+from hgru_gym.runs.run import Run
+from hgru_gym.runs.settings import require_same
+
+
+class Update(NamedTuple):
+    prepared: Prepared
+    unlearnt: np.ndarray  # [events] those that the final model has yet to learn from
+    renews_agent: bool
+
+
+def require_apart(run: Run, out: Path) -> None:
+    require(
+        not out.resolve().is_relative_to(run.path),
+        f"An update leaves {run.path} as it is: give a folder outside it as --out.",
+    )
+
+
+def prepare_update(
+    run: Run, known_items: int, source: Any, settings: DataSettings, items: Any
+) -> Update:
+    """The run's log with `source` added, and what is left to train."""
+    fixed = {name: getattr(settings.resolved(), name) for name in ("split", "test_share", *FILTERS)}
+    require_same(run.manifest["data"], fixed, str(run), "an update can change only how it reads")
+    ledger, earlier = Ledger(), run.read_json("data.json")
+    bounds = earlier["update"]["bounds"] if run.is_update else split_bounds(run.log)
+    catalogue = None if items is None else read_catalogue(items, settings, ledger)
+    with ledger.explaining():
+        new = None if source is None else read_new_log(source, settings, ledger)
+    log, unlearnt = extend(run.log, new, settings, known_items, bounds, ledger)
+    if catalogue is not None:
+        log = with_catalogue(log, catalogue, ledger)
+    moved = _with_later_agent_sessions(log) if run.has(f"agents/{AGENT}") else None
+    log, weights = moved or log, {name: run.digest(name) for name in STAGES if run.has(name)}
+    counts = counts_of(log, np.ones(log.n_items, bool), ledger)
+    counts |= {"synthetic": earlier["synthetic"], "update": {"bounds": bounds, "from": weights}}
+    return Update(Prepared(log, counts, run.data_settings), unlearnt, moved is not None)
+
+
+def _with_later_agent_sessions(log: Log) -> Log | None:
+    """Once the sessions that a new run would keep for its agent are all later than this agent's:
+    the log with only the latest as `valid`. `environment` has seen none of the others either."""
+    is_valid, starts = log.session_splits == Split.VALID, log.session_times
+    if not log.is_forward or is_valid.mean() < 1 - BEFORE_AGENT:
+        return None
+    stays = is_valid & (starts >= np.quantile(starts, BEFORE_VALID))
+    if not (log.session_lengths[stays] > 1).any():
+        return None
+    splits = np.where(is_valid & ~stays, np.int8(Split.AGENT), log.session_splits)
+    return replace(log, session_splits=splits)
+
+
+def carry_over(run: Run, updated: Run, name: str) -> None:
+    """Store weights that do not change, for the new catalogue."""
+    if run.has(name) and not updated.has(name):
+        updated.save(name, *run.load(name))
+
+
+def copy_config(run: Run, updated: Run) -> None:
+    if "config.json" in own_files(run.path) and (run.path / "config.json").exists():
+        write_json(updated.path / "config.json", run.read_json("config.json"))
