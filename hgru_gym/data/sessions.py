@@ -9,13 +9,16 @@ import polars as pl
 from hgru_gym.data.blocks import by_blocks, take, tally
 from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.log import offsets, ranges
-from hgru_gym.data.reading.dates import DAY, SECOND
+from hgru_gym.data.reading.dates import DAY, SECOND, TELLING_ROWS
 from hgru_gym.data.reading.events import Events
 from hgru_gym.data.reading.times import EARLIEST_SECOND, resolution
 from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import require
 
 # Session ids are being reused if sessions of over a day hold more than this share of the events.
 LONG_SESSIONS_SHARE = 0.02
+NIGHT = DAY // 2  # a session with no pause so long is one visit, however long it lasts
+LONE_EVENTS_SHARE = 0.9  # with more sessions per event, a guessed unit is likely too large
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +78,12 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
     if events.sessions is None:
         times = take(events.times, order)
         lengths = _run_lengths(_is_idle(times, settings) | (users[1:] != users[:-1]))
+        require(
+            len(lengths) <= max(LONE_EVENTS_SHARE * len(times), TELLING_ROWS)
+            or _is_unit_known(times, settings),
+            "If the times are seconds, nearly every event is a session of its own: "
+            "pass --data.time_unit to say what they count.",
+        )
         label = f"sessions by {settings.idle_minutes:g}-minute gaps"
     else:
         regrouped, lengths = _group_by_session(users, take(events.sessions, order))
@@ -113,14 +122,23 @@ def _is_idle(times: np.ndarray, settings: DataSettings) -> np.ndarray:
     return by_blocks(lambda block: times[1:][block] - times[block] > idle, len(times) - 1)
 
 
+def _is_unit_known(times: np.ndarray, settings: DataSettings) -> bool:
+    """Whether the times are dates or were given a unit, rather than taken for seconds."""
+    return bool(settings.time_unit or not 0 <= times.min() < EARLIEST_SECOND * SECOND)
+
+
 def _cut_reused_ids(
     times: np.ndarray, lengths: np.ndarray, settings: DataSettings, ledger: Ledger
 ) -> np.ndarray | None:
     """If many sessions last for days: the lengths once those are cut at their idle gaps."""
     ends = offsets(lengths)[1:] - 1
     is_long = times[ends] - times[ends - lengths + 1] > DAY
-    is_unit_known = settings.time_unit or times[ends].min() >= EARLIEST_SECOND * SECOND
-    if not is_unit_known or lengths[is_long].sum() <= LONG_SESSIONS_SHARE * len(times):
+    if not is_long.any() or not _is_unit_known(times[ends], settings):
+        return None
+    gaps = np.diff(times, append=times[-1])
+    gaps[ends] = 0
+    is_long &= np.maximum.reduceat(gaps, ends - lengths + 1) > NIGHT
+    if lengths[is_long].sum() <= LONG_SESSIONS_SHARE * len(times):
         return None
     breaks = _is_idle(times, settings) & np.repeat(is_long, lengths)[1:]
     breaks[ends[:-1]] = True

@@ -15,6 +15,7 @@ DAY = 86_400 * SECOND
 MONTH = 28 * DAY  # the least by which swapping a day and a month moves a date
 FIXED_YEAR = 2000  # for dates with none: a leap year holds them all
 YEAR = 366 * DAY
+TELLING_ROWS = 20  # fewer rows may look like anything by chance
 RECENT_SECONDS = (7 * 10**8, 2 * 10**9)  # 1992 to 2033
 # By their digits. The first are read, and the others are too like a count to be sure of.
 COMPACT_DATES = {8: "", 10: "%H", 12: "%H%M", 14: "%H%M%S", 17: "%H%M%S%3f"}
@@ -64,8 +65,10 @@ def parse_dates(
         if not any(pattern.startswith("{") for pattern in used):
             break
     best = min(readings.values(), key=pl.Series.null_count)
-    if len(readings) > 1 and parts is not None:
-        _refuse_mixed_orders(readings, parts)
+    if len(readings) > 1:
+        if parts is not None:
+            _refuse_mixed_orders(readings, parts)
+        _refuse_swapped_rows(text, readings)
     all_parsed(text, best)
     orders = [name for name, times in readings.items() if times.null_count() == best.null_count()]
     if yearless := [pattern for pattern in patterns if not GIVES_YEAR.search(pattern)]:
@@ -169,6 +172,24 @@ def _refuse_mixed_orders(readings: dict[str, pl.Series], parts: pl.Series) -> No
             )
 
 
+def _refuse_swapped_rows(text: pl.Series, readings: dict[str, pl.Series]) -> None:
+    """Refuses dates that only the other order reads, or brings in from far outside the log."""
+    best, other = sorted(("dmy", "mdy"), key=lambda name: readings[name].null_count())
+    if readings["ymd"].null_count() < readings[best].null_count():
+        return
+    ours, theirs = pl.col(best), pl.col(other)
+    sure = ours.filter(theirs.is_null())
+    is_far = ~ours.is_between(sure.min() - MONTH, sure.max() + MONTH)
+    is_far &= sure.count() >= TELLING_ROWS
+    fits = theirs.is_between(sure.min() - MONTH // 2, sure.max() + MONTH // 2)
+    is_odd = (ours.is_null() & theirs.is_not_null()) | (is_far & fits.filter(is_far).all())
+    if len(odd := text.filter(pl.DataFrame(readings).select(is_odd).to_series())):
+        raise InputError(
+            f"Dates such as {odd[0]!r} seem to have the order {other}, and others {best}: write "
+            f"day and month in one order or, if they already are, pass --data.date_order {best}."
+        )
+
+
 def _read_in_order(text: pl.Series, order: DateOrder) -> tuple[pl.Series, set[str]]:
     """The times, up to the first that cannot be read, and the patterns that were tried.
 
@@ -223,8 +244,12 @@ def to_epoch(text: pl.Series, pattern: str) -> pl.Series:
 
 def all_parsed(text: pl.Series, parsed: pl.Series) -> pl.Series:
     if parsed.null_count() > text.null_count():
-        raise InputError(
-            f"Cannot read the time {text.filter(parsed.is_null()).drop_nulls()[0][:60]!r}: correct "
-            "it, or give the spelling with --data.time_format, such as '%d/%m/%Y %H:%M'."
-        )
+        value = text.filter(parsed.is_null()).drop_nulls()[0][:60]
+        way_out = "give the spelling with --data.time_format, such as '%d/%m/%Y %H:%M'"
+        if not re.search(r"\d", value):
+            way_out = (
+                "list it in --data.missing_values or, if its line is a second header, "
+                "put the rows under it in a file of their own"
+            )
+        raise InputError(f"Cannot read the time {value!r}: correct it, or {way_out}.")
     return parsed

@@ -11,9 +11,9 @@ from hgru_gym.data.details.values import parse_values
 from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.limits import MAX_TYPES
 from hgru_gym.data.reading.formats import FORMATS
-from hgru_gym.data.reading.guests import find_crowds, find_guests, sessions_as_users
+from hgru_gym.data.reading.guests import claim_sessions, find_crowds, find_guests, sessions_as_users
 from hgru_gym.data.reading.ids import MISSING, Ids, unpack
-from hgru_gym.data.reading.parts import find_copies, oldest_first
+from hgru_gym.data.reading.parts import find_copies, find_reruns, oldest_first
 from hgru_gym.data.reading.source import ID_ROLES, Source, load_table
 from hgru_gym.data.reading.tables import EMPTY_LOG
 from hgru_gym.data.reading.times import TimeParser
@@ -60,12 +60,19 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
             ledger.step(f"drop {what}", users, items, None, len(table))
 
     is_blank = (table["user"] == MISSING) & (table["item"] == MISSING) & table["time"].is_null()
-    ledger.skip("blank rows", int(is_blank.sum()))
-    table = table.filter(~is_blank)
+    if is_blank.any():
+        ledger.skip("blank rows", int(is_blank.sum()))
+        table = table.filter(~is_blank)
     if table.is_empty():
         raise InputError(EMPTY_LOG)
     ledger.step("rows read", len(user_ids), len(item_ids), None, len(table))
-    for role in ("user", "item", "session"):
+    # A row with no user waits if its session names one elsewhere: they may have logged in later.
+    has_logins = has_users and "session" in ids and not settings.format
+    no_user = table["user"] == MISSING
+    if has_logins and no_user.any():
+        no_user &= ~table["session"].is_in(table["session"].filter(~no_user).unique().implode())
+    drop(no_user, "rows with no user", "check --data.user_column")
+    for role in ("item", "session"):
         if role in ids:
             drop(table[role] == MISSING, f"rows with no {role}", f"check --data.{role}_column")
     if "unwanted" in table:
@@ -82,9 +89,19 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
     if "part" in table:
         compared = table if settings.event_types else table.drop("event", strict=False)
         drop(find_copies(compared), "copies of another part", "remove them")
+    drop(find_reruns(table), "copies of the whole log", "remove them")
     table = oldest_first(table, settings, ledger)
 
-    if has_users and (is_guest := find_guests(table["user"].to_numpy(), user_ids, settings)).any():
+    is_guest = np.zeros(len(user_ids), bool)
+    if has_users:
+        is_guest = find_guests(table["user"].to_numpy(), user_ids, settings)
+    if has_logins and (nobodies := table["user"].is_in([MISSING, *is_guest.nonzero()[0]])).any():
+        owners = claim_sessions(table, nobodies)
+        if claimed := (owners != table["user"]).sum():
+            ledger.notice(f"{claimed:,} rows of no known user go to the one user of their session.")
+        table = table.with_columns(user=owners)
+        drop(table["user"] == MISSING, "rows with no certain user", "check --data.user_column")
+    if is_guest.any():
         table = table.with_columns(guest=take(is_guest, table["user"].to_numpy()))
         crowds = find_crowds(table, table["guest"])
         drop(crowds, "rows of guests with no session of their own", "pass --data.guest_ids '[]'")

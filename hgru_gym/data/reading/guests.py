@@ -13,14 +13,14 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 
 PLACEHOLDER = (
-    r"(?i)^[(<\[]?(-1|guest|anon|anonymous|unknown|undefined|none|null|nil|not[ _]set"
+    r"(?i)^[(<\[]?(guest|anon|anonymous|unknown|undefined|none|null|nil|not[ _]set"
     r"|(not[ _]logged[ _]in)|logged[ _]out|-|0{8}(-0+)+)([ _]?user)?[)>\]]?$"
 )
 ZERO = r"^0+$"  # as often the first real user as a placeholder
 # Up to three ids stand out, if each has this many events and so many times those of the next user.
 MANY_EVENTS, MOST_STANDING_OUT, ZERO_RATIO, OTHER_RATIO = 50, 3, 5, 10
 # Ordinary ids must also hold this share of the log, beside at least so many other users.
-LARGE_SHARE, FEW_USERS = 0.25, 4
+LARGE_SHARE, FEW_USERS = 0.1, 4
 
 
 def find_guests(users: np.ndarray, names: pl.Series, settings: DataSettings) -> np.ndarray:
@@ -28,7 +28,14 @@ def find_guests(users: np.ndarray, names: pl.Series, settings: DataSettings) -> 
     if settings.guest_ids is not None:
         return names.is_in([str(name) for name in settings.guest_ids]).to_numpy()
     is_guest = names.str.contains(PLACEHOLDER).to_numpy(writable=True)
-    events = tally(users, len(names)) * ~is_guest
+    events = tally(users, len(names) + 1)[:-1] * ~is_guest  # the last stands for MISSING
+    # Where ids run through 0 or below it, -1 may be just one of them.
+    is_minus_one = (names == "-1").to_numpy()
+    if is_minus_one.any():
+        is_in_line = names.str.contains(r"^(0|-\d+)$").sum() > 1
+        if not is_in_line or events[is_minus_one][0] > events[~is_minus_one].max():
+            is_guest |= is_minus_one
+            events[is_minus_one] = 0
     busiest = pl.Series(events).arg_sort(descending=True).head(2 * MOST_STANDING_OUT + 1).to_numpy()
     for count in range(1, MOST_STANDING_OUT + 1):
         top, rest = busiest[:count], events[busiest[count:]]
@@ -47,6 +54,14 @@ def find_guests(users: np.ndarray, names: pl.Series, settings: DataSettings) -> 
                 f"it stands for many people, or --data.guest_ids '{json.dumps(guests)}' if not."
             )
     return is_guest
+
+
+def claim_sessions(table: pl.DataFrame, is_nobody: pl.Series) -> pl.Series:
+    """The users, with nobody's rows given to the one user who logged in during their session."""
+    known = pl.col("user").filter(~pl.col("nobody"))
+    is_one_visit = (known.n_unique() == 1) & (pl.max("time") - pl.min("time") <= DAY)
+    owner = pl.when(is_one_visit).then(known.first()).over("session")
+    return table.with_columns(nobody=is_nobody).select(owner.fill_null(pl.col("user"))).to_series()
 
 
 def find_crowds(table: pl.DataFrame, is_guest: pl.Series) -> pl.Series:

@@ -9,6 +9,7 @@ from hgru_gym.errors import InputError
 
 TELLING_EVENTS = 10  # fewer may recur in another part by chance
 SAMPLE_RUNS, RUN_ROWS = 50, 1000  # the stretches of a part that show its direction
+MOST_RERUNS = 10  # how many copies of itself a log is searched for
 LEAST_FALLS, FALLS_PER_RISE = 3, 20
 
 
@@ -26,6 +27,17 @@ def find_copies(table: pl.DataFrame) -> pl.Series:
     copies = prints.filter(~pl.struct("len", "key").is_first_distinct())["part"].implode()
     _refuse_overlap(events.filter(~pl.col("part").is_in(copies)))
     return table["part"].is_in(copies)
+
+
+def find_reruns(table: pl.DataFrame) -> pl.Series:
+    """Which rows only repeat all those before, as when an export is appended to itself."""
+    for copies in range(MOST_RERUNS, 1, -1):
+        size, rest = divmod(len(table), copies)
+        if rest or size < TELLING_EVENTS or table.row(0) != table.row(size):
+            continue
+        if table[size:].equals(table[:-size]) and table["time"][:size].n_unique() > 1:
+            return pl.int_range(len(table), eager=True) >= size
+    return pl.repeat(False, len(table), eager=True)
 
 
 def _refuse_overlap(events: pl.DataFrame) -> None:

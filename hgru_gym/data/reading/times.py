@@ -15,6 +15,7 @@ from hgru_gym.data.reading.dates import (
     GIVES_DAY,
     RECENT_SECONDS,
     SECOND,
+    TELLING_ROWS,
     all_parsed,
     parse_compact_dates,
     parse_dates,
@@ -33,8 +34,9 @@ LATEST_SECOND = 10**11  # in the year 5138; as milliseconds, in 1973
 YEAR_9999 = 253_370_764_800
 # Numbers that count from an unknown start are seconds only if the log then lasts this long.
 SHORTEST_SPAN, LONGEST_SPAN = 7 * 86_400, 20 * 365 * 86_400
-TELLING_ROWS = 20  # fewer rows may look like anything by chance
 SAMPLE_ROWS = 10_000
+# A cell's six digits leave steps of 10,000 s. Next to no true times fall on them.
+CELL_STEP, ROUNDED_SHARE = 10_000 * SECOND, 0.02
 # Spreadsheets put a bare time of day on their day zero.
 TIME_OF_DAY = r"^(?:1899-12-3[01] )?(\d\d?:\d\d.*)"
 
@@ -127,7 +129,7 @@ class TimeParser:
         if (sample % (MINUTE / per_unit) != 0).any() or unit == "spreadsheet":
             _refuse_single_floats(is_single and (high >= 2**24 or unit == "spreadsheet"))
             if self.settings.time_unit is None and low >= EARLIEST_SECOND:
-                _refuse_rounded(sample, numbers.head(SAMPLE_ROWS))
+                _refuse_rounded(sample, numbers.head(SAMPLE_ROWS), per_unit)
         if unit == "spreadsheet":  # whose fractions of a day are too coarse for less than a second
             return ((numbers - SPREADSHEET_EPOCH) * 86_400).round().cast(pl.Int64) * SECOND
         return (numbers // 1000 if unit == "ns" else numbers * per_unit).round().cast(pl.Int64)
@@ -228,7 +230,7 @@ def _as_numbers(text: pl.Series) -> pl.Series | None:
 def _without_placeholders(times: pl.Series, second: int) -> pl.Series:
     """Null for 0, -1, 1900-01-01 or 9999-12-31 in a log whose other times are all recent."""
     last = YEAR_9999 * SECOND if second == SECOND else math.inf  # as a number, it may be in ms
-    if not times.count() or 0 < _range(times)[0] <= _range(times)[1] < last:
+    if not times.count() or all(0 < end < last for end in _range(times)):
         return times
     rest = times.set((times <= 0) | (times.is_finite() & (times >= last)), None)
     return rest if rest.count() and _range(rest)[0] > RECENT_SECONDS[0] * second else times
@@ -242,14 +244,19 @@ def _refuse_single_floats(are_too_coarse: bool) -> None:
         )
 
 
-def _refuse_rounded(sample: pl.Series, head: pl.Series) -> None:
+def _refuse_rounded(sample: pl.Series, head: pl.Series, per_unit: float) -> None:
     """Refuses epoch times with no more digits than a Float32 or a spreadsheet's cell keeps."""
     singles = sample.cast(pl.Float32)
     is_short = (singles.cast(pl.String).cast(pl.Float64) == sample).all()
     is_single = (singles.cast(pl.Float64) == sample).all()
-    if len(sample) >= TELLING_ROWS and (is_single or (is_short and head.is_duplicated().any())):
+    on_steps = sample.filter(sample % round(CELL_STEP / per_unit) == 0)
+    are_some = len(on_steps) >= max(TELLING_ROWS, ROUNDED_SHARE * len(sample))
+    are_some &= on_steps.n_unique() > 1  # a single one may be a batch's true time
+    are_all = is_single or (is_short and head.is_duplicated().any())
+    if are_some or (are_all and len(sample) >= TELLING_ROWS):
+        example = (on_steps if are_some else sample)[0]
         raise InputError(
-            f"Times such as {sample[0]:.7g} were rounded to a few digits, by a spreadsheet or a "
+            f"Times such as {example:.7g} were rounded to a few digits, by a spreadsheet or a "
             "Float32, so order and sessions are lost: export the time column again in full or, "
             "if they are exact, pass --data.time_unit."
         )

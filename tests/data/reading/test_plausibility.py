@@ -204,3 +204,55 @@ def test_reused_session_ids_are_cut():
 def test_a_session_with_a_pause_of_hours_stays_whole():
     log = SESSIONS.with_columns(TIME + 7200 * (pl.int_range(pl.len()) % 4))
     assert sessions_of(log) == sessions_of(SESSIONS)
+
+
+def test_a_long_session_with_no_long_pause_stays_whole():
+    log = SESSIONS.with_columns(TIME + 9 * 3600 * (pl.int_range(pl.len()) % 4))
+    assert sessions_of(log) == sessions_of(SESSIONS)
+
+
+@pytest.mark.parametrize("rows", [slice(24, 48), slice(96, 120)], ids=["either fits", "one fits"])
+def test_a_date_order_that_changes_within_a_file_is_refused(rows):
+    log = shop(days=8).drop("session")
+    is_other = pl.int_range(pl.len()).is_between(rows.start, rows.stop, "left")
+    times = pl.when(is_other).then(spelled("%m/%d/%Y %T")).otherwise(spelled("%d/%m/%Y %T"))
+    assert "order mdy" in refusal(log.with_columns(time=times))
+    assert read(log.with_columns(spelled("%d/%m/%Y %T"))) == log.rows()
+
+
+def test_times_that_are_rounded_in_some_rows_are_refused():
+    times = pl.when(pl.int_range(pl.len()) < 30).then(TIME // 10**4 * 10**4).otherwise(TIME)
+    assert "rounded" in refusal(LOG.with_columns(time=times))
+
+
+def test_milliseconds_from_an_unknown_start_need_their_unit():
+    log = shop(days=2).drop("session")
+    counted = log.with_columns((TIME - TIME.min()) * 1000)
+    assert "--data.time_unit" in refusal(counted)
+    assert sessions_of(counted, time_unit="ms") == sessions_of(log)
+
+
+@pytest.mark.parametrize("copies", [2, 3, 4])
+def test_a_log_appended_to_itself_is_read_once_but_repeated_rows_stay(copies):
+    log = pl.concat([LOG] * copies)
+    assert read(log) == EVENTS
+    assert len(read(log.sort("time"))) == len(log)
+
+
+@pytest.mark.parametrize("name", [None, "guest"])
+def test_rows_before_a_login_are_the_users(name):
+    user = pl.when(pl.col("session").is_first_distinct()).then(pl.lit(name)).otherwise("user")
+    assert sessions_of(SESSIONS.with_columns(user=user)) == sessions_of(SESSIONS)
+    shared = SESSIONS.with_columns(user=user, session=pl.col("session").str.tail(1))
+    assert len([event for event in read(shared) if event[0].isdecimal()]) == 90
+
+
+def test_minus_one_may_be_one_id_among_others():
+    log = LOG.with_columns((pl.col("user").cast(int) - 103).cast(str))
+    assert read(log) == log.rows()
+
+
+def test_a_second_header_that_differs_is_named():
+    log = LOG.cast(pl.String)
+    header = pl.DataFrame([("item", "user", "time")], log.columns, orient="row")
+    assert "second header" in refusal(pl.concat([log, header, log[:9]]))

@@ -93,7 +93,7 @@ def test_dates_without_times_get_a_notice(value):
         (["2024-01-31", "yesterday"], "'yesterday'"),
         (["2024-01-31", "2024-02-30"], "'2024-02-30'"),
         (["1700000000", "soon"], "'soon'"),
-        (["13/01/2024", "01/13/2024"], "Cannot read the time"),
+        (["13/01/2024", "01/13/2024"], "seem to have the order"),
         (["2024-01-31 14:05:00 CET"], "--data.time_format"),
         ([1_700_000_000, 1_700_000_000_000], "--data.time_unit"),
         ([1.7e9, float("inf")], "--data.time_unit"),
