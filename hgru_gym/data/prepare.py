@@ -49,26 +49,26 @@ def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Lo
         if sessions.type_names:  # once sessions end at the cuts, so that no outcome crosses one
             sessions = merge_choices(number_types_by_arrival(sessions), ledger)
         learners = sessions.columns["event_learners"] = count_learners(sessions, splits, settings)
+        support = _training_support(sessions, splits)
         catalogue = _forward_catalogue(sessions, learners)
     else:
         sessions = sessions.keep_events(pass_filters(sessions, settings, ledger))
         splits = split_by_user(sessions)
-        support = sessions.support - sessions.support_of(_is_test(sessions, splits))
+        support = _training_support(sessions, splits)
         catalogue = np.flatnonzero(sessions.support)
         check_items(len(catalogue))
         catalogue = catalogue[np.argsort(-support[catalogue], kind="stable")]
     log = build_log(sessions, splits, catalogue)
-    seen = sessions.support > sessions.support_of(_is_test(sessions, splits))
     if _is_sorted_by_item(log):
         ledger.notice(
             "Nearly every session is sorted by item id, so the order of its events is probably "
             "not the real one, and next-item results will look better than they are."
         )
-    return log, counts_of(log, seen[catalogue], ledger)
+    return log, counts_of(log, support[catalogue] > 0, ledger)
 
 
-def _is_test(sessions: Sessions, splits: np.ndarray) -> np.ndarray:
-    return np.repeat(splits == Split.TEST, sessions.lengths)
+def _training_support(sessions: Sessions, splits: np.ndarray) -> np.ndarray:
+    return sessions.support - sessions.support_of(np.repeat(splits == Split.TEST, sessions.lengths))
 
 
 def _forward_catalogue(sessions: Sessions, learners: np.ndarray) -> np.ndarray:

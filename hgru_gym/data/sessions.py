@@ -87,11 +87,12 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
         label = f"sessions by {settings.idle_minutes:g}-minute gaps"
     else:
         regrouped, lengths = _group_by_session(users, take(events.sessions, order))
-        times = take(events.times, take(order, regrouped))
+        by_time, order = order, take(order, regrouped)
+        times = take(events.times, order)
         if (visits := _cut_reused_ids(times, lengths, settings, ledger)) is not None:
             regrouped, lengths = _by_start(regrouped, visits)
-            times = take(events.times, take(order, regrouped))
-        order = take(order, regrouped)
+            order = take(by_time, regrouped)
+            times = take(events.times, order)
         label = "sessions by id"
     firsts = offsets(lengths)[:-1]
     items = take(events.items, order)

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import chardet
+import numpy as np
 import polars as pl
 from xopen import xopen
 
@@ -109,6 +110,15 @@ def uncompressed(path: Path, scratch: Path) -> Path:
 def blocks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield from iter(partial(file.read, BLOCK_BYTES), b"")
+
+
+def survey(path: Path) -> tuple[int, bool]:
+    """How many lines a text file has, and whether it has a quote, in one pass."""
+    lines, has_quotes, block = 0, False, b"\n"
+    for block in blocks_of(path):
+        lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        has_quotes = has_quotes or b'"' in block
+    return lines + (not block.endswith(b"\n")), has_quotes
 
 
 def as_utf8(path: Path, encoding: str | None, scratch: Path, ledger: Ledger) -> Path:

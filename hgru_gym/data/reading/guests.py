@@ -30,8 +30,7 @@ def find_guests(users: np.ndarray, names: pl.Series, settings: DataSettings) -> 
     is_guest = names.str.contains(PLACEHOLDER).to_numpy(writable=True)
     events = tally(users, len(names) + 1)[:-1] * ~is_guest  # the last stands for MISSING
     # Where ids run through 0 or below it, -1 may be just one of them.
-    is_minus_one = (names == "-1").to_numpy()
-    if is_minus_one.any():
+    if (is_minus_one := (names == "-1").to_numpy()).any():
         is_in_line = names.str.contains(r"^(0|-\d+)$").sum() > 1
         if not is_in_line or events[is_minus_one][0] > events[~is_minus_one].max():
             is_guest |= is_minus_one

@@ -64,8 +64,9 @@ def unpack(packed: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> 
     spellings = pl.concat([pl.Series(numbers - 1).cast(pl.String), texts.cast(pl.String)])
     names = _clean(spellings.alias(packed.name), missing_values, ledger)
 
-    codes = np.full(len(is_used), MISSING, np.int32)
+    codes = np.empty(len(is_used), np.int32)  # pages that no id falls in are never touched
     used_keys = np.concatenate([numbers, texts.to_physical().to_numpy() + SMALL_IDS])
+    codes[0] = codes[used_keys] = MISSING
     order = names.arg_sort().slice(names.null_count())  # nulls sort first
     sorted_names = names.gather(order)
     is_new = sorted_names.ne_missing(sorted_names.shift())

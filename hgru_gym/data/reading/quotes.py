@@ -12,7 +12,6 @@ from pathlib import Path
 import polars as pl
 
 from hgru_gym.data.columns import look_alike
-from hgru_gym.data.reading.files import blocks_of
 from hgru_gym.errors import InputError
 
 MAX_LINES_IN_A_ROW = 1000  # a quote that is still open after so many is a stray one
@@ -34,8 +33,6 @@ class Quoting:
 
     def is_regular(self, path: Path, start: int) -> bool:
         """Whether each line from `start` on is a whole row with standard quotes, or with none."""
-        if not any(b'"' in block for block in blocks_of(path)):
-            return True
         lines = pl.scan_lines(path, glob=False).slice(start)
         is_row = pl.col("line").str.contains(self._regular.pattern)
         return bool(lines.select(is_row.all()).collect(engine="streaming").item())

@@ -17,7 +17,7 @@ import polars as pl
 from hgru_gym.data.columns import USUAL_NAMES, Columns, look_alike
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import MAX_TYPES
-from hgru_gym.data.reading.files import as_utf8, content_suffix, new_file, uncompressed
+from hgru_gym.data.reading.files import as_utf8, content_suffix, new_file, survey, uncompressed
 from hgru_gym.data.reading.guests import refuse_overlooked_users
 from hgru_gym.data.reading.quotes import Quoting
 from hgru_gym.data.reading.times import finer_columns
@@ -157,11 +157,12 @@ class TableReader:
             readings, key=lambda mark: self.columns.likeness(self.columns.locate(readings[mark])[0])
         )
         header, start = self._header(readings[separator])
-        rows = count_rows(pl.scan_lines(path, glob=False)) - start
+        line_count, has_quotes = survey(path)
+        rows = line_count - start
         first_line: int | None = start + 1
         positions, _ = self.columns.find(header)
         quoting = Quoting(separator, len(header), positions.values(), positions[self.columns.key])
-        if self.settings.quoted and not quoting.is_regular(path, start):
+        if self.settings.quoted and has_quotes and not quoting.is_regular(path, start):
             copy = new_file(self.scratch)
             rows, line_count = quoting.rewrite(path, start, copy)
             self.ledger.skip("line breaks inside quoted fields", line_count - rows)
