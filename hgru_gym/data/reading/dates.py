@@ -177,13 +177,17 @@ def _refuse_swapped_rows(text: pl.Series, readings: dict[str, pl.Series]) -> Non
     best, other = sorted(("dmy", "mdy"), key=lambda name: readings[name].null_count())
     if readings["ymd"].null_count() < readings[best].null_count():
         return
-    ours, theirs = pl.col(best), pl.col(other)
-    sure = ours.filter(theirs.is_null())
+    ours, theirs, swapped = pl.col(best), pl.col(other), pl.col("swapped")
+    # Not `theirs`: a spreadsheet writes the dates that it swapped with the year first.
+    date = pl.from_epoch(ours, "us").dt
+    swap = pl.date(date.year(), pl.when(date.day() <= 12).then(date.day()), date.month())
+    table = pl.DataFrame(readings).with_columns(swapped=swap.dt.epoch("us"))
+    sure = ours.filter(swapped.is_null())
     is_far = ~ours.is_between(sure.min() - MONTH, sure.max() + MONTH)
     is_far &= sure.count() >= TELLING_ROWS
-    fits = theirs.is_between(sure.min() - MONTH // 2, sure.max() + MONTH // 2)
+    fits = swapped.is_between(sure.min() - MONTH // 2, sure.max() + MONTH // 2)
     is_odd = (ours.is_null() & theirs.is_not_null()) | (is_far & fits.filter(is_far).all())
-    if len(odd := text.filter(pl.DataFrame(readings).select(is_odd).to_series())):
+    if len(odd := text.filter(table.select(is_odd).to_series())):
         raise InputError(
             f"Dates such as {odd[0]!r} seem to have the order {other}, and others {best}: write "
             f"day and month in one order or, if they already are, pass --data.date_order {best}."

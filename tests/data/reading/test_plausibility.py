@@ -211,11 +211,11 @@ def test_a_long_session_with_no_long_pause_stays_whole():
     assert sessions_of(log) == sessions_of(SESSIONS)
 
 
-@pytest.mark.parametrize("rows", [slice(24, 48), slice(96, 120)], ids=["either fits", "one fits"])
-def test_a_date_order_that_changes_within_a_file_is_refused(rows):
+@pytest.mark.parametrize(("start", "other"), [(24, "%m/%d/%Y"), (96, "%m/%d/%Y"), (24, "%Y-%d-%m")])
+def test_a_date_order_that_changes_within_a_file_is_refused(start, other):
     log = shop(days=8).drop("session")
-    is_other = pl.int_range(pl.len()).is_between(rows.start, rows.stop, "left")
-    times = pl.when(is_other).then(spelled("%m/%d/%Y %T")).otherwise(spelled("%d/%m/%Y %T"))
+    is_other = pl.int_range(pl.len()).is_between(start, start + 24, "left")
+    times = pl.when(is_other).then(spelled(f"{other} %T")).otherwise(spelled("%d/%m/%Y %T"))
     assert "order mdy" in refusal(log.with_columns(time=times))
     assert read(log.with_columns(spelled("%d/%m/%Y %T"))) == log.rows()
 
