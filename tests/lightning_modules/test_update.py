@@ -1,6 +1,6 @@
 import shutil
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import gymnasium as gym
@@ -95,6 +95,21 @@ def test_an_update_can_be_updated(updated, tmp_path):
     assert run.recommender().knows("another") and run.digest(FINAL) != updated.digest(FINAL)
     assert run.digest(AGENT) == updated.digest(AGENT)
     assert run.update(out=tmp_path / "idle", **OPTIONS).digest(FINAL) == run.digest(FINAL)
+
+
+def test_what_a_recommender_saved_is_taken_in_once(boost_run, tmp_path):
+    run, saved = hgru_gym.Run(boost_run.path), tmp_path / "observed.parquet"
+    recommender = run.recommender()
+    end = datetime.fromtimestamp(run.log.times.max() / 1e6, UTC)
+    for minute in range(1, 7):
+        session = "named" if minute > 3 else None
+        recommender.observe("newcomer", f"novel-{minute}", end + timedelta(minutes=minute), session)
+    recommender.save(saved)
+    once = run.update(saved, tmp_path / "once", **OPTIONS)
+    ids = [once.log.item_ids[item] for item in once.log.items]
+    assert [one for one in ids if one.startswith("novel")] == [f"novel-{n}" for n in range(1, 7)]
+    twice = once.update(saved, tmp_path / "twice", **OPTIONS)
+    assert len(twice.log.items) == len(once.log.items) == len(run.log.items) + 6
 
 
 def test_nothing_passes_off_training_data_as_test(updated, tmp_path, capsys):
