@@ -188,6 +188,17 @@ def test_an_ordinary_id_that_holds_most_of_the_log_needs_the_flag():
     assert len({user for user, _ in sessions_of(log, guest_ids=[])}) == 6 + 1
 
 
+def test_an_outstanding_id_is_doubted_from_a_tenth_of_the_log():
+    def log(others):
+        users = ["kiosk"] * 60 + [f"u{n // 5}" for n in range(5 * others)]
+        return pl.DataFrame({"user": users}).with_columns(
+            item=pl.row_index() % 7, time=1_700_000_000 + 60 * pl.row_index().cast(pl.Int64)
+        )
+
+    assert "'kiosk' has 13%" in refusal(log(80))
+    assert "kiosk" in {user for user, _ in sessions_of(log(120))}
+
+
 def test_sessions_without_users():
     log = SESSIONS.drop("user")
     assert [user for user, _ in sessions_of(log, split="time")] == sorted(set(log["session"]))
