@@ -21,10 +21,10 @@ from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, FLAT, FLAT_CHOOSER
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.settings import require_same
 from lightning_modules.baseline_search import CHEAP, TUNED, score_baselines
+from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.fitter import Fitter
 from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking.tracker import Tracker

@@ -16,8 +16,8 @@ from hgru_gym.runs.claim import claimed, free_folder
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL
 from hgru_gym.runs.settings import parse_settings
 from hgru_gym.runs.update import carry_over, copy_config, prepare_update, require_apart
+from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.fitter import Fitter
 from lightning_modules.stages.update_module import UpdateModule
 
 

@@ -15,8 +15,8 @@ from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.trace import Trace
+from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.presets import RunSettings
-from lightning_modules.stages.fitter import Fitter
 
 NO_DROPOUT = {f"{part}_dropout": 0 for part in ("session", "user", "init", "embedding")}
 QUIET = Fitter("cpu", progress=False)

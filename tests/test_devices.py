@@ -26,10 +26,10 @@ from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adag
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import Catalogue
 from hgru_gym.recommender import Recommender
+from lightning_modules.fitting.fitter import TRAINER_DEFAULTS, Fitter
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.datamodule import RunDataModule
-from lightning_modules.stages.fitter import TRAINER_DEFAULTS, Fitter
 from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.model_module import HGRU4RECModule
 from tests.support import NO_DROPOUT, QUIET, TINY, random_trace, tiny_log

@@ -10,7 +10,7 @@ ORDER = [
     *("lightning_modules.tuning", "lightning_modules.study", "lightning_modules.pipeline"),
     *("lightning_modules.outputs", "lightning_modules.presets"),
     *("lightning_modules.baseline_search", "lightning_modules.tracking"),
-    *("lightning_modules.stages", "hgru_gym.api"),
+    *("lightning_modules.fitting", "lightning_modules.stages", "hgru_gym.api"),
     *(f"hgru_gym.{name}" for name in ["sb3", "recommender", "report", "evaluation", "agent"]),
     *(
         f"hgru_gym.{name}"

@@ -31,8 +31,8 @@ from hgru_gym.runs.prepared import Prepared
 from hgru_gym.signals.candidates import FROM_MODEL
 from hgru_gym.signals.moments import Moments
 from hgru_gym.signals.table import Signals
+from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.fitter import Fitter
 from lightning_modules.stages.model_module import HGRU4RECModule
 
 SIZES = (5_000, 50_000, 232_000)

@@ -3,9 +3,9 @@
 import argparse
 from dataclasses import replace
 
+from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.presets import PRESETS
 from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.fitter import Fitter
 
 DEFAULT = PRESETS["memory"].agent
 # Twin critics and target noise act on the bootstrap, which needs an action to have later effects.

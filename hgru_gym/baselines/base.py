@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from hgru_gym.baselines.history import events_before
 from hgru_gym.data.log import Log, Split, ranges
-from hgru_gym.data.rules import from_rows
+from hgru_gym.model.rules import from_rows
 from hgru_gym.ranking import CUTOFF, rank_scores
 
 _CHUNK_TARGETS = 512

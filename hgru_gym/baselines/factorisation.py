@@ -10,7 +10,7 @@ from scipy.special import softmax
 from hgru_gym.baselines.base import Baseline
 from hgru_gym.baselines.history import Context
 from hgru_gym.data.log import Log
-from hgru_gym.data.rules import from_rows
+from hgru_gym.model.rules import from_rows
 from hgru_gym.ranking import Catalogue
 
 _BATCH_TARGETS = 1024

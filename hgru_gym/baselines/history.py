@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from hgru_gym.data.log import Log, ranges
-from hgru_gym.data.rules import from_rows, sum_successors
+from hgru_gym.model.rules import from_rows, sum_successors
 
 LONGEST_CONTEXT = 256  # of a longer session only the end is read, so cost stays linear
 

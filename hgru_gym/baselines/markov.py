@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from hgru_gym.baselines.base import SparseBaseline, scale_rows
 from hgru_gym.baselines.history import LAST_ITEM, events_before, what_followed
 from hgru_gym.data.log import Log, ranges
-from hgru_gym.data.rules import count_rules, keep_strongest
+from hgru_gym.model.rules import count_rules, keep_strongest
 
 _SUCCESSORS = 500  # kept per item by the first order
 _OCCURRENCES = 256  # read per state by the higher orders

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from hgru_gym.baselines.base import SparseBaseline, scale_rows
 from hgru_gym.baselines.history import Context, session_of
 from hgru_gym.data.log import Log, ranges
-from hgru_gym.data.rules import from_rows
+from hgru_gym.model.rules import from_rows
 
 REMINDED_EVENTS = 1024
 

@@ -15,7 +15,7 @@ from hgru_gym.baselines.history import (
     what_followed,
 )
 from hgru_gym.data.log import Log, ranges
-from hgru_gym.data.rules import count_rules, keep_strongest, sum_successors
+from hgru_gym.model.rules import count_rules, keep_strongest, sum_successors
 
 OWN_OCCURRENCES = 64  # the user's latest events of the last item that are read
 

@@ -6,7 +6,7 @@ from scipy.sparse import csr_array
 from hgru_gym.baselines.base import SparseBaseline
 from hgru_gym.baselines.history import latest_events
 from hgru_gym.data.log import Log, ranges
-from hgru_gym.data.rules import from_rows, keep_strongest
+from hgru_gym.model.rules import from_rows, keep_strongest
 from hgru_gym.ranking import CUTOFF
 
 # Under a half, so that an event outweighs all older ones together.

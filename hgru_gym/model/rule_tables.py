@@ -26,7 +26,7 @@ class RuleTables(NamedTuple):
     @classmethod
     def of(cls, log: Log, sessions: np.ndarray) -> "RuleTables":
         # scipy is slow to import, and loading a model does not need it.
-        from hgru_gym.data.rules import count_rules, keep_strongest
+        from hgru_gym.model.rules import count_rules, keep_strongest
 
         rules = count_rules(log, sessions, STEP_WEIGHTS)
         after, before = (_padded(keep_strongest(way, _KEPT)) for way in (rules, rules.T.tocsr()))

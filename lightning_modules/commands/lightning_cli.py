@@ -22,13 +22,13 @@ from hgru_gym._support.threads import sharing_cores
 from hgru_gym.errors import InputError, require
 from hgru_gym.runs.claim import locked, take
 from lightning_modules.commands.configs import fit_config, upgraded
+from lightning_modules.fitting.cluster import NO_ROOT, honest_exits, slurm_environment
+from lightning_modules.fitting.fitter import TRAINER_DEFAULTS, quiet_lightning
+from lightning_modules.fitting.progress import StageLines
 from lightning_modules.stages.agent_module import DDPGModule  # noqa: F401  (found by name in --model)
 from lightning_modules.stages.callbacks import SafeCheckpointIO, StageLogger
-from lightning_modules.stages.cluster import NO_ROOT, honest_exits, slurm_environment
 from lightning_modules.stages.datamodule import RunDataModule
-from lightning_modules.stages.fitter import TRAINER_DEFAULTS, quiet_lightning
 from lightning_modules.stages.model_module import HGRU4RECModule  # noqa: F401
-from lightning_modules.stages.progress import StageLines
 from lightning_modules.stages.stage import StageModule
 
 _FOLDER_KEYS = ("default_root_dir", "dirpath", "save_dir", "ckpt_path")

@@ -33,8 +33,8 @@ def add_pipeline_flags(parser: ArgumentParser) -> None:
 
 def pipeline_arguments(options: Namespace) -> dict[str, Any]:
     """What those flags say, for `run_pipeline` and `run_study`."""
+    from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.pipeline import OPTIONAL_METHODS
-    from lightning_modules.stages.fitter import Fitter
 
     tracker = None
     if options.wandb or options.wandb_run_folder:

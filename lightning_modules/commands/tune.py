@@ -32,7 +32,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     options, settings = parse_run(command, arguments, _add_flags)
     require_extra("optuna", "tune")
 
-    from lightning_modules.stages.fitter import Fitter
+    from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.tuning import tune
 
     result = tune(

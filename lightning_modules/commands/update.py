@@ -34,7 +34,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     parser = _parser(command, run.data_settings)
     options = parser.instantiate(parser.parse_args(list(arguments)))
 
-    from lightning_modules.stages.fitter import Fitter
+    from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.update import run_update
 
     fitter = Fitter(options.accelerator, progress=not options.quiet)

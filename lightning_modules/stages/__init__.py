@@ -1,1 +1,1 @@
-"""The LightningModules, and what fits them."""
+"""The LightningModules, and what judges, logs and resumes them."""

@@ -24,10 +24,10 @@ from hgru_gym.runs.ownership import TUNING
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.run import Run, log_digest
 from hgru_gym.runs.settings import differences
+from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.pipeline import Stages, require_trainable
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.fitter import Fitter
 from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.stages.stage import StageModule

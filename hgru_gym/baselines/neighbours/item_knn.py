@@ -8,7 +8,7 @@ from scipy.sparse import csr_array, vstack
 from hgru_gym.baselines.base import SparseBaseline
 from hgru_gym.baselines.history import LONGEST_CONTEXT, Context
 from hgru_gym.data.log import Log, chunks, ranges
-from hgru_gym.data.rules import from_rows, keep_strongest
+from hgru_gym.model.rules import from_rows, keep_strongest
 
 _CHUNK_PAIRS = 1 << 23
 

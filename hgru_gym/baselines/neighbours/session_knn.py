@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from hgru_gym.baselines.base import SparseBaseline
 from hgru_gym.baselines.history import latest_events, occurrence_keys, past_events, session_of
 from hgru_gym.data.log import Log, offsets
-from hgru_gym.data.rules import from_rows, keep_strongest
+from hgru_gym.model.rules import from_rows, keep_strongest
 
 REACH = 128  # how far from the shared item a neighbour is read, in events
 SCALES_READ = 7  # after this many scales a weight is under 0.1%, and counts as zero

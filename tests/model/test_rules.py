@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from hgru_gym.data import rules
-from hgru_gym.data.rules import count_rules, keep_strongest
+from hgru_gym.model import rules
+from hgru_gym.model.rules import count_rules, keep_strongest
 from tests.baselines.slow_baselines import listed, successors
 from tests.baselines.small_logs import random_log
 

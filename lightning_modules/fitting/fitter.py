@@ -14,10 +14,10 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from hgru_gym._support.devices import resolve_device
 from hgru_gym.errors import InputError
+from lightning_modules.fitting.cluster import NO_ROOT, honest_exits, own_environment
+from lightning_modules.fitting.progress import StageBar, StageLines
 from lightning_modules.stages.callbacks import ResumePoint, SafeCheckpointIO, StageLogger
-from lightning_modules.stages.cluster import NO_ROOT, honest_exits, own_environment
 from lightning_modules.stages.datamodule import RunDataModule
-from lightning_modules.stages.progress import StageBar, StageLines
 from lightning_modules.stages.stage import StageModule
 
 # A stage ends itself, after its settings' epochs.

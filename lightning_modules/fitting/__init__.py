@@ -1,0 +1,1 @@
+"""Running a stage with Lightning's Trainer."""
