@@ -112,6 +112,7 @@ def train(
         quiet: Print nothing.
         overwrite: Replace a run that is in `out`.
     """
+    require(not isinstance(methods, str), f"methods is a list of names, such as [{methods!r}].")
     given = {"data": data, "model": model, "agent": agent, "seed": seed}
     options = {"items": items, "methods": methods, "overwrite": overwrite}
     _trainer().train(frame_or_path, out, preset, given, accelerator, quiet, **options)

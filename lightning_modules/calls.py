@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from jsonargparse import ArgumentParser
 
 from hgru_gym.errors import InputError, require, require_choice
@@ -58,7 +59,7 @@ def overlaid(base: Settings, given: Mapping[str, Any]) -> Settings:
 
 def _merged(base: Any, given: Any, name: str = "") -> Any:
     if not is_dataclass(base):
-        return given
+        return given.item() if isinstance(given, np.generic) else given
     if given is None or isinstance(given, type(base)):
         return asdict(given or base)  # type: ignore[arg-type]
     require(

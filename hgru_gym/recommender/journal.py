@@ -2,12 +2,17 @@
 
 import io
 from array import array
+from bisect import bisect_right, insort
 from dataclasses import dataclass, field
+from hashlib import sha256
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from hgru_gym._support.files import write_bytes
-from hgru_gym.errors import InputError
+from hgru_gym.errors import InputError, require
+
+_START = attrgetter("start")
 
 
 @dataclass(slots=True)
@@ -31,43 +36,62 @@ class Journal:
         self._items: list[str] = []
         self._sessions: list[str | None] = []
         self._times = array("q")
+        self._held: dict[Path, bytes] = {}  # the digest of each file whose events are all here
 
-    def add(self, user: str, item: str, time: int, session: str | None) -> Visit:
-        """Record an event, and return its session, to which the caller adds the item."""
+    def record(self, user: str, item: str, time: int, session: str | None) -> None:
+        """Keep an event for `write`."""
         for column, value in ((self._users, user), (self._items, item), (self._sessions, session)):
             column.append(value)  # type: ignore[arg-type]
         self._times.append(time)
+
+    def add(self, user: str, item: str, time: int, session: str | None) -> Visit:
+        """Record an event, and return its session, to which the caller adds the item."""
+        self.record(user, item, time, session)
         visits = self.visits.setdefault(user, [])
         if session is not None:
             visit = self._named.get((user, session))
         else:
-            visit = visits[-1] if visits and time - visits[-1].end <= self.idle else None
+            begun = bisect_right(visits, time + self.idle, key=_START)
+            visit = (
+                visits[begun - 1] if begun and time - visits[begun - 1].end <= self.idle else None
+            )
         if visit is None:
-            visits.append(visit := Visit(time, time))
+            insort(visits, visit := Visit(time, time), key=_START)
             if session is not None:
                 self._named[user, session] = visit
+        elif time < visit.start:
+            visit.start = time
+            visits.sort(key=_START)
         visit.end = max(visit.end, time)
         return visit
 
     def write(self, path: Path) -> None:
         """As a log that `hgru update` reads, which replaces the file only once it is whole."""
-        import polars as pl  # slow to import, and only saving needs it
+        import polars as pl  # slow to import, and only files need it
 
+        require(
+            not path.exists() or self._held.get(path) == sha256(path.read_bytes()).digest(),
+            f"{path} exists, and this recommender does not hold its events: load them with "
+            "`observed=`, or choose another path.",
+        )
         ids = {"user": self._users, "item": self._items, "session": self._sessions}
         frame = pl.DataFrame(ids, dict.fromkeys(ids, pl.String))
         times = pl.Series(self._times.tolist(), dtype=pl.Int64).cast(pl.Datetime("us", "UTC"))
         content = io.BytesIO()
         frame.select("user", "item", times.alias("time"), "session").write_parquet(content)
         write_bytes(path, content.getvalue())
+        self._held[path] = sha256(content.getvalue()).digest()
 
+    def read(self, path: Path) -> list[tuple[Any, ...]]:
+        """The arguments of each `observe` that `write` stored. The caller takes them all in."""
+        import polars as pl
 
-def read_journal(path: Path) -> list[tuple[Any, ...]]:
-    """The arguments of each `observe` that `Journal.write` stored."""
-    import polars as pl
-
-    try:
-        return pl.read_parquet(path, glob=False).select("user", "item", "time", "session").rows()
-    except (OSError, pl.exceptions.PolarsError) as error:
-        raise InputError(
-            f"{path} is not a file that `Recommender.save` wrote: check the path."
-        ) from error
+        try:
+            content = path.read_bytes()
+            rows = pl.read_parquet(content).select("user", "item", "time", "session").rows()
+        except (OSError, pl.exceptions.PolarsError) as error:
+            raise InputError(
+                f"{path} is not a file that `Recommender.save` wrote: check the path."
+            ) from error
+        self._held[path] = sha256(content).digest()
+        return rows

@@ -1,14 +1,17 @@
 """Who had what and when: the run's log, and what came after it."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hgru_gym.data.log import Log, Split
 from hgru_gym.errors import require
 from hgru_gym.recommender.journal import Journal, Visit
-from hgru_gym.recommender.queries import Id, spelled
+from hgru_gym.recommender.queries import Id, is_list, microseconds, spelled
 from hgru_gym.signals.stream import grown
 
 _NEVER = np.iinfo(np.int64).max
@@ -33,7 +36,7 @@ class Knowledge:
     def encode(self, items: Iterable[Id], unknown: list[str]) -> np.ndarray:
         """The numbers of the known items. The others' ids are added to `unknown`."""
         require(
-            np.iterable(items) and not isinstance(items, str | bytes),
+            is_list(items),
             "Items come as a list of ids, such as ['A', 'B']; a history is a list of those.",
         )
         ids = [spelled(item, self.items) for item in items]
@@ -55,6 +58,22 @@ class Knowledge:
         self.now = max(self.now, time + 1)
         return visit
 
+    def read_unknown(self, path: Path) -> Iterator[tuple[Any, ...]]:
+        """A saved file's events, but for those that an update has put in the log."""
+        log, rows, logged = self.log, self.journal.read(path), Counter[tuple[str, str, int]]()
+        times = [microseconds(time) for _, _, time, _ in rows]
+        if log.event_times is not None:
+            events = np.flatnonzero(np.isin(log.times, times))
+            users = log.user_id_array[log.session_users[log.session_of_event[events]]]
+            items = (log.item_ids[item] for item in log.items[events])
+            logged.update(zip(users, items, log.times[events].tolist(), strict=True))
+        for row, time in zip(rows, times, strict=True):
+            if logged[event := (row[0], row[1], time)]:
+                logged[event] -= 1
+                self.journal.record(*event, row[3])
+            else:
+                yield row
+
     def past(
         self, user: str | None, current: np.ndarray, at: int | None
     ) -> tuple[list[np.ndarray], list[int]]:
@@ -75,7 +94,8 @@ class Knowledge:
     def _ended(self, visits: list[Visit], current: np.ndarray, at: int | None) -> list[Visit]:
         """Those before the first that was still going on, or that `current` goes on from."""
         for number, visit in enumerate(visits):
-            is_recent = (self.now if at is None else at) - visit.end <= self.journal.idle
+            # Not by `now`, which one other user's fast clock would move.
+            is_recent = at is None or at - visit.end <= self.journal.idle
             if (at is not None and visit.end >= at) or (
                 is_recent
                 and visit is visits[-1]

@@ -1,15 +1,14 @@
 """What callers give: queries, times, and ids that are matched as the reader would spell them."""
 
-import math
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
 
-from hgru_gym.errors import require
+from hgru_gym.errors import InputError, require
 
 Id = str | int | float
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -46,11 +45,25 @@ class Query:
     history: Sequence[Sequence[Id]] = ()
     at: datetime | None = None
 
+    def __post_init__(self) -> None:
+        require(is_list(self.history), "A history is a list of sessions, such as [['A', 'B']].")
+        for name in ("items", "history"):
+            if isinstance(value := getattr(self, name), Iterator):
+                object.__setattr__(self, name, list(value))
+
+
+def is_list(ids: Any) -> bool:
+    """Not text or a frame, whose letters or column names would pass for ids."""
+    return np.iterable(ids) and not isinstance(ids, str | bytes) and not hasattr(ids, "columns")
+
 
 def spelled(value: Any, known: Container[str]) -> str:
     """`12347` for `12347.0`, `"12347 "` and, unless the log has such an id, `"12347.0"`."""
-    if not isinstance(value, str | int | float) and hasattr(value, "__array__"):
-        value = np.asarray(value)[()]  # NumPy's and torch's scalars
+    if not isinstance(value, str | bytes | int | float):
+        if hasattr(value, "__array__"):
+            value = np.asarray(value)[()]  # NumPy's and torch's scalars
+        if is_list(value):
+            raise InputError(f"An id is one text or number; it is {value!r:.60}.")
     if isinstance(value, float | np.floating) and float(value).is_integer():
         require(
             np.spacing(np.abs(value)) <= 1,
@@ -63,7 +76,7 @@ def spelled(value: Any, known: Container[str]) -> str:
 
 
 def is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+    return not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT")
 
 
 def microseconds(time: datetime) -> int:

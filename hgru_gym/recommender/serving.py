@@ -1,8 +1,9 @@
 """The `Recommender`."""
 
+import re
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,6 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import require
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.recommender.deciding import Decision, decide
-from hgru_gym.recommender.journal import read_journal
 from hgru_gym.recommender.knowledge import Knowledge
 from hgru_gym.recommender.pasts import Pasts
 from hgru_gym.recommender.queries import (
@@ -27,6 +27,7 @@ from hgru_gym.recommender.queries import (
     Query,
     UnknownItemsWarning,
     UnknownUsersWarning,
+    is_list,
     is_missing,
     microseconds,
     spelled,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 
 Answer = list[tuple[str, float]]
 _MINUTE = 60_000_000
+_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _BATCH_ROWS, _BATCH_SCORES = 1024, 1 << 24
 
 
@@ -58,7 +60,7 @@ class Recommender:
         self._known, self._pasts = Knowledge(log, idle_minutes * _MINUTE), Pasts()
         self.log, self.model, self.agent = self._known.log, model, agent
         self._reads_everyone = agent is not None and agent.settings.env.acting.needs_times
-        self._lock, self._saved = threading.RLock(), set[Path]()
+        self._lock = threading.RLock()
 
     @classmethod
     def load(
@@ -81,9 +83,9 @@ class Recommender:
         idle_minutes = stored.manifest["data"]["idle_minutes"]
         recommender = cls(log, stored.load_model(method.base, device), agent, idle_minutes)
         if observed is not None:
-            for event in read_journal(path := local_path(observed).resolve()):
+            known = recommender._known
+            for event in known.read_unknown(local_path(observed).resolve()):
                 recommender.observe(*event)
-            recommender._saved.add(path)
         return recommender
 
     def knows(self, user: Id) -> bool:
@@ -134,8 +136,12 @@ class Recommender:
             exclude_seen: Leave out the items that are already in the session.
             exclude_history: Leave out those, and every item of the user's past.
         """
-        require(isinstance(k, int | np.integer) and k >= 1, f"k must be at least 1; it is {k!r}.")
+        require(
+            isinstance(k, int | np.integer) and k >= 1,
+            f"k must be an integer of at least 1; it is {k!r}.",
+        )
         queries, answers, unknown = list(queries), [], list[str]()
+        require(all(isinstance(one, Query) for one in queries), "Give each query as a `Query`.")
         excluded = self._known.encode(exclude, [])
         wanted = None if among is None else self._known.encode(among, unknown)
         size = min(_BATCH_ROWS, _BATCH_SCORES // self.log.n_items + 1)
@@ -170,7 +176,9 @@ class Recommender:
         `options` are those of `recommend_batch`."""
         import polars as pl  # slow to import, and only frames need it
 
-        require(not isinstance(users, str | bytes), "users is a list of ids, such as ['U1', 'U2'].")
+        require(users is None or is_list(users), "users is a list of ids, such as ['U1', 'U2'].")
+        # Every batch reads them.
+        options = {name: list(x) if isinstance(x, Iterator) else x for name, x in options.items()}
         known = self._known
         with self._lock:
             everyone = (
@@ -225,11 +233,15 @@ class Recommender:
         require(not (is_missing(user) or is_missing(item)), "An event needs a user and an item.")
         ids = spelled(user, known.users), spelled(item, known.items)
         require(all(ids), "An event needs a user and an item.")
-        name = None if is_missing(session) else spelled(session, ())
+        name = "" if is_missing(session) else spelled(session, ())
+        require(
+            not _HALF_CHARACTER.search("".join((*ids, name))),
+            f"An id of the event {(*ids, name)!a} is not valid text, and could not be saved.",
+        )
         with self._lock:
             # Made before the log gains an item, and before anything else changes.
             signals = self.model.derived(Signals, self.log) if self._reads_everyone else None
-            visit = known.add(*ids, moment, name)
+            visit = known.add(*ids, moment, name or None)
             if signals is not None:
                 visit.keys.append(
                     signals.archive.append(visit.items[-1], known.now - 1, visit.keys)
@@ -237,15 +249,8 @@ class Recommender:
 
     def save(self, path: str | Path) -> None:
         """Write all that was observed as Parquet, for `load(observed=)` and `hgru update`."""
-        path = local_path(path).resolve()
         with self._lock:
-            require(
-                path in self._saved or not path.exists(),
-                f"{path} exists, and this recommender does not hold its events: load them with "
-                "`observed=`, or choose another path.",
-            )
-            self._known.journal.write(path)
-            self._saved.add(path)
+            self._known.journal.write(local_path(path).resolve())
 
     def add_sessions(self, user: Id, sessions: Sequence[Sequence[Id]]) -> None:
         """Append finished sessions with no times to a user's past alone. `save` leaves them out."""

@@ -96,6 +96,19 @@ def _read_batch(path: Path) -> list[dict[str, Any]]:
     return queries
 
 
+def _require_replaceable(path: Path) -> None:
+    """Only earlier recommendations are replaced, and never a log or saved events."""
+    import polars as pl
+
+    if not path.exists() or not path.stat().st_size:
+        return
+    scan = pl.scan_parquet if path.suffix.lower() == ".parquet" else pl.scan_csv
+    with suppress(OSError, pl.exceptions.PolarsError):
+        if scan(path, glob=False).collect_schema().names() == ["user", "rank", "item", "score"]:
+            return
+    raise InputError(f"{path} holds something other than recommendations: choose another --out.")
+
+
 def _write_frame(frame: "pl.DataFrame", path: Path) -> None:
     import polars as pl
 
@@ -128,6 +141,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
         not options.out or Path(options.out).suffix.lower() in (".csv", ".parquet"),
         f"--out {options.out} must end in .csv or .parquet.",
     )
+    if options.out:
+        _require_replaceable(local_path(options.out))
     queries = _read_batch(options.batch) if options.batch else [single]
 
     from hgru_gym.envs.faces.render import printable
@@ -139,7 +154,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if options.out:
-            users, queries, answers = options.user and [options.user], [], []
+            users, queries, answers = None if options.user is None else [options.user], [], []
             frame = recommender.recommend_frame(options.k, users, single["at"], **asked)
             _write_frame(frame, local_path(options.out))
         else:

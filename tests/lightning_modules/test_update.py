@@ -108,6 +108,10 @@ def test_what_a_recommender_saved_is_taken_in_once(boost_run, tmp_path):
     once = run.update(saved, tmp_path / "once", **OPTIONS)
     ids = [once.log.item_ids[item] for item in once.log.items]
     assert [one for one in ids if one.startswith("novel")] == [f"novel-{n}" for n in range(1, 7)]
+    restarted = hgru_gym.Recommender.load(once.path, observed=saved)
+    assert restarted.recommend("newcomer") == once.recommender().recommend("newcomer")
+    restarted.save(saved)
+    assert len(pl.read_parquet(saved)) == 6
     twice = once.update(saved, tmp_path / "twice", **OPTIONS)
     assert len(twice.log.items) == len(once.log.items) == len(run.log.items) + 6
 

@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -90,6 +91,29 @@ def test_the_command_writes_the_frame(boost_run, tmp_path, suffix, read):
     )
     assert read(out).drop("score").rows() == wanted.drop("score").rows()
     assert main([*command, "--out", str(tmp_path / "next.xlsx")]) == 1
+    assert main([*command, "--out", str(out)]) == 0
+    log = pl.DataFrame({"user": ["a"], "item": ["b"], "time": [1]})
+    (log.write_csv if out.suffix == ".csv" else log.write_parquet)(out)
+    assert main([*command, "--out", str(out)]) == 1
+    assert read(out).columns == log.columns
+
+
+def test_a_generator_filters_every_batch_of_a_frame(boost_run, monkeypatch):
+    monkeypatch.setattr("hgru_gym.recommender.serving._BATCH_ROWS", 4)
+    recommender = Recommender.load(boost_run.path)
+    users, wanted = recommender.log.user_ids[:9], ["item-1", "item-2"]
+    frame = recommender.recommend_frame(2, users, among=iter(wanted), exclude=iter(wanted[:1]))
+    assert frame["item"].to_list() == ["item-2"] * 9
+    lazy = recommender.recommend(None, iter(wanted), history=iter([wanted]))
+    assert lazy == recommender.recommend(None, wanted, history=[wanted])
+
+
+@pytest.mark.parametrize(
+    "ids", [[("item-1", 0.5)], pd.DataFrame({"id": ["item-1"]}), pl.DataFrame({"id": ["item-1"]})]
+)
+def test_rows_and_frames_do_not_pass_for_ids(boost_run, ids):
+    with pytest.raises(InputError, match=r"An id is one|list of ids"):
+        Recommender.load(boost_run.path).recommend(exclude=ids)
 
 
 def test_no_id_becomes_a_spreadsheets_formula(tmp_path):

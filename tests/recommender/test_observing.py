@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -124,6 +125,54 @@ def test_late_and_bad_events_leave_it_usable():
         with pytest.raises(InputError):
             recommender.observe(*event)
     assert recommender.recommend("u3", SESSION, 60) == in_order.recommend("u3", SESSION, 60)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_late_events_fall_into_the_sessions_of_their_times(named):
+    events = [("i1", 0), ("i2", 1), ("i3", 500), ("i4", 501), ("i5", 900)]
+    late, in_order = recommender_of(), recommender_of()
+    for one, order in ((late, (4, 0, 2, 1, 3)), (in_order, range(5))):
+        for item, minute in (events[n] for n in order):
+            one.observe(
+                "n", item, LATER + timedelta(minutes=minute), minute // 9 if named else None
+            )
+    for at in (None, LATER + timedelta(minutes=700)):
+        first, second = (
+            one.recommend("n", k=99, at=at, agent=False, exclude_history=True)
+            for one in (late, in_order)
+        )
+        assert first == second and ("i5" in dict(first)) == bool(at) and "i4" not in dict(first)
+
+
+def test_another_users_fast_clock_does_not_end_a_session():
+    recommender = recommender_of()
+    before = recommender.recommend("u3", SESSION, agent=False)
+    for item in SESSION:
+        recommender.observe("u3", item, LATER)
+    recommender.observe("u1", "i1", LATER + timedelta(hours=5))
+    assert recommender.recommend("u3", SESSION, agent=False) == before
+
+
+@pytest.mark.parametrize("bad", [pd.NA, pd.NaT, np.nan, ["i1", "i2"], "x\ud83d"], ids=ascii)
+def test_what_is_no_id_is_refused_and_saving_still_works(bad, tmp_path):
+    recommender = recommender_of()
+    for event in ((bad, "i1"), ("u1", bad)):
+        with pytest.raises(InputError):
+            recommender.observe(*event, LATER)
+    for session in (pd.NA, " "):
+        recommender.observe("u1", "i1", LATER, session)
+    recommender.save(tmp_path / "seen.parquet")
+    assert pl.read_parquet(tmp_path / "seen.parquet").rows() == [("u1", "i1", LATER, None)] * 2
+
+
+def test_saving_does_not_lose_what_another_recommender_saved(boost_run, tmp_path):
+    Recommender.load(boost_run.path).save(path := tmp_path / "seen.parquet")
+    first, second = (Recommender.load(boost_run.path, observed=path) for _ in range(2))
+    first.observe("first", "item-1", LATER)
+    first.save(path)
+    with pytest.raises(InputError, match="does not hold its events"):
+        second.save(path)
+    assert pl.read_parquet(path)["user"].to_list() == ["first"]
 
 
 def test_what_was_observed_is_saved_and_a_crash_loses_nothing(boost_run, tmp_path, monkeypatch):
