@@ -73,6 +73,7 @@ def bench_ranking(run: Run, device: str, flops: float) -> None:
     sessions = log.thin(log.sessions("test"), 4500)
     states = Trace(model, log).target_states(sessions)
     targets = model.tensor(log.items[log.targets(sessions)]).long()
+    states, targets = (x[targets < model.n_items] for x in (states, targets))
     weights, bias = (
         model.network.output_embeddings.contiguous(),
         model.network.output_bias.contiguous(),
@@ -151,6 +152,10 @@ def bench_boost(run: Run, device: str) -> None:
 
 def bench_recommend(run: Run, device: str) -> None:
     log, recommender = run.log, Recommender.load(run.path, device)
+    # A real agent acts for every user, which this one was not trained for.
+    recommender.agent = replace(
+        recommender.agent, settings=AgentSettings(), best=recommender.agent.last
+    )
     queries = [
         Query(
             log.user_ids[log.session_users[s]], [log.item_ids[i] for i in log.session_items(s)[:6]]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hgru_gym.agent.stored import StoredAgent
@@ -24,6 +25,16 @@ class Decision(NamedTuple):
     def scores(self) -> Tensor:
         """Every item's score [rows, items] as each session's next."""
         return self.replay.scores(self.cursor, self.action)
+
+    def best_of_few(self, k: int, banned: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The best `k` scores and their items, if the strategy's leaders hold as many that are not
+        `banned` [rows, items]. That spares a second product, a third of a call at 50,000 items."""
+        leaders = self.replay.strategy.leaders(self.replay, self.cursor, self.action.clamp(-1, 1))
+        if leaders is None or k > leaders[0].shape[1]:
+            return None
+        items, scores = leaders
+        best, places = scores.masked_fill(banned.gather(1, items), -torch.inf).topk(k)
+        return (best, items.gather(1, places)) if best.isfinite().all() else None
 
 
 def decide(

@@ -155,11 +155,11 @@ class Recommender:
                     banned, had if exclude_seen or exclude_history else (), strict=False
                 ):
                     row[np.concatenate(sessions if exclude_history else sessions[-1:])] = True
-                scores = self._scores(decision, batch, agent).masked_fill_(
-                    self.model.tensor(banned), -torch.inf
-                )
-            top = scores.topk(min(k, scores.shape[1]))
-            for items, values in zip(top.indices.tolist(), top.values.tolist(), strict=True):
+                mask = self.model.tensor(banned)
+                if (top := decision.best_of_few(k, mask)) is None:
+                    scores = self._scores(decision, batch, agent).masked_fill_(mask, -torch.inf)
+                    top = scores.topk(min(k, scores.shape[1]))
+            for values, items in zip(top[0].tolist(), top[1].tolist(), strict=True):
                 pairs = zip(items, values, strict=True)
                 answers.append([(self.log.item_ids[i], v) for i, v in pairs if v != -torch.inf])
         self._warn(unknown, queries)

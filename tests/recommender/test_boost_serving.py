@@ -19,6 +19,7 @@ from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.evaluation.scoring import stored_ranks
 from hgru_gym.evaluation.targets import OPENING
 from hgru_gym.recommender import Query
+from hgru_gym.runs import DEMO_RUN
 from hgru_gym.signals.candidates import CANDIDATES
 from lightning_modules.cli import main
 from tests.signals.small_worlds import model_of, random_sessions, small_trace, timed_log
@@ -225,3 +226,14 @@ def test_the_command_takes_at_as_a_flag_and_as_a_key(boost_run, tmp_path, capsys
     ):
         assert main([*command, *flags]) == 1
         assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("k", [1, 5, 90])
+def test_the_best_of_the_candidates_are_the_best_of_the_whole_ranking(k):
+    recommender = Recommender.load(DEMO_RUN)
+    for user in recommender.log.user_ids[:8]:
+        whole = recommender.recommend(user, ["item-3"], recommender.log.n_items)
+        left_out = [item for item, _ in whole[1:24:2]]
+        rest = [score for item, score in whole if item not in left_out]
+        best = recommender.recommend(user, ["item-3"], k, exclude=left_out)
+        assert [score for _, score in best] == rest[:k] and set(best) <= set(whole)

@@ -84,6 +84,13 @@ class Strategy:
         """[rows, the log's items], with minus infinity for those that it cannot recommend."""
         return replay.model.all_scores(self.apply(replay, cursor, action), replay.log.n_items)
 
+    def leaders(
+        self, replay: "Replay", cursor: "Cursor", action: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """A few items [rows, n] that are ahead of all others, and their `scores`, if they are
+        known without scoring the catalogue. Padding scores minus infinity."""
+        return None
+
     def parts(
         self, replay: "Replay", cursor: "Cursor", action: Tensor, item: int
     ) -> dict[str, float]:

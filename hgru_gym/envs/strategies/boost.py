@@ -87,6 +87,14 @@ class Boost(Strategy):
         scores.scatter_(1, replay.table("candidates", cursor).long() % scores.shape[1], boosted)
         return scores[:, :-1].where(action.any(1, True), plain)
 
+    def leaders(
+        self, replay: "Replay", cursor: "Cursor", action: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        if not action.any(1).all():
+            return None
+        boosted = self._candidates(replay, cursor, action[:, None])[0][:, 0]
+        return replay.table("candidates", cursor).long().clamp_(min=0), boosted
+
     def parts(
         self, replay: "Replay", cursor: "Cursor", action: Tensor, item: int
     ) -> dict[str, float]:
