@@ -83,8 +83,8 @@ def bench_ranking(run: Run, device: str, flops: float) -> None:
         scores = torch.addmm(bias, states[rows], weights.T)
         return (scores >= scores.gather(1, targets[rows, None])).sum(1)
 
-    wide = 512 / seconds(lambda: plain(slice(512)), 2)
-    bare = 512 / seconds(lambda: states[:512] @ weights.T, 2)
+    wide = len(states[:512]) / seconds(lambda: plain(slice(512)), 2)
+    bare = len(states[:512]) / seconds(lambda: states[:512] @ weights.T, 2)
     for cutoff in (20, 5):
         ranks = model.catalogue.rank(states, targets, cutoff)
         hits = (ranks <= cutoff).float().mean()

@@ -56,6 +56,17 @@ def sharing_cores() -> Iterator[None]:
         watcher.join()
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For operations so small that waking another thread costs more than it saves."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _available_cores(done: threading.Event) -> float:
     """Wait a moment. How many of this process's cores were idle, or working for it?"""
     start, before = time.monotonic(), _idle_seconds() + time.process_time()

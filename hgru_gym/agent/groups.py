@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hgru_gym._support.graphs import graphed, set_rate
 from hgru_gym._support.seeding import derive_seed
+from hgru_gym._support.threads import one_thread
 from hgru_gym.agent.ddpg import DDPG
 from hgru_gym.envs.replay.episodes import SessionPool
 
@@ -57,6 +58,7 @@ class GroupLearner:
             for weights in (list(self._actor.parameters()), [self._actor.offset])
         ]
 
+    @one_thread()
     def run_round(self) -> Tensor:
         """The round's mean reward, critic loss (zero) and actor loss."""
         settings, device = self.settings, self._generator.device

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hgru_gym._support import threads
-from hgru_gym._support.threads import sharing_cores
+from hgru_gym._support.threads import one_thread, sharing_cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
 
@@ -63,3 +63,14 @@ def test_a_users_own_policy_wins(monkeypatch):
     before = threading.active_count()
     with sharing_cores():
         assert threading.active_count() == before
+
+
+def test_one_thread_gives_the_others_back_after_an_error():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(ValueError, match="inside 1"), one_thread():
+            raise ValueError(f"inside {torch.get_num_threads()}")
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
