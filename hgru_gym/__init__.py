@@ -5,9 +5,10 @@ from typing import Any
 
 from gymnasium import register
 
-__all__ = ["InputError", "Recommender", "Run", "evaluate_policy", "train"]
+__all__ = ["InputError", "Outcome", "Recommender", "Run", "evaluate_policy", "train"]
 _LAZY = {
     "InputError": "hgru_gym.errors",
+    "Outcome": "hgru_gym.envs.rewards",
     "Recommender": "hgru_gym.recommender",
     "Run": "hgru_gym.api",
     "evaluate_policy": "hgru_gym.evaluation.policy",

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentError
 from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from jsonargparse import ArgumentParser
 
+from hgru_gym.envs.rewards import named
 from hgru_gym.errors import InputError, require, require_choice
 from hgru_gym.evaluation.results import results_table
 from hgru_gym.runs import Run
@@ -59,9 +60,11 @@ def overlaid(base: Settings, given: Mapping[str, Any]) -> Settings:
 
 def _merged(base: Any, given: Any, name: str = "") -> Any:
     if not is_dataclass(base):
+        if name == "agent.env.reward":
+            return named(given)
         return given.item() if isinstance(given, np.generic) else given
     if given is None or isinstance(given, type(base)):
-        return asdict(given or base)  # type: ignore[arg-type]
+        base, given = given or base, {}
     require(
         isinstance(given, Mapping),
         f"{name} must be a dict or a {type(base).__name__}; it is a {type(given).__name__}.",

@@ -4,6 +4,7 @@ from typing import Any
 
 from hgru_gym._support.files import write_json
 from hgru_gym.agent.stored import served
+from hgru_gym.evaluation.earnings import reward_results
 from hgru_gym.evaluation.results import (
     add_subsets,
     agent_results,
@@ -29,6 +30,7 @@ def write_outputs(run: Run, show_ids: bool = False) -> dict[str, Any]:
     results["split"] = "time" if run.log.is_forward else "last-session"
     agents = run.names("agents")
     results["agents"] = {name: agent_results(run.facts(f"agents/{name}")) for name in agents}
+    results["rewards"] = reward_results([run], list(ranks), targets.users)
     results["verdict_text"] = verdict_text(results)
     chosen = {method: run.facts(f"ranks/{method}")["chosen"] for method in ranks}
     results["chosen"] = {method: values for method, values in chosen.items() if values}

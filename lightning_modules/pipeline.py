@@ -11,6 +11,7 @@ from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import require_one_gpu
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.controls import CONTROL_NAMES
+from hgru_gym.agent.probe import Probe
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.evaluation.scoring import Scorer
@@ -70,6 +71,7 @@ def run_pipeline(
     prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, agents.values())
+    probes = {name: Probe.of(agent.env, prepared.log, device) for name, agent in agents.items()}
 
     def say(text: str) -> None:
         if fitter.progress:
@@ -87,8 +89,10 @@ def run_pipeline(
             stages.models(FLAT_CHOOSER, FLAT, replace(settings.model, hierarchical=False))
         for name, agent in agents.items():
             stages.agent(name, agent)
+            stored = f"agents/{name}"
+            probes[name].require_same(run.facts(stored).get("reward"), str(run.file(stored)))
         scorer = Scorer(run, device, say)
-        scorer.networks()
+        scorer.networks(envs={name: agent.env for name, agent in agents.items()})
         for name in (name for name in CONTROL_NAMES if name in methods):
             scorer.control(name, settings.seed)
         tuned = (name for name in TUNED if name in methods)

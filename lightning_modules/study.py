@@ -10,6 +10,7 @@ import numpy as np
 from hgru_gym._support.files import require_unused, write_json
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
+from hgru_gym.evaluation.earnings import reward_results
 from hgru_gym.evaluation.results import POLICIES, add_subsets, results_of, verdict_text
 from hgru_gym.evaluation.sample import samples_of
 from hgru_gym.evaluation.scoring import NEXT_ITEMS, stored_ranks
@@ -114,6 +115,7 @@ def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[
             **{kind: set(kinds) == {kind} for kind in ("neutral", "constant")},
             **{f"{kind}_seeds": kinds.count(kind) for kind in POLICIES},
         }
+    results["rewards"] = reward_results(runs, list(ranks), targets.users)
     results["verdict_text"] = verdict_text(results)
     results["slices"] = slice_results(ranks, targets, log)
     for key in ("worth", "candidates"):

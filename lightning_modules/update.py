@@ -10,6 +10,7 @@ from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.agent.stored import served
 from hgru_gym.data.log import NO_TIMES
 from hgru_gym.data.settings import DataSettings
+from hgru_gym.envs.rewards import REWARDS
 from hgru_gym.errors import require
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed, free_folder
@@ -60,7 +61,7 @@ def run_update(
             print(update.prepared.describe(), file=sys.stderr)
         copy_config(run, updated)
         carry_over(run, updated, f"models/{ENVIRONMENT}")
-        if not update.renews_agent:
+        if not update.renews_agent or _has_own_reward(run):
             carry_over(run, updated, agent)
         elif not updated.has(agent):
             settings = parse_settings(AgentSettings, run.facts(agent)["settings"])
@@ -77,3 +78,8 @@ def run_update(
         f"{len(updated.log.items):,} events of {updated.log.n_users:,} users. Nothing is held out, "
         "so it has no test results."
     )
+
+
+def _has_own_reward(run: Run) -> bool:
+    """Such an agent stays as it is: nothing is imported on a run folder's word."""
+    return run.facts(f"agents/{AGENT}")["settings"]["env"]["reward"] not in REWARDS

@@ -10,7 +10,7 @@ from hgru_gym._support.graphs import graphed
 from hgru_gym.agent.buffer import Transitions
 from hgru_gym.agent.networks import Actor
 from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.replay.dynamics import Cursor, Outcome, Replay
+from hgru_gym.envs.replay.dynamics import Cursor, Replay, Step
 from hgru_gym.envs.replay.episodes import Episodes, SessionPool, replays
 from hgru_gym.envs.replay.rollout import play
 
@@ -58,8 +58,8 @@ class Collector:
                 action, noise[cursor.slot] = self._explore(observation, cursor, noise[cursor.slot])
                 return action
 
-            for cursor, action, outcome in play(replay, policy):
-                yield self._transitions(replay, self._encode(replay, cursor), action, outcome)
+            for cursor, action, step in play(replay, policy):
+                yield self._transitions(replay, self._encode(replay, cursor), action, step)
 
     @torch.no_grad()
     def _step_from(
@@ -70,9 +70,9 @@ class Collector:
         rows.cursor, rows.seeds, rows.numbers = cursor, seeds, numbers
         observation = self._encode(replay, cursor)
         action, noise = self._explore(observation, cursor, noise)
-        outcome = rows.step(action)
-        rows.reset(outcome.terminated)
-        made = self._transitions(replay, observation, action, outcome)
+        step = rows.step(action)
+        rows.reset(step.terminated)
+        made = self._transitions(replay, observation, action, step)
         return rows.cursor, rows.numbers, noise, made
 
     def _encode(self, replay: Replay, cursor: Cursor) -> Tensor:
@@ -85,8 +85,8 @@ class Collector:
         return (self._actor.act(observation) + noise).nan_to_num().clamp(-1, 1), noise
 
     def _transitions(
-        self, replay: Replay, observation: Tensor, action: Tensor, outcome: Outcome
+        self, replay: Replay, observation: Tensor, action: Tensor, step: Step
     ) -> Transitions:
-        following = self._encode(replay, outcome.cursor) if self._settings.gamma else observation
-        continues = (~outcome.terminated[:, None]).float()
-        return Transitions(observation, action, outcome.reward[:, None], continues, following)
+        following = self._encode(replay, step.cursor) if self._settings.gamma else observation
+        continues = (~step.terminated[:, None]).float()
+        return Transitions(observation, action, step.reward[:, None], continues, following)

@@ -16,6 +16,7 @@ from hgru_gym._support.graphs import graphed, set_rate
 from hgru_gym._support.seeding import derive_seed
 from hgru_gym._support.threads import one_thread
 from hgru_gym.agent.ddpg import DDPG
+from hgru_gym.agent.probe import UNSCALED, Probe
 from hgru_gym.envs.replay.episodes import SessionPool
 
 CONSTANT_SHARE = 0.1  # of the rounds, in which only the actor's constant part learns
@@ -45,6 +46,7 @@ class GroupLearner:
         seed: int,
         rank: int = 0,
         world_size: int = 1,
+        probe: Probe = UNSCALED,
     ) -> None:
         assert pool.replay is not None
         self._actor, self._optimizer, self._replay = ddpg.actor, optimizers[0], pool.replay
@@ -52,6 +54,7 @@ class GroupLearner:
         self._generator = torch.Generator(pool.trace.model.device).manual_seed(
             derive_seed(seed, rank)
         )
+        self._probe = probe
         self.steps = self.updates = self.rounds = 0
         self._updates = [
             graphed(partial(self._update, weights), self._generator, self.settings.cuda_graphs)
@@ -94,7 +97,8 @@ class GroupLearner:
             noise = torch.cat([noise, -noise], 1)
             tried = torch.add(action[:, None].nan_to_num(), noise, alpha=settings.group_noise)
             rewards = self._replay.try_actions(cursor, tried)
-            slope = measure_slope(rewards * settings.reward_scale, noise, settings.group_noise)
+            scaled = self._probe.scaled(rewards) * settings.reward_scale
+            slope = measure_slope(scaled, noise, settings.group_noise)
         loss = ((settings.action_penalty * action - slope) * action).sum(1).mean()
         self._optimizer.zero_grad()
         loss.backward(inputs=weights)

@@ -12,6 +12,7 @@ from hgru_gym._support.seeding import derive_seed
 from hgru_gym.agent.buffer import TransitionBuffer, Transitions
 from hgru_gym.agent.collection import Collector
 from hgru_gym.agent.ddpg import DDPG, descend
+from hgru_gym.agent.probe import UNSCALED, Probe
 from hgru_gym.envs.replay.episodes import SessionPool
 from hgru_gym.errors import require
 
@@ -27,11 +28,13 @@ class Learner:
         seed: int,
         rank: int = 0,
         world_size: int = 1,
+        probe: Probe = UNSCALED,
     ) -> None:
         self.ddpg, self.pool, self._optimizers = ddpg, pool, optimizers
         self.settings = settings = ddpg.settings
         actor, log, device = ddpg.actor, pool.trace.log, pool.trace.model.device
         self._generator = torch.Generator(device).manual_seed(derive_seed(seed, rank))
+        self._probe = probe
         self.steps = self.updates = self.rounds = 0
         capacity = min(settings.buffer_size, settings.rounds * settings.rows)
         if settings.schedule == "thesis":
@@ -70,7 +73,8 @@ class Learner:
 
     def store(self, made: Transitions) -> Tensor:
         """Add transitions to the buffer, and return their unscaled rewards."""
-        self.buffer.add(made._replace(reward=made.reward * self.settings.reward_scale))
+        scaled = self._probe.scaled(made.reward) * self.settings.reward_scale
+        self.buffer.add(made._replace(reward=scaled))
         self.steps += len(made.action)
         return made.reward
 

@@ -45,7 +45,8 @@ class AgentSettings:
         anneal: Lower both rates linearly to zero over training.
         exploration: The kind of zero-mean noise added to actions.
         noise: Its standard deviation.
-        reward_scale: Rewards are multiplied by this.
+        reward_scale: Rewards are multiplied by this. All but `hit`, `mrr` and `ndcg` are first
+            divided by their usual size.
         action_penalty: Weight of the squared action in the actor's loss.
         critic_warmup: Critic updates before the actor's first.
         policy_delay: Critic updates per actor update (TD3 uses 2).
@@ -107,6 +108,10 @@ class AgentSettings:
             self.group_size == 1 or not self._needs_critic,
             "A group has no critic: leave out gamma, twin_critics, target_noise, carry and the "
             "thesis's schedule, or set group to 1.",
+        )
+        require(
+            not (self.cuda_graphs and self.env.has_own_reward),
+            f"A CUDA graph cannot check the reward {self.env.reward}: turn cuda_graphs off.",
         )
 
     @property

@@ -1,15 +1,20 @@
 """What an action does, when one is due and what it earns."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hgru_gym.data.log import Log
+from hgru_gym.envs.rewards import ACCURACY, REWARDS, SLATE_SIZE, named
 from hgru_gym.envs.strategies import STRATEGIES, Strategy
 from hgru_gym.errors import require, require_choice, require_range
+from hgru_gym.ranking import CUTOFF
 
-RewardName = Literal["hit", "mrr", "ndcg"]
+if TYPE_CHECKING:
+    RewardSetting = Any  # a name or a function goes in, and a name is read
+else:
+    RewardSetting = str  # as flags and config files give it
 
 
 @dataclass(frozen=True)
@@ -18,8 +23,10 @@ class EnvSettings:
 
     Args:
         strategy: What an action does: `boost`, `memory`, `noise` or `gate`.
-        reward: What a rank earns, averaged over the targets up to the next decision.
-        cutoff: A worse rank earns nothing. Null is 5 for `hit` and 20 otherwise.
+        reward: What a target earns, averaged over those up to the next decision: `hit`, `mrr`,
+            `ndcg`, `value`, `novelty`, or a function of an `Outcome` or its import path.
+        cutoff: A worse rank earns nothing of a built-in reward, and a slate has as many items.
+            Null is 20 for `mrr` and `ndcg`, and 5 otherwise.
         paired: Subtract what the neutral policy earns on the same targets.
         interval: Events from one decision to the next.
         min_step: Events before a session's first decision. At 1, `boost` also decides before the
@@ -29,7 +36,7 @@ class EnvSettings:
     """
 
     strategy: str = "boost"
-    reward: RewardName = "ndcg"
+    reward: RewardSetting = "ndcg"
     cutoff: int | None = None
     paired: bool = True
     interval: int = 1
@@ -39,7 +46,7 @@ class EnvSettings:
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
-        require_choice("reward", self.reward, get_args(RewardName))
+        object.__setattr__(self, "reward", named(self.reward))
         for name in ("paired", "carry"):
             require_choice(f"value of {name}", getattr(self, name), (True, False))
         for name in ("interval", "min_step", "min_sessions", "reward_cutoff"):
@@ -49,6 +56,13 @@ class EnvSettings:
         require_range(self, "interval", 1, 10_000)
         if self.cutoff is not None:
             require_range(self, "cutoff", 1, self.acting.deepest_cutoff)
+
+    def __deepcopy__(self, memo: dict) -> "EnvSettings":
+        return self  # it never changes, and a copy of its reward would be the name alone
+
+    @property
+    def has_own_reward(self) -> bool:
+        return self.reward not in REWARDS
 
     @property
     def acting(self) -> Strategy:
@@ -63,7 +77,12 @@ class EnvSettings:
     def reward_cutoff(self) -> int:
         if self.cutoff is not None:
             return self.cutoff
-        return 5 if self.reward == "hit" else 20
+        return ACCURACY.get(self.reward, SLATE_SIZE)
+
+    @property
+    def deepest_rank(self) -> int:
+        """Worse ranks are not told apart."""
+        return max(CUTOFF, self.reward_cutoff)
 
     def decisions(self, log: Log, sessions: np.ndarray) -> np.ndarray:
         """How many decisions each session holds."""

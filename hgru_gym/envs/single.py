@@ -24,8 +24,8 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     state, and log t; then any features. `observation_slices` names the parts.
 
     ## Rewards
-    The mean `hit`, `mrr` or `ndcg` of the logged items up to the next decision; if `paired`,
-    less what the neutral policy earns on them.
+    The mean `reward` of the logged items up to the next decision; if `paired`, less what the
+    neutral policy earns on them. It is a built-in one's name, or a function of an `Outcome`.
 
     ## Starting State
     A session of the split, chosen by the seed and the episode's number, at its first decision.
@@ -35,7 +35,7 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     `terminated` when the session ends. Only `max_episode_steps` truncates an episode.
 
     ## Arguments
-    `run`, `split`, `model`, `observation`, `device`, `render_mode`, and the fields of
+    `run`, `split`, `model`, `observation`, `device`, `render_mode`, `top_k`, and the fields of
     `EnvSettings`. With no `run` and no `HGRU_GYM_RUN`, it is the bundled synthetic demo.
     """
 
@@ -46,6 +46,11 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
         self._rows = rows = NumpyEpisodes(self.options, 1)
         self.observation_space, self.action_space = rows.observation_space, rows.action_space
         self.observation_slices, self.render_mode = rows.slices, self.options.render_mode
+
+    @property
+    def item_ids(self) -> list[str]:
+        """The log's id of each item index."""
+        return self._rows.item_ids
 
     @property
     def neutral_action(self) -> np.ndarray:

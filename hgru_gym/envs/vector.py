@@ -44,6 +44,11 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         self.observation_slices, self.render_mode = rows.slices, self.options.render_mode
 
     @property
+    def item_ids(self) -> list[str]:
+        """The log's id of each item index."""
+        return self._rows.item_ids
+
+    @property
     def neutral_action(self) -> np.ndarray:
         return np.zeros((self.num_envs, *self._rows.action_space.shape), np.float32)
 

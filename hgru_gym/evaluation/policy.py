@@ -11,7 +11,8 @@ from hgru_gym.envs.faces.numpy_episodes import checked_actions, observe
 from hgru_gym.envs.faces.options import EnvOptions
 from hgru_gym.envs.replay.dynamics import Cursor, Replay
 from hgru_gym.envs.replay.episodes import replays
-from hgru_gym.envs.replay.rollout import rollout
+from hgru_gym.envs.replay.rollout import rewarded_rollout
+from hgru_gym.evaluation.earnings import compare_earnings
 from hgru_gym.evaluation.statistics import compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.runs import Run
@@ -25,6 +26,7 @@ def evaluate_policy(
     `policy` maps observations [rows, observation] to actions [rows, action]; the number of rows
     varies. `options` are those of `gym.make`. The result holds the metrics of the `policy` and
     of the `neutral` one, the `paired` statistics, each by subset of targets, and a `verdict`.
+    Under `reward` is what both earn of the env's reward, on the same targets.
     It names the `run` that was scored, and says if that is `synthetic`, as the bundled demo is.
     """
     defaults = gym.spec(env_id.removeprefix("hgru_gym:")).kwargs
@@ -38,9 +40,8 @@ def evaluate_policy(
         return replay.model.tensor(checked_actions(actions, (len(cursor.slot), replay.action_size)))
 
     sessions = trace.log.sessions(split)
-    ranks, neutral, own = (
-        x.numpy(force=True) for x in rollout(replays(trace, sessions, env.settings), act)
-    )
+    played, earned = rewarded_rollout(replays(trace, sessions, env.settings), act)
+    ranks, neutral, own = (x.numpy(force=True) for x in played)
     targets, openings = Targets.of(trace.log, sessions), Targets.openings(trace.log, sessions)
     opening = trace.opening_ranks(sessions).numpy(force=True)
     own = own if len(own) else opening  # with no decision there, the model ranks the first item
@@ -52,4 +53,7 @@ def evaluate_policy(
         "neutral": summarise(neutral, targets) | summarise(opening, openings),
         "paired": comparison,
         "verdict": verdict(comparison),
+        "reward": compare_earnings(
+            env.settings.reward, earned.numpy(force=True)[None], targets.users
+        ),
     }

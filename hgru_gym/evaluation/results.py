@@ -10,6 +10,8 @@ import polars as pl
 
 from hgru_gym._support.files import write_bytes
 from hgru_gym.data.log import Log
+from hgru_gym.envs.rewards import ACCURACY
+from hgru_gym.evaluation.earnings import reward_text
 from hgru_gym.evaluation.statistics import HEADLINE, compare, side, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.ranking import CUTOFF
@@ -100,7 +102,10 @@ def verdict_text(results: Mapping[str, Any]) -> str:
     leads = filter(None, (_rival_text(results, metric) for metric in HEADLINE))
     if ahead := "; ".join(leads):
         ahead = f"A baseline is ahead of {results['served']}: {ahead}."
-    return " ".join(filter(None, (_agent_text(results), _serving_text(results), ahead)))
+    agent = _agent_text(results)
+    if reward := reward_text(results):
+        agent = f"{reward} On accuracy, {agent[0].lower()}{agent[1:]}"
+    return " ".join(filter(None, (agent, _serving_text(results), ahead)))
 
 
 def _serving_text(results: Mapping[str, Any]) -> str | None:
@@ -145,7 +150,9 @@ def _agent_text(results: Mapping[str, Any]) -> str:
     if served == base:
         return "No agent has been trained in this run."
     if results["agents"][AGENT]["neutral"]:
-        return "The agent did not help: no checkpoint beat the neutral policy on valid."
+        reward = results.get("rewards", {}).get(served, {}).get("name")
+        on = "" if reward in (None, *ACCURACY) else f", by the reward {reward}"
+        return f"The agent did not help: no checkpoint beat the neutral policy on valid{on}."
     gains = results["paired"][served][base]["all"]
     recall, mrr = (f"{gains[name]['relative'] or 0:+.1%}" for name in HEADLINE)
     change = f"Recall@5 {recall} and MRR@5 {mrr} against {base}"

@@ -15,8 +15,9 @@ from hgru_gym.baselines.base import Baseline
 from hgru_gym.data.log import NO_TIMES
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.episodes import SessionPool, replays
-from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.envs.replay.rollout import actor_policy, rewarded_rollout
 from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.evaluation.earnings import EARNED
 from hgru_gym.evaluation.targets import OPENING
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF
@@ -38,10 +39,11 @@ class Scorer:
         self._sampled: Replay | None = None
         self._openings: dict[str, Tensor] = {}
 
-    def networks(self, afresh: bool = False) -> None:
+    def networks(self, afresh: bool = False, envs: Mapping[str, EnvSettings] | None = None) -> None:
         """Every stored model, alone and under each agent that can act on it.
 
-        With `afresh`, ranks that were stored earlier are not reused.
+        With `afresh`, ranks that were stored earlier are not reused. A user's own reward is scored
+        only if the caller gives it, in that agent's `envs`: nothing stored is ever imported.
         """
         run = self.run
         self._stale = set(run.names("ranks") if afresh else ())
@@ -49,7 +51,11 @@ class Scorer:
         for model in sorted(set(run.names("models")) - {FLAT_CHOOSER}):
             for name in (name for name in agents if model in models_for(run, name)):
                 agent, env = agents[name], agents[name].settings.env
-                self._policy(Method(model, name), name, env, lambda agent=agent: agent)
+                given = (envs or {}).get(name, None if env.has_own_reward else env)
+                method = Method(model, name)
+                if given is not None and env.has_own_reward and self._earned(method) is None:
+                    self._stale.add(str(method))
+                self._policy(method, name, given or env, lambda a=agent: a, given is not None)
                 if not env.acting.features:
                     self._policy(Method(model, name, True), name, env, lambda a=agent: a.last)
             if self._needs(Method(model)):
@@ -101,17 +107,29 @@ class Scorer:
         assert self._sampled is not None
         return self._sampled
 
-    def _policy(self, method: Method, agent: str, env: EnvSettings, actor: Callable) -> None:
+    def _policy(
+        self, method: Method, agent: str, env: EnvSettings, actor: Callable, rewarded: bool = False
+    ) -> None:
         if self._needs(method):
             model, policy = method.base, actor_policy(actor())
-            ranks, neutral, opening = rollout(
-                replays(self._trace(model), self.sessions, env), policy
+            (ranks, neutral, opening), earned = rewarded_rollout(
+                replays(self._trace(model), self.sessions, env), policy, rewarded
             )
             if not self._has(Method(model)):
                 self._store(Method(model), neutral, self._opening(model), [model])
             self._store(
-                method, ranks, opening if len(opening) else self._opening(model), [model], agent
+                method,
+                ranks,
+                opening if len(opening) else self._opening(model),
+                [model],
+                agent,
+                earned=earned if rewarded else self._earned(method),
             )
+
+    def _earned(self, method: Method) -> np.ndarray | None:
+        """What was stored of its reward, if the weights are still the same."""
+        current = is_current(self.run, str(method))
+        return self.run.load(f"ranks/{method}")[0].get(EARNED) if current else None
 
     def _opening(self, model: str) -> Tensor:
         if model not in self._openings:
@@ -143,11 +161,14 @@ class Scorer:
         models: list[str],
         agent: str = "",
         chosen: Choices | None = None,
+        earned: Tensor | np.ndarray | None = None,
     ) -> None:
         sources = [f"models/{model}" for model in models] + [f"agents/{agent}"] * bool(agent)
         facts = {"sources": {name: self.run.digest(name) for name in sources}, "chosen": chosen}
         arrays = {NEXT_ITEMS: _packed(ranks), OPENING: _packed(opening)}
-        self.run.save(f"ranks/{method}", arrays, facts)
+        self.run.save(
+            f"ranks/{method}", arrays | ({} if earned is None else {EARNED: earned}), facts
+        )
         self._stale.discard(str(method))
 
 

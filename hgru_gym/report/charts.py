@@ -65,11 +65,12 @@ def learning_charts(runs: Sequence[Run], agents: Sequence[str]) -> dict[str, Cha
     wanted = [
         ("Environment model: training loss", "models/environment", "epoch", "train/loss"),
         ("Environment model: MRR@20 on valid", "models/environment", "epoch", _VALID),
-        *(
-            (f"{name.capitalize()}: MRR@20 on valid", f"agents/{name}", "env_steps", _VALID)
-            for name in agents
-        ),
     ]
+    for name in agents:
+        stored, title = f"agents/{name}", name.capitalize()
+        wanted.append((f"{title}: MRR@20 on valid", stored, "env_steps", _VALID))
+        if runs[0].facts(stored).get("choice", _VALID) != _VALID:
+            wanted.append((f"{title}: its reward on valid", stored, "env_steps", "valid/reward"))
     charts = {}
     for title, name, x, y in wanted:
         facts = [run.facts(name) for run in runs]

@@ -10,6 +10,7 @@ import numpy as np
 
 from hgru_gym._support.files import write_bytes
 from hgru_gym.envs.faces.render import printable
+from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.evaluation.results import SPLIT_TEXTS, base_of, verdict_text
 from hgru_gym.evaluation.sample import Sample
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
@@ -102,6 +103,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters.update(shown=_shown, printable=printable, base_of=base_of)
     environment.globals.update(
+        ACCURACY=ACCURACY,
         DEEPEST_RANK=DEEPEST_RANK,
         HEADLINE=HEADLINE,
         METRICS=METRICS,

@@ -16,16 +16,18 @@ from hgru_gym.agent.ddpg import DDPG
 from hgru_gym.agent.groups import GroupLearner
 from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import make_actor
+from hgru_gym.agent.probe import Probe
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.episodes import SessionPool, replays
-from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.envs.replay.rollout import actor_policy, neutral_earnings, rewarded_rollout, rollout
 from hgru_gym.errors import require
 from hgru_gym.model.trace import Trace
+from hgru_gym.ranking import CUTOFF
 from hgru_gym.runs.methods import ENVIRONMENT, Method
 from lightning_modules.stages.distributed import average_before_step
-from lightning_modules.stages.judging import CHOICE_METRIC
+from lightning_modules.stages.judging import CHOICE_METRIC, REWARD_METRIC
 from lightning_modules.stages.stage import StageModule
 
 TRAIN_KEYS = ("train/reward", "train/critic_loss", "train/actor_loss")
@@ -73,11 +75,19 @@ class DDPGModule(StageModule):
         self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
         self._stored: StoredAgent | None = None
         self._valid_replays: list[Replay] = []
+        self._earned = 0.0  # by this rank's share of `valid`
+        # MRR@20 is the measure of the rewards that count the same ranks by a falling weight.
+        if settings.env.reward not in ("mrr", "ndcg") or settings.env.reward_cutoff != CUTOFF:
+            self.choice = REWARD_METRIC
 
     @cached_property
     def trace(self) -> Trace:
         """The frozen model. It is no submodule, so no checkpoint or `.train()` reaches it."""
         return Trace(self.run.load_model(ENVIRONMENT, self.device), self.run.log)
+
+    @cached_property
+    def probe(self) -> Probe:
+        return Probe.of(self.settings.env, self.run.log, self.trainer.strategy.root_device)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return self.networks.make_optimizers()
@@ -85,7 +95,11 @@ class DDPGModule(StageModule):
     def on_train_start(self) -> None:
         trainer, pool = self.trainer, SessionPool.sample(self.trace, "agent", self.settings.env)
         saved = self.restored_rank_state()
-        if saved is None:
+        if saved is not None:
+            self.probe.require_same(saved.get("reward"), f"The checkpoint of {self.name}")
+            if any(CHOICE_METRIC in row and self.choice not in row for row in self.history):
+                self.choice = CHOICE_METRIC  # by which an earlier version began to choose
+        else:
             assert pool.replay is not None
             self.networks.actor.fit_encoding(pool.replay.actor_inputs(pool.replay.decisions()))
             self._judge_neutral()
@@ -93,10 +107,9 @@ class DDPGModule(StageModule):
             require_one_gpu(self.device, trainer.world_size)
         for optimizer in trainer.optimizers * (trainer.world_size > 1):
             optimizer.register_step_pre_hook(average_before_step)
+        place = self.global_rank, trainer.world_size
         kind: Any = GroupLearner if self.settings.group_size > 1 else Learner
-        self.learner = kind(
-            self.networks, trainer.optimizers, pool, self.seed, self.global_rank, trainer.world_size
-        )
+        self.learner = kind(self.networks, trainer.optimizers, pool, self.seed, *place, self.probe)
         self._sums = torch.zeros(len(TRAIN_KEYS), device=self.device)
         if saved is not None:
             self.learner.load_state_dict(saved["learner"])
@@ -124,9 +137,20 @@ class DDPGModule(StageModule):
 
     def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
         if trained:
-            return rollout(self._replays_of_valid(sessions), actor_policy(self.networks.actor))[0]
+            policy = actor_policy(self.networks.actor)
+            ranks, earned = rewarded_rollout(self._replays_of_valid(sessions), policy)
+            self._earned += float(earned[0].double().sum())
+            return ranks.policy
         agent = self._stored or self.agent()
         return rollout(replays(self.trace, sessions, agent.settings.env), actor_policy(agent))[0]
+
+    def collect_metrics(self, split: str) -> dict[str, float]:
+        figures = super().collect_metrics(split)
+        if self.fitting:
+            earned = self.all_gather(torch.tensor(self._earned, device=self.device))
+            figures[REWARD_METRIC] = float(earned.sum()) / figures[f"{split}/targets"]  # type: ignore[union-attr]
+        self._earned = 0.0
+        return figures
 
     def agent(self) -> StoredAgent:
         return StoredAgent(
@@ -137,13 +161,18 @@ class DDPGModule(StageModule):
         self.best.load_state_dict(self.networks.actor.state_dict())
 
     def save_to_run(self) -> None:
-        self.agent().save(self.run, self.name, self.facts())
+        own = {"reward": self.probe.digest, "choice": self.choice}
+        self.agent().save(self.run, self.name, self.facts() | own)
 
     def load_from_run(self) -> None:
         self._stored = StoredAgent.load(self.run, self.name, self.device)
 
     def rank_state(self) -> dict[str, Any]:
-        return {"learner": self.learner.state_dict(), "sums": self._sums}
+        return {
+            "learner": self.learner.state_dict(),
+            "sums": self._sums,
+            "reward": self.probe.digest,
+        }
 
     def _replays_of_valid(self, sessions: np.ndarray) -> list[Replay]:
         if not self._valid_replays:
@@ -158,6 +187,7 @@ class DDPGModule(StageModule):
         self.metrics.update(torch.zeros(0, dtype=torch.long, device=self.device))
         for replay in self._replays_of_valid(sessions):
             self.metrics.update(replay.neutral_ranks[replay.scored_events])
+            self._earned += float(neutral_earnings(replay).double().sum())
         figures = self.collect_metrics("valid")
-        self.best_score = figures[CHOICE_METRIC]
+        self.best_score = figures[self.choice]
         self.record({"epoch": 0, "env_steps": 0, "updates": 0, **figures})

@@ -13,6 +13,7 @@ from hgru_gym.evaluation.metrics import RankMetrics
 
 CHOICE_METRIC = "valid/mrr@20"
 BEST_METRIC = "valid/best_mrr@20"
+REWARD_METRIC = "valid/reward"
 
 
 class JudgedModule(LightningModule):
@@ -20,6 +21,7 @@ class JudgedModule(LightningModule):
     ranks: Callable[[np.ndarray, bool], torch.Tensor]
     keep_best: Callable[[], None]
     epoch_figures: Callable[[], dict[str, float]]
+    choice = CHOICE_METRIC  # the figure that chooses the epoch
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -57,8 +59,8 @@ class JudgedModule(LightningModule):
         self.log_dict(figures, logger=not self.fitting)
         if self.fitting and not self.trainer.sanity_checking:
             self._row |= figures
-            if figures[CHOICE_METRIC] > self.best_score:
-                self.best_score, self.best_epoch = figures[CHOICE_METRIC], self.current_epoch + 1
+            if figures[self.choice] > self.best_score:
+                self.best_score, self.best_epoch = figures[self.choice], self.current_epoch + 1
                 self.keep_best()
 
     def on_test_epoch_end(self) -> None:
@@ -76,10 +78,15 @@ class JudgedModule(LightningModule):
     def judged_epochs(self) -> list[float]:
         return [row["epoch"] for row in self.history if row["epoch"] and CHOICE_METRIC in row]
 
+    def highest(self, metric: str) -> float:
+        """Of the epochs that were judged so far."""
+        return max(row[metric] for row in (*self.history, self._row) if metric in row)
+
     def record(self, row: dict[str, float]) -> None:
         self.history.append(row)
         # A sweep reads a metric's last value, and a stage is worth its best epoch.
-        best = {BEST_METRIC: self.best_score} if CHOICE_METRIC in row else {}
+        best = {BEST_METRIC: self.highest(CHOICE_METRIC)} if CHOICE_METRIC in row else {}
+        best |= {"valid/best_reward": self.highest(REWARD_METRIC)} if REWARD_METRIC in row else {}
         for logger in self.loggers:
             logger.log_metrics(row | best, step=int(row["epoch"]))
             logger.save()

@@ -18,6 +18,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hgru_gym._support.files import require_unused, reserve, write_bytes, write_json
 from hgru_gym._support.threads import sharing_cores
+from hgru_gym.agent.probe import Probe
+from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.errors import DivergenceError, InputError, require
 from hgru_gym.runs.claim import LOCK, claimed, free_folder, take
 from hgru_gym.runs.ownership import TUNING
@@ -28,7 +30,7 @@ from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.pipeline import Stages, require_trainable
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.judging import CHOICE_METRIC
+from lightning_modules.stages.judging import CHOICE_METRIC, REWARD_METRIC
 from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking.tracker import Tracker
@@ -45,9 +47,10 @@ class SearchResult:
     best: FrozenTrial
     trials: int
     config: Path
+    metric: str
 
     def describe(self) -> str:
-        lines = [f"Best of {self.trials} trials: {_describe(self.best)}"]
+        lines = [f"Best of {self.trials} trials: {_describe(self.best, self.metric)}"]
         if self.best.user_attrs["best_epoch"] == 0:
             lines.append("No trial beat the neutral policy on valid.")
         return "\n".join([*lines, f"Train with it: hgru run LOG --out DIR --config {self.config}"])
@@ -103,6 +106,8 @@ def tune(
         **vars(settings),
         "ranges": {field: vars(values) for field, values in space.items()},
     }
+    if target == "agent":
+        basis["reward_digest"] = Probe.of(settings.agent.env, prepared.log, fitter.device).digest
     sampler = FreshSampler(space, base, settings.seed)
     pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=base.epochs // 3)
     config, lock = out / f"best-{name}.json", FileLock(out / LOCK)
@@ -162,6 +167,11 @@ class _Worker:
     fitter: Fitter
     lock: FileLock
 
+    @property
+    def _metric(self) -> str:
+        is_accuracy = self.target == "model" or self.settings.agent.env.reward in ACCURACY
+        return CHOICE_METRIC if is_accuracy else REWARD_METRIC
+
     def work(self, trials: int, config: Path) -> SearchResult:
         optuna.storages.fail_stale_trials(self.study)
         while self._count(*_FINISHED) < trials:
@@ -173,7 +183,7 @@ class _Worker:
             "Every trial diverged: raise --trials, or start a new --study with a lower learning "
             "rate that --fixed names.",
         )
-        return SearchResult(self._write_best(config), self._count(*_FINISHED), config)
+        return SearchResult(self._write_best(config), self._count(*_FINISHED), config, self._metric)
 
     def _score(self, trial: optuna.Trial) -> float:
         # Under the lock, the next worker to draw sees what this one drew.
@@ -189,13 +199,13 @@ class _Worker:
             )
         )
         try:
-            self.fitter.fit(module, callbacks=[_Pruning(trial)])
+            self.fitter.fit(module, callbacks=[_Pruning(trial, self._metric)])
         except DivergenceError:
             # Unlike a failed trial, a pruned one counts, and steers the sampler away.
             trial.set_user_attr("diverged", True)
             raise optuna.TrialPruned from None
         trial.set_user_attr("best_epoch", module.best_epoch)
-        return module.best_score
+        return module.highest(self._metric)
 
     def _settings_with(self, values: dict[str, Any]) -> RunSettings:
         tuned = replace(getattr(self.settings, self.target), **values)
@@ -213,25 +223,25 @@ class _Worker:
 
     def _say(self, study: optuna.Study, trial: FrozenTrial) -> None:
         if self.fitter.progress:
-            print(_describe(trial), file=sys.stderr)
+            print(_describe(trial, self._metric), file=sys.stderr)
 
 
 class _Pruning(Callback):
     """Reports the best score on `valid` after each epoch, and ends a trial that lags."""
 
-    def __init__(self, trial: optuna.Trial) -> None:
-        self._trial = trial
+    def __init__(self, trial: optuna.Trial, metric: str) -> None:
+        self._trial, self._metric = trial, metric
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, StageModule)
-        self._trial.report(pl_module.best_score, trainer.current_epoch + 1)
+        self._trial.report(pl_module.highest(self._metric), trainer.current_epoch + 1)
         if not pl_module.finished() and self._trial.should_prune():
             raise optuna.TrialPruned
 
 
-def _describe(trial: FrozenTrial) -> str:
+def _describe(trial: FrozenTrial, metric: str) -> str:
     if trial.state == TrialState.COMPLETE:
-        ending = f"{CHOICE_METRIC} {trial.value:.4f}"
+        ending = f"{metric} {trial.value:.4f}"
     else:
         ending = "diverged" if trial.user_attrs.get("diverged") else "pruned"
     values = ", ".join(f"{field}={value:.4g}" for field, value in trial.params.items())

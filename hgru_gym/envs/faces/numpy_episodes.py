@@ -17,6 +17,7 @@ from hgru_gym.envs.faces.render import describe
 from hgru_gym.envs.observations import observation_bounds
 from hgru_gym.envs.replay.dynamics import Cursor, Replay
 from hgru_gym.envs.replay.episodes import Episodes
+from hgru_gym.envs.rewards import require_usable
 from hgru_gym.errors import InputError, require
 
 Info = dict[str, np.ndarray]
@@ -55,7 +56,8 @@ class NumpyEpisodes:
         self._position: dict[str, np.ndarray] = {}  # of the episodes, while they are not loaded
         self._chosen = np.full(count, -1)
         network, strategy = self._episodes.pool.trace.model.network, options.settings.acting
-        size = network.hidden_size
+        require_usable(options.settings.reward, self._episodes.pool.trace.log)
+        size, self._top_k = network.hidden_size, min(options.top_k, len(network.output_bias))
         self.slices = options.slices(size)
         width = max(part.stop for part in self.slices.values())
         low, high = observation_bounds(strategy, network)[:, -width:]
@@ -77,6 +79,10 @@ class NumpyEpisodes:
             episodes.chosen = tensor(self._chosen.copy())
             episodes.load_state_dict({key: tensor(x.copy()) for key, x in self._position.items()})
         return episodes
+
+    @property
+    def item_ids(self) -> list[str]:
+        return self._episodes.pool.trace.log.item_ids
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return self._episodes.pool.trace.model.tensor(values)
@@ -138,14 +144,18 @@ class NumpyEpisodes:
         """The rewards and the info. A row that had ended earns zero."""
         episodes, action = self._episodes, self._tensor(actions)
         before = episodes.cursor
-        outcome = episodes.step(action)
+        step = episodes.step(action)
         self._last = (episodes.replay, before, action, ~self.ended)
-        reward = np.where(self.ended, 0, outcome.reward.numpy(force=True)).astype(np.float64)
-        self.ended = outcome.terminated.numpy(force=True).copy()
+        reward = np.where(self.ended, 0, step.reward.numpy(force=True)).astype(np.float64)
+        self.ended = step.terminated.numpy(force=True).copy()
         info = self.info()
-        info["ranks"] = outcome.ranks.numpy(force=True)
-        info["neutral_ranks"] = outcome.neutral_ranks.numpy(force=True)
+        info["ranks"] = step.ranks.numpy(force=True)
+        info["neutral_ranks"] = step.neutral_ranks.numpy(force=True)
         info["position"] = before.seen.numpy(force=True) + 1
+        if self._top_k:
+            real = step.ranks > 0
+            info["targets"] = episodes.replay.targets(step.events).where(real, -1).numpy(force=True)
+            info["slates"] = step.slates(self._top_k).where(real[..., None], -1).numpy(force=True)
         return reward, info
 
     def observe(self) -> np.ndarray:
@@ -156,7 +166,8 @@ class NumpyEpisodes:
         cursor, log = self._episodes.cursor, self._episodes.replay.log
         sessions = self._episodes.replay.sessions[cursor.slot.numpy(force=True)]
         ranks = np.zeros((self.count, self.options.settings.interval), np.int64)
-        return {
+        items = {"targets": ranks - 1, "slates": np.full((*ranks.shape, self._top_k), -1)}
+        return (items if self._top_k else {}) | {
             "user": log.user_id_array[log.session_users[sessions]],
             "session": sessions,
             "position": cursor.seen.numpy(force=True) + 1,

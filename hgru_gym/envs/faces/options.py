@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,7 +13,7 @@ from hgru_gym._support.devices import resolve_device
 from hgru_gym.envs.observations import observation_slices
 from hgru_gym.envs.replay.episodes import SessionPool
 from hgru_gym.envs.settings import EnvSettings, default_settings
-from hgru_gym.errors import InputError, require, require_choice
+from hgru_gym.errors import InputError, require, require_choice, require_range
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs import DEMO_RUN, Run
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
@@ -39,6 +40,7 @@ class EnvOptions:
     observation: str = "all"
     device: str = "cpu"
     render_mode: str | None = None
+    top_k: int = 0  # above zero, infos hold the targets and as many top items
 
     @classmethod
     def parse(cls, run: str | Path | None = None, **options: Any) -> "EnvOptions":
@@ -65,6 +67,8 @@ class EnvOptions:
             self.observation == "all" or bool(self.settings.acting.features),
             f"The {self.settings.strategy} strategy has no features: leave `observation` out.",
         )
+        require(isinstance(self.top_k, Integral), "top_k must be a whole number.")
+        require_range(self, "top_k", 0, self.settings.acting.deepest_cutoff)
         if self.render_mode not in (None, "ansi"):
             raise OptionError(f"Unknown render_mode {self.render_mode!r}: use 'ansi' or None.")
 
@@ -82,9 +86,11 @@ class EnvOptions:
         return trace
 
     def pool(self) -> SessionPool:
-        key = (self.trace(), self.split, self.settings)
+        # Two functions can have one name. The pool keeps its own alive, and with it that id.
+        function = id(getattr(self.settings.reward, "function", None))
+        key = (self.trace(), self.split, self.settings, function)
         if (pool := _pools.get(key)) is None:
-            pool = _pools[key] = SessionPool.of(*key)
+            pool = _pools[key] = SessionPool.of(*key[:3])
         return pool
 
     def slices(self, hidden_size: int) -> dict[str, slice]:

@@ -1,7 +1,7 @@
 """Log replay on tensors. It steps a batch of sessions with fixed shapes and no host sync."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,39 +9,12 @@ from torch import Tensor
 
 from hgru_gym.data.log import offsets, ranges
 from hgru_gym.envs.observations import observation_bounds
+from hgru_gym.envs.replay.step import Cursor, Step
+from hgru_gym.envs.rewards import Outcome, checked
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.trace import Trace
-from hgru_gym.ranking import CUTOFF, gains
-
-
-class Cursor(NamedTuple):
-    """Where each row stands."""
-
-    slot: Tensor  # [rows] its session, as an index into the replay's
-    seen: Tensor  # [rows] how many of its events have happened
-    state: Tensor  # [rows, H]
-
-    def take(self, rows: Tensor | slice) -> "Cursor":
-        return Cursor(self.slot[rows], self.seen[rows], self.state[rows])
-
-    def where(self, mask: Tensor, other: "Cursor") -> "Cursor":
-        return Cursor(
-            torch.where(mask, self.slot, other.slot),
-            torch.where(mask, self.seen, other.seen),
-            torch.where(mask[:, None], self.state, other.state),
-        )
-
-
-class Outcome(NamedTuple):
-    """A decision's result. Ranks are of the targets up to the next decision, padded with 0."""
-
-    cursor: Cursor
-    reward: Tensor  # [rows]
-    terminated: Tensor  # [rows]
-    ranks: Tensor  # [rows, interval]
-    neutral_ranks: Tensor  # [rows, interval]
 
 
 class Replay:
@@ -65,7 +38,7 @@ class Replay:
             or not (settings.carry or self.strategy.needs_recurrent),
             "This model has no state to carry on: use another strategy, with carry off.",
         )
-        self.cutoff = max(CUTOFF, settings.reward_cutoff)
+        self.cutoff = settings.deepest_rank
         self.action_size = self.strategy.action_size(model.hidden_size)
         lengths = log.session_lengths[sessions]
         if skipped is None:
@@ -82,8 +55,10 @@ class Replay:
             ranges(skipped + 1, lengths - skipped),
             np.repeat(sessions, lengths - skipped),
         )
-        following = log.items.take(log.session_offsets[owners] + seen, mode="clip")
-        self._next_items = model.tensor(following).long()
+        following = (log.session_offsets[owners] + seen).clip(max=len(log.items) - 1)
+        self._next_events = model.tensor(following)
+        self._next_items = model.tensor(log.items[following]).long()
+        self._slots = model.tensor(np.repeat(np.arange(len(sessions)), lengths - skipped))
         goes_on = seen < log.session_lengths[owners]
         # The rows that rank a next item, and those that rank a session's first.
         self.scored_events = model.tensor(np.flatnonzero(goes_on & (seen > 0)))
@@ -110,11 +85,20 @@ class Replay:
         return self._tables[name].index_select(0, self.event(cursor))
 
     def next_items(self, cursor: Cursor) -> Tensor:
-        return self._next_items[self.event(cursor)]
+        return self.targets(self.event(cursor))
+
+    def targets(self, events: Tensor) -> Tensor:
+        """The items that follow these table rows."""
+        return self._next_items[events]
 
     def at(self, slot: Tensor, seen: Tensor) -> Cursor:
         """Unperturbed sessions, after `seen` events."""
         return Cursor(slot, seen, self._states.index_select(0, self._first_events[slot] + seen - 1))
+
+    def after(self, events: Tensor) -> Cursor:
+        """Unperturbed sessions, whose latest events are these table rows."""
+        slot = self._slots[events]
+        return self.at(slot, events - self._first_events[slot] + 1)
 
     def begin(self, slot: Tensor) -> Cursor:
         return self.at(slot, torch.full_like(slot, self.settings.first_step))
@@ -160,11 +144,14 @@ class Replay:
 
     def try_actions(self, cursor: Cursor, actions: Tensor) -> Tensor:
         """What the next item earns [rows, n] under each of `actions` [rows, n, action]."""
-        ranks = self.strategy.ranks(self, cursor, actions.clamp(-1, 1))
-        neutral = self.neutral_ranks[self.event(cursor), None, None]
-        return self._reward(ranks[..., None]) - self.settings.paired * self._reward(neutral)
+        actions, events = actions.clamp(-1, 1), self.event(cursor)[:, None]
+        ranks = self.strategy.ranks(self, cursor, actions)
+        earned = self.earn(
+            events.expand_as(ranks), ranks, lambda k: self.strategy.slates(self, cursor, actions, k)
+        )
+        return earned - self.neutral_earnings(events) if self.settings.paired else earned
 
-    def advance(self, cursor: Cursor, action: Tensor) -> Outcome:
+    def advance(self, cursor: Cursor, action: Tensor) -> Step:
         """Take an action in each row, and run its session on to the next decision or the end."""
         settings, lengths = self.settings, self.lengths[cursor.slot]
         ahead = torch.arange(settings.interval + 1, device=lengths.device)
@@ -172,7 +159,8 @@ class Replay:
         events = self._first_events[cursor.slot][:, None] + seen - 1
         neutral_ranks = self.neutral_ranks[events[:, :-1]]
         ranks = neutral_ranks.clone()
-        ranks[:, :1] = self.strategy.ranks(self, cursor, action.clamp(-1, 1)[:, None])
+        action, between = action.clamp(-1, 1), None
+        ranks[:, :1] = self.strategy.ranks(self, cursor, action[:, None])
         if settings.carry:
             users, states = self._users.index_select(0, cursor.slot), [self.perturb(cursor, action)]
             for now, after in zip(events.T[:-1], events.T[1:], strict=True):
@@ -184,15 +172,30 @@ class Replay:
         else:
             last = self._states.index_select(0, events[:, -1])
         ranks *= neutral_ranks > 0
-        reward = self._reward(ranks)
-        if settings.paired:
-            reward -= self._reward(neutral_ranks)
         moved = Cursor(cursor.slot, seen[:, -1], last)
-        return Outcome(moved, reward, moved.seen == lengths, ranks, neutral_ranks)
+        taken = self, cursor, action, events[:, :-1], between
+        return Step(*taken, moved, moved.seen == lengths, ranks, neutral_ranks)
 
-    def _reward(self, ranks: Tensor) -> Tensor:
-        earned = gains(self.settings.reward, ranks, self.settings.reward_cutoff)
-        return earned.sum(-1) / (ranks > 0).sum(-1).clamp(min=1)
+    def earn(self, events: Tensor, ranks: Tensor, slates: Callable[[int], Tensor]) -> Tensor:
+        """The reward of the items after `events`, at `ranks` of the same shape. `slates` gives the
+        top k items of each. Padding, of rank 0, is shown as a miss and then earns nothing."""
+        rows, real, k = events.flatten(), ranks.flatten() > 0, self.settings.reward_cutoff
+        outcome = Outcome(
+            self.log,
+            ranks.flatten().where(real, self.cutoff + 1),
+            self._next_items[rows],
+            k,
+            lambda: slates(min(k, self.model.n_items)).flatten(0, -2),
+            self._next_events[rows],
+        )
+        return checked(self.settings.reward, outcome, real).view(ranks.shape)
+
+    def neutral_earnings(self, events: Tensor) -> Tensor:
+        def slates(k: int) -> Tensor:
+            zero = self.model.zeros(events.numel(), 1, self.action_size)
+            return self.strategy.slates(self, self.after(events.flatten()), zero, k)
+
+        return self.earn(events, self.neutral_ranks[events], slates)
 
     def _carry(self, state: Tensor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
         assert isinstance(self.model.network, Recurrent)

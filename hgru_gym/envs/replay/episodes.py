@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import chunks
-from hgru_gym.envs.replay.dynamics import Cursor, Outcome, Replay
+from hgru_gym.envs.replay.dynamics import Cursor, Replay, Step
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.trace import Trace
 
@@ -82,10 +82,11 @@ class Episodes:
         slot = self._slots()
         self.cursor = self.replay.begin(slot).where(rows, self.cursor._replace(slot=slot))
 
-    def step(self, actions: Tensor) -> Outcome:
-        outcome = self.replay.advance(self.cursor, actions)
-        self.cursor = outcome.cursor
-        return outcome
+    def step(self, actions: Tensor) -> Step:
+        step = self.replay.advance(self.cursor, actions)
+        _ = step.reward  # if it fails, the rows stay where they are
+        self.cursor = step.cursor
+        return step
 
     def state_dict(self) -> dict[str, Tensor]:
         _, seen, state = self.cursor

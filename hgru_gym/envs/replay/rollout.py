@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.devices import batch_size
-from hgru_gym.envs.replay.dynamics import Cursor, Outcome, Replay
+from hgru_gym.envs.replay.dynamics import Cursor, Replay, Step
 from hgru_gym.ranking import require_finite
 
 Policy = Callable[[Replay, Cursor], Tensor]
@@ -25,7 +25,7 @@ def actor_policy(actor: Callable[[Tensor], Tensor]) -> Policy:
 
 
 @torch.no_grad()
-def play(replay: Replay, policy: Policy) -> Iterator[tuple[Cursor, Tensor, Outcome]]:
+def play(replay: Replay, policy: Policy) -> Iterator[tuple[Cursor, Tensor, Step]]:
     """Take each decision of `replay` once, in batches: where, the action, and what came of it."""
     settings, cursors = replay.settings, replay.decisions()
     # Without carry no decision depends on an earlier one, so all can be taken at once.
@@ -37,20 +37,38 @@ def play(replay: Replay, policy: Policy) -> Iterator[tuple[Cursor, Tensor, Outco
         while len(cursor.slot):
             action = policy(replay, cursor)
             require_finite(action)
-            outcome = replay.advance(cursor, action)
-            yield cursor, action, outcome
-            cursor = outcome.cursor.take(~outcome.terminated & settings.carry)
+            step = replay.advance(cursor, action)
+            yield cursor, action, step
+            cursor = step.cursor.take(~step.terminated & settings.carry)
+
+
+def neutral_earnings(replay: Replay) -> Tensor:
+    """What each next-item target earns under the neutral policy."""
+    blocks = filter(len, replay.scored_events.split(_BLOCK_TARGETS))
+    return torch.cat([replay.model.zeros(0), *map(replay.neutral_earnings, blocks)])
 
 
 def rollout(replays: Iterable[Replay], policy: Policy) -> Ranks:
     """The ranks of every target, with a decision before it or not."""
-    parts = []
+    return rewarded_rollout(replays, policy, False)[0]
+
+
+def rewarded_rollout(
+    replays: Iterable[Replay], policy: Policy, rewarded: bool = True
+) -> tuple[Ranks, Tensor]:
+    """Those ranks, and what each next-item target earns [2, targets] under the policy and under
+    the neutral one. Unless `rewarded` that is zero, and the reward is never called."""
+    parts, earnings = [], []
     for replay in replays:
-        ranks = replay.neutral_ranks.clone()
-        ahead = torch.arange(replay.settings.interval, device=ranks.device)
-        for cursor, _, outcome in play(replay, policy):
-            scored = outcome.ranks > 0
-            ranks[(replay.event(cursor)[:, None] + ahead)[scored]] = outcome.ranks[scored]
-        targets = replay.scored_events
+        ranks, targets = replay.neutral_ranks.clone(), replay.scored_events
+        earned = replay.model.zeros(2, len(ranks))
+        if rewarded:
+            earned[:, targets] = neutral_earnings(replay)
+        for _, _, step in play(replay, policy):
+            scored = step.ranks > 0
+            ranks[step.events[scored]] = step.ranks[scored]
+            if rewarded:
+                earned[0, step.events[scored]] = step.earned[scored]
         parts.append((ranks[targets], replay.neutral_ranks[targets], ranks[replay.openings]))
-    return Ranks(*map(torch.cat, zip(*parts, strict=True)))
+        earnings.append(earned[:, targets])
+    return Ranks(*map(torch.cat, zip(*parts, strict=True))), torch.cat(earnings, 1)

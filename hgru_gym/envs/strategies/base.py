@@ -15,6 +15,8 @@ from hgru_gym.model.trace import Trace
 if TYPE_CHECKING:
     from hgru_gym.envs.replay.dynamics import Cursor, Replay
 
+_SLATE_SCORES = 1 << 24
+
 
 class ActionFamily(NamedTuple):
     meaning: str
@@ -74,6 +76,15 @@ class Strategy:
         cursor = cursor.take(torch.arange(rows * tries, device=actions.device) // tries)
         states = self.apply(replay, cursor, actions.flatten(0, 1))
         return replay.rank(states, replay.event(cursor)).view(rows, tries)
+
+    def slates(self, replay: "Replay", cursor: "Cursor", actions: Tensor, k: int) -> Tensor:
+        """The top items [rows, n, k] under each of `actions` [rows, n, action]."""
+        rows, tries = actions.shape[:2]
+        cursor = cursor.take(torch.arange(rows * tries, device=actions.device) // tries)
+        states = self.apply(replay, cursor, actions.flatten(0, 1))
+        blocks = states.split(max(1, _SLATE_SCORES // replay.model.n_items))
+        tops = [replay.model.catalogue.scores(block).topk(k).indices for block in blocks]
+        return torch.cat(tops).view(rows, tries, k)
 
     def candidates(self, replay: "Replay", cursor: "Cursor") -> tuple[Tensor, int] | None:
         """The only items [rows, n] that an action can raise, and how many of the first are the

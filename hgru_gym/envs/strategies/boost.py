@@ -75,6 +75,10 @@ class Boost(Strategy):
         # Rounding could tie two log-probabilities whose scores differ.
         return ranks.where(actions.any(2), replay.neutral_ranks[replay.event(cursor), None])
 
+    def slates(self, replay: "Replay", cursor: "Cursor", actions: Tensor, k: int) -> Tensor:
+        places = self._candidates(replay, cursor, actions)[0].topk(k).indices
+        return replay.table("candidates", cursor).long()[:, None].take_along_dim(places, 2)
+
     def candidates(self, replay: "Replay", cursor: "Cursor") -> tuple[Tensor, int]:
         return replay.table("candidates", cursor), min(FROM_MODEL, replay.model.n_items)
 

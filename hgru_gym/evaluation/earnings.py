@@ -1,0 +1,70 @@
+"""What agents earn on `test` of the reward that they were trained for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hgru_gym.envs.rewards import ACCURACY
+from hgru_gym.evaluation.inference import MIN_USERS, interval
+from hgru_gym.evaluation.statistics import side
+from hgru_gym.runs import Run
+from hgru_gym.runs.methods import AGENT, Method
+
+EARNED = "earned"  # in a ranks file: [2, targets], under the policy and under the neutral one
+_VERDICTS = {"above": "helped", "below": "hurt", "level": "unclear"}
+
+
+def compare_earnings(reward: str, earned: np.ndarray, users: np.ndarray) -> dict[str, Any]:
+    """Means over the targets of `earned` [seeds, 2, targets], and their gap, paired by user."""
+    earned = earned.astype(np.float64)
+    (own, neutral), gains = earned.mean((0, 2)).tolist(), earned[:, 0] - earned[:, 1]
+    counts, sums = np.bincount(users), np.bincount(users, gains.mean(0))
+    counts, sums, low, high = counts[counts > 0], sums[counts > 0], None, None
+    if len(counts) >= MIN_USERS:
+        low, high = interval(sums[:, None], counts, [gains.mean(1)[:, None]])[:, 0].tolist()
+    gain = {"gain": own - neutral, "low": low, "high": high}
+    return {
+        "name": str(reward),
+        "mean": own,
+        "neutral": neutral,
+        **gain,
+        "relative": (own - neutral) / abs(neutral) if neutral else None,
+        "verdict": _VERDICTS[side(gain)],
+    }
+
+
+def reward_results(
+    runs: Sequence[Run], methods: Sequence[str], users: np.ndarray
+) -> dict[str, dict[str, Any]]:
+    """By method, for those under an agent. One whose function was not at hand has only a name."""
+    results, agents = {}, runs[0].names("agents")
+    for method in methods:
+        if (agent := Method.parse(method).policy) in agents:
+            name = runs[0].facts(f"agents/{agent}")["settings"]["env"]["reward"]
+            earned: list[Any] = [run.load(f"ranks/{method}")[0].get(EARNED) for run in runs]
+            scored = all(one is not None for one in earned)
+            results[method] = (
+                compare_earnings(name, np.stack(earned), users) if scored else {"name": name}
+            )
+    return results
+
+
+def reward_text(results: Mapping[str, Any]) -> str | None:
+    """How the served agent did on its reward, unless that is accuracy itself."""
+    figures = results.get("rewards", {}).get(results["served"])
+    if figures is None or figures["name"] in ACCURACY or results["agents"][AGENT]["neutral"]:
+        return None
+    trained = f"The agent was trained for the reward {figures['name']}"
+    if "mean" not in figures:
+        return f"{trained}, which a run does not import: repeat `hgru run` with it to score that."
+    change = "" if figures["relative"] is None else f" ({figures['relative']:+.1%})"
+    doubt = {
+        "helped": "a gain whose 95% interval lies above zero",
+        "hurt": "a loss whose 95% interval lies below zero",
+        "unclear": "which is no clear change",
+    }[figures["verdict"]]
+    return (
+        f"{trained}, and earns {figures['mean']:.4g} a target against {figures['neutral']:.4g} for "
+        f"{Method.parse(results['served']).base}{change}, {doubt}."
+    )
