@@ -88,6 +88,7 @@ class AgentSettings:
     cuda_graphs: bool = field(default=False, metadata={"speed_only": True})
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "env", self.env.for_agent())
         require_choice("schedule", self.schedule, get_args(Schedule))
         require_choice("exploration", self.exploration, get_args(ExplorationName))
         parts = () if self.env.acting.features else get_args(Ablation)

@@ -13,16 +13,12 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log
+from hgru_gym.envs import facts
 from hgru_gym.errors import InputError, require
 from hgru_gym.ranking import gains
 
-_NO_VALUES = (
-    "This log has no values: name their column, as in --data.value_column price, or give a "
-    "catalogue that has them with --items."
-)
-_NO_TYPES = "This log has no event types: name their column with --data.event_column."
-# By log, and then by name and device.
-_tables: WeakKeyDictionary[Log, dict[tuple[str, torch.device], Tensor]] = WeakKeyDictionary()
+# By log, and then by maker and device.
+_tables: WeakKeyDictionary[Log, dict[tuple[Callable, torch.device], Tensor]] = WeakKeyDictionary()
 
 
 class Outcome:
@@ -64,25 +60,25 @@ class Outcome:
         """The target's value, such as its price. It is zero where the log gives none."""
         if self._events is None:
             return self.item_values[self.target]
-        return self._table("event_values", _event_values)[self._events]
+        return self._table(facts.event_values)[self._events]
 
     @cached_property
     def type(self) -> Tensor:
         """What the choice ended as, as an index into `type_names`."""
         if self._events is None:
-            return self._table("usual_type", _usual_type).repeat(len(self.target))
-        return self._table("event_types", _event_types)[self._events].long()
+            return self._table(facts.usual_type).repeat(len(self.target))
+        return self._table(facts.event_types)[self._events].long()
 
     @property
     def item_values(self) -> Tensor:
         """[items] The catalogue's value, or else the mean in the training sessions, or zero."""
-        return self._table("item_values", _item_values).clone()
+        return self._table(facts.item_values).clone()
 
     @property
     def item_novelty(self) -> Tensor:
         """[items] Minus the log of the item's share of the `environment` events, scaled so that
         an item with none has 1."""
-        return self._table("item_novelty", _item_novelty).clone()
+        return self._table(facts.item_novelty).clone()
 
     @property
     def item_ids(self) -> list[str]:
@@ -90,7 +86,7 @@ class Outcome:
 
     @property
     def type_names(self) -> list[str]:
-        require(self.log.type_names is not None, _NO_TYPES)
+        require(self.log.type_names is not None, facts.NO_TYPES)
         return self.log.type_names or []
 
     def is_type(self, *names: str) -> Tensor:
@@ -99,45 +95,11 @@ class Outcome:
         require(not unknown, f"The log has no event type {unknown}: it has {self.type_names}.")
         return torch.isin(self.type, self.type.new_tensor(list(map(self.type_names.index, names))))
 
-    def _table(self, name: str, make: Callable[[Log], np.ndarray]) -> Tensor:
-        tables, key = _tables.setdefault(self.log, {}), (name, self.rank.device)
+    def _table(self, make: Callable[[Log], np.ndarray]) -> Tensor:
+        tables, key = _tables.setdefault(self.log, {}), (make, self.rank.device)
         if key not in tables:
             tables[key] = torch.as_tensor(make(self.log), device=self.rank.device)
         return tables[key]
-
-
-def _event_values(log: Log) -> np.ndarray:
-    if log.event_values is None:
-        return _item_values(log)[log.items]
-    return np.nan_to_num(log.event_values)
-
-
-def _item_values(log: Log) -> np.ndarray:
-    require(log.event_values is not None or log.item_values is not None, _NO_VALUES)
-    values = np.zeros(log.n_items)
-    if log.event_values is not None:
-        events = log.events(log.sessions("train"))
-        events = events[~np.isnan(log.event_values[events])]
-        sums = np.bincount(log.items[events], log.event_values[events], log.n_items)
-        values = sums / np.bincount(log.items[events], minlength=log.n_items).clip(min=1)
-    if log.item_values is not None:
-        values = np.where(np.isnan(log.item_values), values, log.item_values)
-    return values.astype(np.float32)
-
-
-def _item_novelty(log: Log) -> np.ndarray:
-    counts = log.support(log.sessions("environment"))
-    return (1 - np.log1p(counts) / np.log1p(max(counts.sum(), 1))).astype(np.float32)
-
-
-def _event_types(log: Log) -> np.ndarray:
-    if log.event_outcomes is None:
-        raise InputError(_NO_TYPES)
-    return log.event_outcomes
-
-
-def _usual_type(log: Log) -> np.ndarray:
-    return np.array([np.bincount(_event_types(log)).argmax()])
 
 
 Reward = Callable[[Outcome], Tensor]

@@ -1,13 +1,13 @@
 """What an action does, when one is due and what it earns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hgru_gym.data.log import Log
 from hgru_gym.envs.rewards import ACCURACY, REWARDS, SLATE_SIZE, named
-from hgru_gym.envs.strategies import STRATEGIES, Strategy
+from hgru_gym.envs.strategies import STRATEGIES, WITH_VALUES, Strategy
 from hgru_gym.errors import require, require_choice, require_range
 from hgru_gym.ranking import CUTOFF
 
@@ -33,6 +33,8 @@ class EnvSettings:
             first event, if the interval is 1 too.
         min_sessions: Decisions begin in this session of a user.
         carry: The perturbed state also feeds the GRU; off, it only ranks the next item.
+        value_signal: `boost` gets one more action, which weighs the item's value. Null is off,
+            but on for the run's own agent if its reward is `value` or a function.
     """
 
     strategy: str = "boost"
@@ -43,12 +45,16 @@ class EnvSettings:
     min_step: int = 1
     min_sessions: int = 1
     carry: bool = False
+    value_signal: bool | None = None
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
         object.__setattr__(self, "reward", named(self.reward))
         for name in ("paired", "carry"):
             require_choice(f"value of {name}", getattr(self, name), (True, False))
+        require_choice("value of value_signal", self.value_signal, (True, False, None))
+        if self.value_signal:
+            require_choice("strategy for value_signal", self.strategy, WITH_VALUES)
         for name in ("interval", "min_step", "min_sessions", "reward_cutoff"):
             whole = isinstance(getattr(self, name), int | np.integer)
             require(whole, f"{name.removeprefix('reward_')} must be a whole number.")
@@ -64,9 +70,17 @@ class EnvSettings:
     def has_own_reward(self) -> bool:
         return self.reward not in REWARDS
 
+    def for_agent(self) -> "EnvSettings":
+        """With the value signal wherever the reward may need it. An env leaves that to its user,
+        as its spaces must not change with the reward."""
+        may_need = self.reward == "value" or self.has_own_reward
+        if self.value_signal is None and may_need and self.strategy in WITH_VALUES:
+            return replace(self, value_signal=True)
+        return self
+
     @property
     def acting(self) -> Strategy:
-        return STRATEGIES[self.strategy]
+        return (WITH_VALUES if self.value_signal else STRATEGIES)[self.strategy]
 
     @property
     def first_step(self) -> int:

@@ -10,6 +10,7 @@ import torch
 
 import hgru_gym
 from hgru_gym.agent.probe import Probe
+from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import rewarded_rollout
 from hgru_gym.envs.rewards import Outcome, checked
@@ -86,6 +87,23 @@ def test_a_group_earns_what_its_actions_do_alone(strategy):
     alone = torch.stack([replay.advance(cursors, one).reward for one in actions.unbind(1)], 1)
     torch.testing.assert_close(replay.try_actions(cursors, actions), alone)
     assert alone[:, 0].any() and not alone[:, 1].any()
+
+
+def test_the_value_signal_lifts_dear_items_by_what_the_model_could_know():
+    replay = priced_replay("boost", value_signal=True)
+    log, cursors = replay.log, replay.decisions()
+    action = torch.zeros(len(cursors.slot), replay.action_size)
+    action[:, 0], action[:, -1] = -1, 1
+    events = log.events(log.sessions("environment"))
+    known = [e for e in events if not np.isnan(log.event_values[e])]
+    means = {
+        i: np.mean([log.event_values[e] for e in known if log.items[e] == i])
+        for i in set(log.items[known])
+    }
+    assert (replay.advance(cursors, action).slates(1) == max(means, key=means.get)).all()
+    assert replay.action_size == priced_replay("boost", reward="value").action_size + 1
+    assert AgentSettings(EnvSettings(reward="value")).env.value_signal
+    assert not AgentSettings(EnvSettings(reward="hit")).env.value_signal
 
 
 def test_an_outcome_needs_only_tensors_and_the_log():

@@ -4,6 +4,7 @@ from hgru_gym.envs.strategies.base import Strategy
 from hgru_gym.envs.strategies.boost import Boost
 from hgru_gym.envs.strategies.memory import Memory
 from hgru_gym.envs.strategies.thesis import Gate, Noise
+from hgru_gym.envs.strategies.valued import ValuedBoost
 
 STRATEGIES: dict[str, Strategy] = {
     "noise": Noise(),
@@ -11,3 +12,5 @@ STRATEGIES: dict[str, Strategy] = {
     "memory": Memory(),
     "boost": Boost(),
 }
+# Their forms that can also weigh an item's value.
+WITH_VALUES: dict[str, Strategy] = {"boost": ValuedBoost()}

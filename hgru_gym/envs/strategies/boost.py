@@ -105,8 +105,9 @@ class Boost(Strategy):
         """An item that is no candidate gets nothing from any signal."""
         chosen = replay.table("candidates", cursor)[0] == item
         values = (replay.table("signals", cursor)[0] * chosen).sum(1)
+        names = list(self.actions)[1:]
         return dict(
-            zip(SIGNALS, (SIGNAL_GAIN / LEVELS * action[0, 1:] * values).tolist(), strict=True)
+            zip(names, (SIGNAL_GAIN / LEVELS * action[0, 1:] * values).tolist(), strict=True)
         )
 
     def cross_entropy(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
