@@ -5,13 +5,24 @@ from typing import Any
 
 from gymnasium import register
 
-__all__ = ["InputError", "Outcome", "Recommender", "Run", "evaluate_policy", "train"]
+__all__ = [
+    "InputError",
+    "Outcome",
+    "Recommender",
+    "Run",
+    "compare",
+    "evaluate_policy",
+    "evaluate_ranker",
+    "train",
+]
 _LAZY = {
     "InputError": "hgru_gym.errors",
     "Outcome": "hgru_gym.envs.rewards",
     "Recommender": "hgru_gym.recommender",
     "Run": "hgru_gym.api",
-    "evaluate_policy": "hgru_gym.evaluation.policy",
+    "compare": "hgru_gym.evaluation.comparison",
+    "evaluate_policy": "hgru_gym.added.policy",
+    "evaluate_ranker": "hgru_gym.added.ranker",
     "train": "hgru_gym.api",
 }
 

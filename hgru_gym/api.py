@@ -29,18 +29,37 @@ class Run(runs.Run):
     def results(self) -> pl.DataFrame:
         """The figures on `test`: a row for each `method` and `subset`, with the metrics and the
         number of `targets`."""
-        self.require_held_out()
-        self.require_finished()
-        require(
-            (self.path / "results.json").exists(),
-            f"{self} has not been scored: do that with `hgru evaluate {self.path}`.",
-        )
+        self.require_scored()
         rows = [
             {"method": method, "subset": subset, **figures}
             for method, subsets in self.read_json("results.json")["test"].items()
             for subset, figures in subsets.items()
         ]
         return pl.DataFrame(rows, infer_schema_length=None).select(pl.exclude("targets"), "targets")
+
+    def events(self, split: str = "train") -> pl.DataFrame:
+        """`user`, `session` (the user's nth), `item` and `time` of the events of `split`, in each
+        session's order. By default, all that a model may learn from."""
+        log = self.log
+        events = log.events(log.sessions(split))
+        sessions = log.session_of_event[events]
+        times = [None] * len(events) if log.event_times is None else log.times[events]
+        return pl.DataFrame(
+            {
+                "user": pl.Series(log.user_ids, dtype=pl.String).gather(
+                    log.session_users[sessions]
+                ),
+                "session": pl.Series(log.session_numbers[sessions] + 1, dtype=pl.Int32),
+                "item": pl.Series(log.item_ids, dtype=pl.String).gather(log.items[events]),
+                "time": pl.Series(times, dtype=pl.Int64).cast(pl.Datetime("us", "UTC")),
+            }
+        )
+
+    def remove_method(self, name: str) -> None:
+        """Take out of the results what `evaluate_policy` or `evaluate_ranker` added as `name`."""
+        from hgru_gym.added.entry import remove
+
+        remove(self, name)
 
     def recommender(self, device: "str | torch.device" = "auto") -> "Recommender":
         """A new `Recommender` of the method that the run serves."""

@@ -184,7 +184,7 @@ def run_baseline(name: str, log: Log, seed: int) -> tuple[np.ndarray, Choices]:
 def score_baselines(scorer: Scorer, names: Iterable[str], seed: int) -> None:
     """Store the ranks of `names`, and complete those of any other baseline that the run holds."""
     log = scorer.run.log
-    unfinished = (name for name in scorer.without_openings() if name in METHODS)
+    unfinished = (name for name in scorer.outdated() if name in METHODS)
     for name in dict.fromkeys([*names, *unfinished]):
         if any(layer.needs_times for layer in METHODS[name]):
             try:

@@ -16,6 +16,7 @@ from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import SAME_SETTINGS, claimed, free_folder
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, FLAT, FLAT_CHOOSER
@@ -23,7 +24,6 @@ from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.settings import require_same
 from lightning_modules.baseline_search import CHEAP, TUNED, score_baselines
 from lightning_modules.fitting.fitter import Fitter
-from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.model_module import HGRU4RECModule

@@ -8,6 +8,8 @@ from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import require_range
 from hgru_gym.model.settings import ModelSettings
 
+STUDY_SEEDS = 5
+
 
 @dataclass(frozen=True)
 class RunSettings:

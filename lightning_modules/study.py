@@ -1,4 +1,4 @@
-"""The thesis's chapter 5 on any log: a run for each seed, and their results together."""
+"""A run for each seed, and their results together. The thesis's chapter 5 is one such study."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
@@ -10,19 +10,18 @@ import numpy as np
 from hgru_gym._support.files import require_unused, write_json
 from hgru_gym.agent.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
-from hgru_gym.evaluation.earnings import reward_results
-from hgru_gym.evaluation.results import POLICIES, add_subsets, results_of, verdict_text
+from hgru_gym.evaluation.results import POLICIES, seed_results, verdict_text
 from hgru_gym.evaluation.sample import samples_of
-from hgru_gym.evaluation.scoring import NEXT_ITEMS, stored_ranks
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.statistics import means
-from hgru_gym.evaluation.targets import OPENING, Targets
+from hgru_gym.evaluation.stored import seed_ranks
+from hgru_gym.evaluation.targets import Targets
 from hgru_gym.report import write_report
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import free_folder, locked
 from hgru_gym.runs.ownership import STUDY
 from lightning_modules.pipeline import run_pipeline
-from lightning_modules.presets import RunSettings, thesis_agent
+from lightning_modules.presets import STUDY_SEEDS, RunSettings, thesis_agent
 from lightning_modules.tracking.tracker import Tracker
 
 
@@ -41,45 +40,53 @@ def run_study(
     out: str | Path,
     settings: RunSettings | None = None,
     *,
-    items: Any = None,
-    seeds: int = 5,
     thesis: AgentSettings | None = None,
     ablations: bool = True,
     methods: Collection[str] = (),
+    **options: Any,
+) -> dict[str, Any]:
+    """What `hgru study` does: `run_seeds`, with GRU4Rec and the thesis's agents.
+
+    Args:
+        source, out, settings, methods, options: As for `run_seeds`.
+        thesis: The settings of the `noise` and `gate` agents, apart from the strategy.
+        ablations: Also train Table 5's agents.
+    """
+    agents = thesis_agents(thesis or thesis_agent("noise"), ablations)
+    methods = ("gru4rec", *methods)
+    return run_seeds(source, out, settings, methods=methods, extra_agents=agents, **options)
+
+
+def run_seeds(
+    source: Any,
+    out: str | Path,
+    settings: RunSettings | None = None,
+    *,
+    seeds: int = STUDY_SEEDS,
+    items: Any = None,
     tracker: Tracker | None = None,
     show_ids: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """What `hgru study` does. Finished stages are reused. Returns `study.json`.
+    """What `hgru run --seeds` does. Finished stages are reused. Returns `study.json`.
 
     Args:
         source: As for `run_pipeline`.
         out: The study's folder. It gets a run folder `seed-N` for each seed.
         settings: The first seed's settings.
-        items: As for `run_pipeline`.
         seeds: How many seeds.
-        thesis: The settings of the `noise` and `gate` agents, apart from the strategy.
-        ablations: Also train Table 5's agents.
-        methods, tracker, show_ids, options: As for `run_pipeline`, in each seed's run.
+        items, tracker, show_ids, options: As for `run_pipeline`, in each seed's run.
     """
     settings, out = settings or RunSettings(), free_folder(out, STUDY)
     tracker = tracker or Tracker()
     require(seeds >= 1, f"--seeds must be at least 1; it is {seeds}.")
-    agents = thesis_agents(thesis or thesis_agent("noise"), ablations)
     folders = {seed: out / f"seed-{seed}" for seed in range(settings.seed, settings.seed + seeds)}
     with locked(out, STUDY):
         require_unused(out / "report.html")
         for seed, folder in folders.items():
+            own = replace(settings, seed=seed)
             run_pipeline(
-                source,
-                folder,
-                replace(settings, seed=seed),
-                items=items,
-                methods=("gru4rec", *methods),
-                extra_agents=agents,
-                tracker=tracker,
-                show_ids=show_ids,
-                **options,
+                source, folder, own, items=items, tracker=tracker, show_ids=show_ids, **options
             )
             # Later seeds take the prepared log from this one.
             source, items = folder, None
@@ -88,21 +95,13 @@ def run_study(
         return results
 
 
-def seed_ranks(runs: Sequence[Run], key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
-    """The ranks [seeds, targets] of each method that all `runs`, of one log, have."""
-    require(len({run.manifest["log"] for run in runs}) == 1, "The runs are of different logs.")
-    by_run = [stored_ranks(run, key) for run in runs]
-    shared = [method for method in by_run[0] if all(method in ranks for ranks in by_run)]
-    return {method: np.stack([ranks[method] for ranks in by_run]) for method in shared}
-
-
 def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[str, Any]:
-    """`results.json` for several seeds: means over them, and intervals that count their spread."""
+    """`results.json` for several seeds: means over them, and intervals that count their spread.
+    It has the methods that every seed has."""
     log, singles = runs[0].log, [run.read_json("results.json") for run in runs]
-    ranks, targets = seed_ranks(runs), Targets.of(log, log.sessions("test"))
-    results = results_of(ranks, targets, singles[0]["served"])
-    add_subsets(results, seed_ranks(runs, OPENING), Targets.openings(log, log.sessions("test")))
-    results["split"] = singles[0]["split"]
+    ranks = {method: x for method, x in seed_ranks(runs).items() if len(x) == len(runs)}
+    targets = Targets.of(log, log.sessions("test"))
+    results = seed_results(runs, ranks, targets, singles[0]["served"])
     results["seeds"] = [run.read_json("config.json")["seed"] for run in runs]
     results["by_seed"] = {
         method: [means(one) | {"targets": len(one)} for one in values]
@@ -115,7 +114,6 @@ def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[
             **{kind: set(kinds) == {kind} for kind in ("neutral", "constant")},
             **{f"{kind}_seeds": kinds.count(kind) for kind in POLICIES},
         }
-    results["rewards"] = reward_results(runs, list(ranks), targets.users)
     results["verdict_text"] = verdict_text(results)
     results["slices"] = slice_results(ranks, targets, log)
     for key in ("worth", "candidates"):

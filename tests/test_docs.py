@@ -12,6 +12,7 @@ import jsonargparse
 import polars as pl
 import pytest
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from lightning_modules.cli import main
 from lightning_modules.presets import PRESETS
@@ -57,8 +58,8 @@ def test_a_pages_python_runs_from_top_to_bottom(page, folder, boost_run, monkeyp
     Path("clicks.csv.gz").write_bytes(gzip.compress(clicks))
     Path("products.csv").write_text("item,name\nitem-1,Teapot\n")
     monkeypatch.setitem(PRESETS, "boost", BOOST)
-    learn = OffPolicyAlgorithm.learn
-    monkeypatch.setattr(OffPolicyAlgorithm, "learn", lambda self, **_: learn(self, 500))
+    for kind in (OffPolicyAlgorithm, OnPolicyAlgorithm):
+        monkeypatch.setattr(kind, "learn", lambda self, learn=kind.learn, **_: learn(self, 500))
     names = {}
     for code in python_blocks(page):
         exec(compile(code, page.name, "exec"), names)

@@ -2,19 +2,18 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
 
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
+from hgru_gym.evaluation.comparison import compare, seeds_in
 from hgru_gym.evaluation.results import gain_text
-from hgru_gym.evaluation.scoring import stored_ranks
-from hgru_gym.evaluation.statistics import HEADLINE, compare, summarise
-from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.recommender import Query, Recommender
+from hgru_gym.recommender.queries import as_datetime
 from hgru_gym.runs import Run
 from lightning_modules.baseline_search import METHODS, TUNED
 from lightning_modules.pipeline import run_pipeline
@@ -51,62 +50,45 @@ def train(data: Path, runs: Path, name: str, seed: int) -> None:
     )
 
 
-class LogResults:
-    """One log's ranks [seeds, targets], over the finished seeds that have each method."""
+def figures(folder: Path) -> dict[str, str]:
+    """A log's column of the table of accuracy."""
+    frame = compare(folder)
+    column = {"Targets": f"{frame['targets'][0]:,}", "Seeds": str(frame["seeds"].max())}
+    for (method,), rows in frame.group_by("method"):
+        column[POLICIES.get(method, f"`{method}`")] = " / ".join(f"{x:.4f}" for x in rows["mean"])
+    return column
 
-    def __init__(self, folder: Path) -> None:
-        self.runs = [Run(file.parent) for file in sorted(folder.glob("seed-*/results.json"))]
-        log = self.runs[0].log
-        self.ranks, self.targets = self._ranks("ranks"), Targets.of(log, log.sessions("test"))
-        self.openings = self._ranks(OPENING), Targets.openings(log, log.sessions("test"))
 
-    def _ranks(self, key: str) -> dict[str, np.ndarray]:
-        by_run = [stored_ranks(run, key) for run in self.runs]
-        methods = {method for ranks in by_run for method in ranks}
-        return {m: np.stack([ranks[m] for ranks in by_run if m in ranks]) for m in methods}
+def leads(folder: Path) -> dict[str, str]:
+    """The agent's over the baseline whose interval reaches lowest, and by subset over its model."""
 
-    def figures(self, method: str) -> str:
-        if method not in self.ranks:
-            return ""
-        means = summarise(self.ranks[method], self.targets)["all"]
-        return " / ".join(f"{means[name]:.4f}" for name in HEADLINE)
+    def lead(other: str, subset: str = "all") -> dict:
+        frame = compare(folder, methods=AGENT, against=other, metrics="mrr@5", subset=subset)
+        return frame.filter(method=AGENT).row(0, named=True)
 
-    def closest_baseline(self) -> str:
-        """The one whose interval of the agent's MRR@5 lead reaches lowest."""
-        leads = {
-            name: compare(self.ranks[AGENT], self.ranks[name], self.targets)["all"]["mrr@5"]
-            for name in METHODS
-            if name in self.ranks
-        }
-        closest = min(leads, key=lambda name: leads[name]["low"])
-        return f"`{closest}` {judged(leads[closest])}"
-
-    def gains(self) -> dict[str, str]:
-        """By subset, the agent's MRR@5 gain over its model."""
-        found = {}
-        for ranks, targets in ((self.ranks, self.targets), self.openings):
-            found |= compare(ranks[AGENT], ranks[MODEL], targets)
-        return {subset: judged(gains["mrr@5"]) for subset, gains in found.items()}
+    test = seeds_in(folder)[0].read_json("results.json")["test"]
+    closest = min((lead(name) for name in METHODS if name in test), key=lambda row: row["low"])
+    subsets = (name for name, found in test[AGENT].items() if found["targets"])
+    return {"Over the closest baseline": f"`{closest['against']}` {judged(closest)}"} | {
+        f"Over its model, on `{name}`": judged(lead(MODEL, name)) for name in subsets
+    }
 
 
 def judged(gain: dict) -> str:
     return f"**loss** {gain_text(gain)}" if (gain["high"] or 0) < 0 else gain_text(gain)
 
 
-def table(first: str, rows: dict[str, list]) -> str:
+def table(first: str, names: Iterable[str], columns: list[dict[str, str]]) -> str:
     header = [first, *(title for title, *_ in LOGS.values())]
-    lines = [header, ["---"] * len(header), *([name, *row] for name, row in rows.items())]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    rows = ([name, *(column.get(name, "") for column in columns)] for name in names)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *rows])
 
 
 def empty_session_precision(run: Run) -> dict[str, float]:
     """Precision@10 on each user's held-out session, before any of it is seen."""
     log, recommender, sessions = run.log, Recommender.load(run.path), run.log.sessions("test")
     users = log.user_id_array[log.session_users[sessions]]
-    epoch = datetime.fromtimestamp(0, UTC)
-    starts = [
-        epoch + timedelta(microseconds=int(t)) for t in log.times[log.session_offsets[sessions]]
-    ]
+    starts = map(as_datetime, log.times[log.session_offsets[sessions]])
     queries = [Query(user, at=start) for user, start in zip(users, starts, strict=True)]
     answers = {
         "the agent": recommender.recommend_batch(queries, 10),
@@ -127,23 +109,14 @@ def empty_session_precision(run: Run) -> dict[str, float]:
 
 
 def tables(runs: Path) -> dict[str, str]:
-    logs = [LogResults(runs / name) for name in LOGS]
-    methods = POLICIES | {name: f"`{name}`" for name in METHODS}
-    accuracy = {
-        "Targets": [f"{len(log.targets.users):,}" for log in logs],
-        "Seeds": [len(log.runs) for log in logs],
-        **{title: [log.figures(method) for log in logs] for method, title in methods.items()},
-    }
-    gains = [log.gains() for log in logs]
-    subsets = dict.fromkeys(name for found in gains for name in found)
-    leads = {"Over the closest baseline": [log.closest_baseline() for log in logs]} | {
-        f"Over its model, on `{name}`": [found.get(name, "") for found in gains] for name in subsets
-    }
-    by_seed = [empty_session_precision(run) for run in LogResults(runs / "retail-last").runs]
+    accuracy, gains = ([column(runs / name) for name in LOGS] for column in (figures, leads))
+    methods = ["Targets", "Seeds", *POLICIES.values(), *(f"`{name}`" for name in METHODS)]
+    subsets = dict.fromkeys(name for column in gains for name in column)
+    by_seed = [empty_session_precision(run) for run in seeds_in(runs / "retail-last")]
     empty = (f"- {np.mean([one[name] for one in by_seed]):.3f} for {name}" for name in by_seed[0])
     return {
-        "accuracy": table("Recall@5 / MRR@5", accuracy),
-        "leads": table("The agent's MRR@5 lead", leads),
+        "accuracy": table("Recall@5 / MRR@5", methods, accuracy),
+        "leads": table("The agent's MRR@5 lead", subsets, gains),
         "empty": "\n".join(empty),
     }
 

@@ -1,6 +1,7 @@
 """What every baseline offers, and how sparse scores become ranks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,9 @@ from hgru_gym.baselines.history import events_before
 from hgru_gym.data.log import Log, Split, ranges
 from hgru_gym.model.rules import from_rows
 from hgru_gym.ranking import CUTOFF, rank_scores
+from hgru_gym.ranking.lists import best_listed
 
+Watcher = Callable[[np.ndarray], None]
 _CHUNK_TARGETS = 512
 _TIE_STEP = 2.0**-50  # per item: visible in float64, yet never as much as one float32 step
 _FILLER = 1e-100  # below every positive float32
@@ -63,19 +66,24 @@ class Baseline(ABC):
         highest = np.maximum.reduceat(log.items, log.session_offsets[:-1])
         return int(highest[log.session_splits != Split.TEST].max(initial=-1)) + 1
 
-    def rank(self, targets: np.ndarray) -> np.ndarray:
-        """The rank of each target, from what came before it."""
-        ranks = np.full(len(targets), CUTOFF + 1)
+    def rank(
+        self, targets: np.ndarray, cutoff: int = CUTOFF, watch: Watcher | None = None
+    ) -> np.ndarray:
+        """The rank of each target, from what came before it. `watch` is shown the best `CUTOFF`
+        items, in `log`'s numbers, for each target that the method ranks itself."""
+        ranks = np.full(len(targets), cutoff + 1)
         own = np.flatnonzero(self.ranks_openings | (events_before(self.log, targets) > 0))
         items = self.log.items[targets]
-        np.copyto(ranks, items + 1, where=items < min(self.n_known, CUTOFF))
+        np.copyto(ranks, items + 1, where=items < min(self.n_known, cutoff))
         for start in range(0, len(own), _CHUNK_TARGETS):
             chunk = own[start : start + _CHUNK_TARGETS]
-            ranks[chunk] = self._rank_chunk(targets[chunk]).numpy()
+            ranks[chunk] = self._rank_chunk(targets[chunk], cutoff, watch).numpy()
         return ranks
 
     @abstractmethod
-    def _rank_chunk(self, targets: np.ndarray) -> torch.Tensor: ...
+    def _rank_chunk(
+        self, targets: np.ndarray, cutoff: int, watch: Watcher | None
+    ) -> torch.Tensor: ...
 
 
 class SparseBaseline(Baseline):
@@ -87,14 +95,20 @@ class SparseBaseline(Baseline):
     def scores(self, targets: np.ndarray) -> csr_array:
         """[targets, items], none negative, with no duplicate entries."""
 
-    def _rank_chunk(self, targets: np.ndarray) -> torch.Tensor:
+    def _rank_chunk(self, targets: np.ndarray, cutoff: int, watch: Watcher | None) -> torch.Tensor:
         scores = self.scores(targets)
         if self.breaks_ties:
-            scores = _break_ties(scores, self.n_known)
-        if self.log.is_forward:  # a score of zero is a miss, however few items are yet to come
-            shape = len(targets), max(self.log.n_items, CUTOFF + 1)
-            scores = csr_array((scores.data, scores.indices, scores.indptr), shape=shape)
-        return rank_scores(scores, torch.from_numpy(self.log.items[targets]))
+            scores = _break_ties(scores, self.n_known, cutoff)
+        if watch:
+            watch(best_listed(scores, CUTOFF))
+        return rank_listed(scores, self.log.items[targets], cutoff)
+
+
+def rank_listed(scores: csr_array, items: np.ndarray, cutoff: int) -> torch.Tensor:
+    """The ranks of `items`. A score of zero is a miss, however small the catalogue is."""
+    shape = len(items), max(scores.shape[1], cutoff + 1)
+    scores = csr_array((scores.data, scores.indices, scores.indptr), shape=shape)
+    return rank_scores(scores, torch.from_numpy(items), cutoff)
 
 
 def scale_rows(scores: csr_array, factors: np.ndarray) -> csr_array:
@@ -103,14 +117,14 @@ def scale_rows(scores: csr_array, factors: np.ndarray) -> csr_array:
     return csr_array((values, scores.indices, scores.indptr), shape=scores.shape)
 
 
-def _break_ties(scores: csr_array, n_known: int) -> csr_array:
+def _break_ties(scores: csr_array, n_known: int, cutoff: int) -> csr_array:
     values = scores.data.astype(np.float32, copy=False).astype(np.float64)
     scores = csr_array((values, scores.indices, scores.indptr), shape=scores.shape)
     if not values.all():
         scores = scores.copy()
         scores.eliminate_zeros()
     n_items = scores.shape[1]
-    padding = (np.diff(scores.indptr) < CUTOFF) * min(CUTOFF, n_known)
+    padding = (np.diff(scores.indptr) < cutoff) * min(cutoff, n_known)
     if padding.any():
         popular = ranges(np.zeros_like(padding), padding)
         scores = scores + from_rows(np.full(len(popular), _FILLER), popular, padding, n_items)

@@ -7,11 +7,11 @@ import torch
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
-from hgru_gym.baselines.base import Baseline
+from hgru_gym.baselines.base import Baseline, Watcher
 from hgru_gym.baselines.history import Context
 from hgru_gym.data.log import Log
 from hgru_gym.model.rules import from_rows
-from hgru_gym.ranking import Catalogue
+from hgru_gym.ranking import CUTOFF, Catalogue
 
 _BATCH_TARGETS = 1024
 _NEGATIVES = 128
@@ -67,9 +67,11 @@ class Factorisation(Baseline):
     def _known_context(self, targets: np.ndarray) -> csr_array:
         return self._context.rows(self.log, targets)[:, : len(self._in_session.values)]
 
-    def _rank_chunk(self, targets: np.ndarray) -> torch.Tensor:
-        items = torch.from_numpy(self.log.items[targets]).long()
-        return self.catalogue.rank(self.states(targets), items)
+    def _rank_chunk(self, targets: np.ndarray, cutoff: int, watch: Watcher | None) -> torch.Tensor:
+        states, items = self.states(targets), torch.from_numpy(self.log.items[targets]).long()
+        if watch:
+            watch(self.catalogue.best(states, CUTOFF).numpy())
+        return self.catalogue.rank(states, items, cutoff)
 
     def _step(self, targets: np.ndarray, negatives: np.ndarray) -> None:
         context, positives = self._known_context(targets), self.log.items[targets]

@@ -7,7 +7,7 @@ from hgru_gym.baselines.base import SparseBaseline
 from hgru_gym.baselines.history import latest_events
 from hgru_gym.data.log import Log, ranges
 from hgru_gym.model.rules import from_rows, keep_strongest
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.ranking import DEPTH
 
 # Under a half, so that an event outweighs all older ones together.
 _RECENCY_WEIGHTS = (0.45 ** np.arange(100)).astype(np.float32)
@@ -18,7 +18,7 @@ class Popularity(SparseBaseline):
 
     def __init__(self, log: Log, sessions: np.ndarray) -> None:
         super().__init__(log)
-        self._best = keep_strongest(csr_array(log.support(sessions)[None]), CUTOFF)
+        self._best = keep_strongest(csr_array(log.support(sessions)[None]), DEPTH)
 
     def scores(self, targets: np.ndarray) -> csr_array:
         return self._best[np.zeros_like(targets)]

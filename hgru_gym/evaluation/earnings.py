@@ -8,10 +8,10 @@ import numpy as np
 from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.evaluation.inference import MIN_USERS, interval
 from hgru_gym.evaluation.statistics import side
+from hgru_gym.evaluation.stored import EARNED
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, Method
 
-EARNED = "earned"  # in a ranks file: [2, targets], under the policy and under the neutral one
 _VERDICTS = {"above": "helped", "below": "hurt", "level": "unclear"}
 
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 from scipy.linalg import hadamard
-from scipy.special import stdtrit
+from scipy.special import ndtr, stdtrit
 
 MIN_USERS = 10  # for an interval
 _TAIL = 0.025
@@ -31,13 +31,12 @@ def interval(sums: np.ndarray, counts: np.ndarray, seeds: Sequence[np.ndarray]) 
 
 def signed_rank_p(gains: np.ndarray) -> float:
     """Wilcoxon's two-sided p. It is exact, ties included, when few `gains` are not zero."""
-    from scipy.stats import rankdata, wilcoxon  # slow to import
-
     gains = gains.round(12)  # so that equal gains tie
     gains = gains[gains != 0]
+    _, sizes, tied = np.unique(np.abs(gains), return_inverse=True, return_counts=True)
+    ranks = (2 * tied.cumsum() - tied + 1)[sizes]  # doubled, as tied ranks end in a half
     if len(gains) > _MOST_EXACT:
-        return float(wilcoxon(gains, method="asymptotic").pvalue)
-    ranks = (2 * rankdata(np.abs(gains))).astype(np.int64)  # tied ranks end in a half
+        return float(2 * ndtr(-abs(ranks @ np.sign(gains)) / np.linalg.norm(ranks)))
     chances = np.zeros(ranks.sum() + 1)  # of each sum of the ranks with a plus sign
     chances[0] = 1
     for rank in ranks:
@@ -45,6 +44,14 @@ def signed_rank_p(gains: np.ndarray) -> float:
         chances /= 2
     smaller = min(ranks[gains > 0].sum(), ranks[gains < 0].sum())
     return min(1.0, 2 * float(chances[: smaller + 1].sum()))
+
+
+def holm(p_values: Sequence[float]) -> np.ndarray:
+    """Each p, corrected for how many there are (Holm, 1979)."""
+    order, corrected = np.argsort(p_values), np.empty(len(p_values))
+    scaled = np.take(p_values, order) * np.arange(len(order), 0, -1)
+    corrected[order] = np.maximum.accumulate(scaled).clip(max=1)
+    return corrected
 
 
 def _user_interval(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """`results.json` and `ranks.parquet`: every method's test ranks, summed up and compared."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,13 @@ import polars as pl
 from hgru_gym._support.files import write_bytes
 from hgru_gym.data.log import Log
 from hgru_gym.envs.rewards import ACCURACY
-from hgru_gym.evaluation.earnings import reward_text
+from hgru_gym.evaluation.earnings import reward_results, reward_text
+from hgru_gym.evaluation.exposure import LIST_METRICS
 from hgru_gym.evaluation.statistics import HEADLINE, compare, side, summarise, verdict
-from hgru_gym.evaluation.targets import Targets
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.evaluation.stored import by_seed, seed_ranks, stored_facts
+from hgru_gym.evaluation.targets import OPENING, Targets
+from hgru_gym.ranking import CUTOFF, DEPTH
+from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, Method
 
 SPLIT_TEXTS = {
@@ -55,9 +58,37 @@ def agent_results(facts: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def results_of(ranks: Mapping[str, np.ndarray], targets: Targets, served: str) -> dict[str, Any]:
-    """`paired[a][b]` is a's lead over b: every method over its base, and `served` over all."""
+def seed_results(
+    runs: Sequence[Run], ranks: Mapping[str, np.ndarray], targets: Targets, served: str
+) -> dict[str, Any]:
+    """What the results of one run and of several seeds share, for the methods in `ranks`."""
+    log, facts = runs[0].log, by_seed([stored_facts(run) for run in runs])
+    added = {name: facts[name][0]["added"] for name in ranks if "added" in facts[name][0]}
+    results = results_of(ranks, targets, served, added)
+    for name in ranks:
+        results["test"][name]["all"] |= list_means(facts[name])
+    openings = {name: x for name, x in seed_ranks(runs, OPENING).items() if name in ranks}
+    add_subsets(results, openings, Targets.openings(log, log.sessions("test")))
+    results["rewards"] = reward_results(runs, list(ranks), targets.users)
+    return results | {"split": "time" if log.is_forward else "last-session"}
+
+
+def list_means(facts: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
+    """The `LIST_METRICS` over a method's seeds. One is null unless they all have it."""
+    found = {name: [one.get("lists", {}).get(name) for one in facts] for name in LIST_METRICS}
+    return {name: None if None in x else float(np.mean(x)) for name, x in found.items()}
+
+
+def results_of(
+    ranks: Mapping[str, np.ndarray],
+    targets: Targets,
+    served: str,
+    added: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """`paired[a][b]` is a's lead over b: every method over its base, and `served` and those that
+    users `added` over all."""
     results: dict[str, Any] = {"served": served, "verdict": None, "test": {}, "paired": {}}
+    results["added"] = added or {}
     add_subsets(results, ranks, targets)
     if served != base_of(served):
         results["verdict"] = verdict(results["paired"][served][base_of(served)])
@@ -68,8 +99,9 @@ def add_subsets(results: dict[str, Any], ranks: Mapping[str, np.ndarray], target
     """Add the subsets of `targets` to the figures and the comparisons of each method in `ranks`."""
     for method, own in ranks.items():
         results["test"].setdefault(method, {}).update(summarise(own, targets))
+        meets_all = method == results["served"] or method in results["added"]
         for other in ranks:
-            if other != method and (method == results["served"] or other == base_of(method)):
+            if other != method and (meets_all or other == base_of(method)):
                 lead = results["paired"].setdefault(method, {}).setdefault(other, {})
                 lead.update(compare(own, ranks[other], targets))
 
@@ -87,7 +119,8 @@ def write_ranks(path: Path, ranks: Mapping[str, np.ndarray], targets: Targets, l
         shared.select(
             pl.lit(method).alias("method"),
             pl.all(),
-            rank=pl.Series(values, dtype=pl.Int32).replace(CUTOFF + 1, None),
+            rank=_told(values, CUTOFF),
+            deep_rank=_told(values, DEPTH),
         )
         for method, values in ranks.items()
     ]
@@ -97,11 +130,16 @@ def write_ranks(path: Path, ranks: Mapping[str, np.ndarray], targets: Targets, l
     write_bytes(path, content.getvalue())
 
 
+def _told(ranks: np.ndarray, cutoff: int) -> pl.Series:
+    return pl.Series(ranks.clip(max=cutoff + 1), dtype=pl.Int32).replace(cutoff + 1, None)
+
+
 def verdict_text(results: Mapping[str, Any]) -> str:
     """Whether the agent helped, what is served and whether a baseline is ahead."""
     leads = filter(None, (_rival_text(results, metric) for metric in HEADLINE))
     if ahead := "; ".join(leads):
-        ahead = f"A baseline is ahead of {results['served']}: {ahead}."
+        rival = "Another method" if results.get("added") else "A baseline"
+        ahead = f"{rival} is ahead of {results['served']}: {ahead}."
     agent = _agent_text(results)
     if reward := reward_text(results):
         agent = f"{reward} On accuracy, {agent[0].lower()}{agent[1:]}"

@@ -1,7 +1,8 @@
 """Ranks on `test` for every method of a run. Each is stored, so that it is computed once."""
 
+import sys
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,51 @@ from hgru_gym.baselines.base import Baseline
 from hgru_gym.data.log import NO_TIMES
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.episodes import SessionPool, replays
-from hgru_gym.envs.replay.rollout import actor_policy, rewarded_rollout
+from hgru_gym.envs.replay.rollout import Policy, actor_policy, rewarded_rollout
+from hgru_gym.envs.replay.step import Cursor, Step
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.evaluation.earnings import EARNED
-from hgru_gym.evaluation.targets import OPENING
+from hgru_gym.evaluation.exposure import Exposure
+from hgru_gym.evaluation.stored import EARNED, Scores, current_facts, stored_facts
+from hgru_gym.evaluation.targets import training_of
 from hgru_gym.model.trace import Trace
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.ranking import CUTOFF, DEPTH
 from hgru_gym.runs import Run
-from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, MODELS, Method
+from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, Method
 
 Choices = Mapping[str, Any]
-NEXT_ITEMS = "ranks"  # a ranks file holds this key and `OPENING`
+_LISTED_ROWS = 8192
+_NO_AGENT = EnvSettings("noise", min_sessions=sys.maxsize)  # no decision is ever due
+
+
+def score_policy(
+    trace: Trace, sessions: np.ndarray, env: EnvSettings, policy: Policy, rewarded: bool = False
+) -> tuple[Scores, Scores]:
+    """Those of `policy`, with what it earns if `rewarded`, and those of the model alone."""
+    log, parts = trace.log, []
+    shown, plain = (Exposure(log, training_of(log, sessions)) for _ in range(2))
+    for replay in replays(trace, sessions, env, DEPTH):
+        lists = replay.neutral_ranks.new_empty(len(replay.neutral_ranks), CUTOFF)
+        for events in filter(len, replay.scored_events.split(_LISTED_ROWS)):
+            lists[events] = replay.neutral_slates(events, CUTOFF)[:, 0]
+        plain.add(lists[replay.scored_events].numpy(force=True))
+        ranks, earned = rewarded_rollout([replay], policy, rewarded, partial(_note_lists, lists))
+        shown.add(lists[replay.scored_events].numpy(force=True))
+        # A reward's cut-off may be deeper still.
+        parts.append((*(x.clamp(max=DEPTH + 1) for x in ranks), earned.T))
+    own, neutral, first, earnings = (
+        torch.cat(x).numpy(force=True) for x in zip(*parts, strict=True)
+    )
+    opening = trace.opening_ranks(sessions, DEPTH).numpy(force=True)
+    first = first if len(first) else opening  # with no decision there, the model ranks it
+    return (
+        Scores(own, first, shown.figures(), earnings.T if rewarded else None),
+        Scores(neutral, opening, plain.figures()),
+    )
+
+
+def _note_lists(lists: Tensor, step: Step) -> None:
+    scored = step.ranks > 0
+    lists[step.events[scored]] = step.slates(CUTOFF)[scored]
 
 
 class Scorer:
@@ -37,7 +72,6 @@ class Scorer:
         self._stale: set[str] = set()
         self._traces: dict[str, Trace] = {}
         self._sampled: Replay | None = None
-        self._openings: dict[str, Tensor] = {}
 
     def networks(self, afresh: bool = False, envs: Mapping[str, EnvSettings] | None = None) -> None:
         """Every stored model, alone and under each agent that can act on it.
@@ -59,11 +93,8 @@ class Scorer:
                 if not env.acting.features:
                     self._policy(Method(model, name, True), name, env, lambda a=agent: a.last)
             if self._needs(Method(model)):
-                ranks = self._trace(model).ranks(self.sessions)
-                self._store(Method(model), ranks, self._opening(model), [model])
-            for name in self.without_openings():
-                if Method.parse(name).base == model:
-                    self._add_opening(name, self._opening(model))
+                alone = score_policy(self._trace(model), self.sessions, _NO_AGENT, _neutral)[1]
+                self._store(Method(model), alone, f"models/{model}")
             self._traces.clear()
         self._stale.clear()
 
@@ -80,22 +111,21 @@ class Scorer:
     def baseline(
         self, name: str, choose: Callable[[], Choices], fit: Callable[[Choices], Baseline]
     ) -> None:
-        """`choose` gives the settings, unless the run holds ranks and lacks only the openings."""
+        """`choose` gives the settings, unless an earlier release has stored them with its ranks."""
         log, method = self.run.log, Method(name)
-        events = log.targets(self.sessions), log.session_offsets[self.sessions]
-        if self._needs(method):
-            baseline = fit(chosen := choose())
-            ranks, opening = (torch.from_numpy(baseline.rank(targets)) for targets in events)
-            self._store(method, ranks, opening, [], chosen=chosen)
-        elif name in self.without_openings():
-            self.say(f"Scoring the openings of {name}")
-            baseline = fit(self.run.facts(f"ranks/{name}")["chosen"] or {})
-            self._add_opening(name, torch.from_numpy(baseline.rank(events[1])))
+        if not self._needs(method):
+            return
+        earlier = current_facts(self.run, f"ranks/{name}")
+        chosen = (earlier["chosen"] or {}) if earlier else choose()
+        baseline = fit(chosen)
+        shown = Exposure(baseline.log, log.sessions("train"))
+        ranks = baseline.rank(log.targets(self.sessions), DEPTH, shown.add)
+        opening = baseline.rank(log.session_offsets[self.sessions], DEPTH)
+        self._store(method, Scores(ranks, opening, shown.figures()), chosen=chosen)
 
-    def without_openings(self) -> list[str]:
-        """The methods whose current ranks were stored in format 1."""
-        current = (name for name in self.run.names("ranks") if self._has(Method.parse(name)))
-        return [name for name in current if OPENING not in self.run.load(f"ranks/{name}")[0]]
+    def outdated(self) -> list[str]:
+        """The methods whose ranks an earlier release stored: to `CUTOFF`, and with no lists."""
+        return [name for name, facts in stored_facts(self.run).items() if "depth" not in facts]
 
     @cached_property
     def _agent(self) -> StoredAgent:
@@ -112,36 +142,20 @@ class Scorer:
     ) -> None:
         if self._needs(method):
             model, policy = method.base, actor_policy(actor())
-            (ranks, neutral, opening), earned = rewarded_rollout(
-                replays(self._trace(model), self.sessions, env), policy, rewarded
-            )
+            own, alone = score_policy(self._trace(model), self.sessions, env, policy, rewarded)
+            own = own if rewarded else own._replace(earned=self._earned(method))
             if not self._has(Method(model)):
-                self._store(Method(model), neutral, self._opening(model), [model])
-            self._store(
-                method,
-                ranks,
-                opening if len(opening) else self._opening(model),
-                [model],
-                agent,
-                earned=earned if rewarded else self._earned(method),
-            )
+                self._store(Method(model), alone, f"models/{model}")
+            self._store(method, own, f"models/{model}", f"agents/{agent}")
 
     def _earned(self, method: Method) -> np.ndarray | None:
         """What was stored of its reward, if the weights are still the same."""
-        current = is_current(self.run, str(method))
-        return self.run.load(f"ranks/{method}")[0].get(EARNED) if current else None
-
-    def _opening(self, model: str) -> Tensor:
-        if model not in self._openings:
-            self._openings[model] = self._trace(model).opening_ranks(self.sessions)
-        return self._openings[model]
-
-    def _add_opening(self, method: str, opening: Tensor) -> None:
-        arrays, facts = self.run.load(f"ranks/{method}")
-        self.run.save(f"ranks/{method}", arrays | {OPENING: _packed(opening)}, facts)
+        file = f"ranks/{method}"
+        return self.run.load(file)[0].get(EARNED) if current_facts(self.run, file) else None
 
     def _has(self, method: Method) -> bool:
-        return str(method) not in self._stale and is_current(self.run, str(method))
+        facts = current_facts(self.run, f"ranks/{method}")
+        return str(method) not in self._stale and "depth" in facts
 
     def _needs(self, method: Method) -> bool:
         if needed := not self._has(method):
@@ -153,40 +167,10 @@ class Scorer:
             self._traces[model] = Trace(self.run.load_model(model, self.device), self.run.log)
         return self._traces[model]
 
-    def _store(
-        self,
-        method: Method,
-        ranks: Tensor,
-        opening: Tensor,
-        models: list[str],
-        agent: str = "",
-        chosen: Choices | None = None,
-        earned: Tensor | np.ndarray | None = None,
-    ) -> None:
-        sources = [f"models/{model}" for model in models] + [f"agents/{agent}"] * bool(agent)
-        facts = {"sources": {name: self.run.digest(name) for name in sources}, "chosen": chosen}
-        arrays = {NEXT_ITEMS: _packed(ranks), OPENING: _packed(opening)}
-        self.run.save(
-            f"ranks/{method}", arrays | ({} if earned is None else {EARNED: earned}), facts
-        )
+    def _store(self, method: Method, scores: Scores, *sources: str, **facts: Any) -> None:
+        scores.save(self.run, f"ranks/{method}", sources, **facts)
         self._stale.discard(str(method))
 
 
-def _packed(ranks: Tensor) -> Tensor:
-    return ranks.clamp(max=CUTOFF + 1).byte()
-
-
-def is_current(run: Run, method: str) -> bool:
-    """Whether a method's stored ranks came from the weights that are in the run now."""
-    if not run.has(f"ranks/{method}"):
-        return False
-    sources = run.facts(f"ranks/{method}")["sources"]
-    return all(run.has(name) and run.digest(name) == digest for name, digest in sources.items())
-
-
-def stored_ranks(run: Run, key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
-    """Every current method's ranks: the models with their policies, and then the baselines."""
-    methods = [Method.parse(name) for name in run.names("ranks") if is_current(run, name)]
-    methods.sort(key=lambda method: ((*MODELS, method.base).index(method.base), method))
-    stored = {str(one): run.load(f"ranks/{one}")[0] for one in methods}
-    return {name: arrays[key].astype(np.int64) for name, arrays in stored.items() if key in arrays}
+def _neutral(replay: Replay, cursor: Cursor) -> Tensor:
+    return replay.model.zeros(len(cursor.slot), replay.action_size)

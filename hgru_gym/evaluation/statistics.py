@@ -3,37 +3,46 @@
 Ranks are [targets], or [seeds, targets]: a figure is then the mean over the seeds.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 
 from hgru_gym.evaluation.inference import MIN_USERS, interval, signed_rank_p
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.ranking import CUTOFF, gains
+from hgru_gym.ranking import CUTOFF, DEPTH, gains
 
-METRICS = {f"{kind}@{k}": (kind, k) for k in (5, CUTOFF) for kind in ("recall", "mrr")}
+RANK_METRICS = {
+    f"{kind}@{k}": (kind, k)
+    for k in (5, 10, CUTOFF, 50, DEPTH)
+    for kind in ("recall", "mrr", "ndcg")
+}
 HEADLINE = ("recall@5", "mrr@5")
-_RANKS = CUTOFF + 2  # all beyond the cutoff count as one
+# Those that training, the slices and the tracker give too.
+METRICS = {name: RANK_METRICS[name] for name in (*HEADLINE, f"recall@{CUTOFF}", f"mrr@{CUTOFF}")}
+# A rank beyond `CUTOFF` that was not told further. No deeper figure can count it.
+UNTOLD = DEPTH + 2
+_RANKS = UNTOLD + 1
 # What a target of each rank adds to each metric [ranks, metrics].
 _WORTH = np.stack(
-    [gains(kind, torch.arange(_RANKS), k).double().numpy() for kind, k in METRICS.values()], 1
+    [gains(kind, torch.arange(_RANKS), k).double().numpy() for kind, k in RANK_METRICS.values()], 1
 )
+_WORTH[UNTOLD, [k > CUTOFF for _, k in RANK_METRICS.values()]] = np.nan
 
 
-def means(ranks: np.ndarray) -> dict[str, float | None]:
-    """Each metric, or null if there is no target."""
-    if not ranks.size:
-        return dict.fromkeys(METRICS)
-    shares = np.bincount(_capped(ranks).ravel(), minlength=_RANKS) / ranks.size
-    return dict(zip(METRICS, (shares[:, None] * _WORTH).sum(0).tolist(), strict=True))
+def means(ranks: np.ndarray, metrics: Collection[str] = METRICS) -> dict[str, float | None]:
+    """Each metric, or null if there is no target or the ranks are not told as deep."""
+    found = dict(zip(RANK_METRICS, _means(ranks).tolist(), strict=True))
+    return {name: None if math.isnan(found[name]) else found[name] for name in metrics}
 
 
 def summarise(ranks: np.ndarray, targets: Targets) -> dict[str, dict[str, Any]]:
     ranks = _capped(ranks)
     return {
-        name: {**means(ranks.compress(chosen, -1)), "targets": int(chosen.sum())}
+        name: {**means(ranks.compress(chosen, -1), RANK_METRICS), "targets": int(chosen.sum())}
         for name, chosen in targets.subsets.items()
     }
 
@@ -48,9 +57,11 @@ def compare(ranks: np.ndarray, base_ranks: np.ndarray, targets: Targets) -> dict
     }
 
 
-def paired(ranks: np.ndarray, base: np.ndarray, users: np.ndarray) -> dict[str, dict[str, Any]]:
-    """For each metric: the mean `gain` over targets, its 95% interval `low` to `high`, the
-    `relative` gain, and Wilcoxon's `p` over the users' mean gains."""
+def paired(
+    ranks: np.ndarray, base: np.ndarray, users: np.ndarray, metrics: Collection[str] = RANK_METRICS
+) -> dict[str, dict[str, Any]]:
+    """For each metric that both tell: the mean `gain` over targets, its 95% interval `low` to
+    `high`, the `relative` gain, and Wilcoxon's `p` over the users' mean gains."""
     counts = np.bincount(users)
     owners, counts = (np.cumsum(counts > 0) - 1)[users], counts[counts > 0]
     own_sums, own_means = _totals(ranks, owners, len(counts))
@@ -60,11 +71,13 @@ def paired(ranks: np.ndarray, base: np.ndarray, users: np.ndarray) -> dict[str, 
     seeds = (
         [own_means - base_means] if len(own_means) == len(base_means) else [own_means, base_means]
     )
-    lows = highs = [None] * len(METRICS)
+    lows = highs = [None] * len(RANK_METRICS)
     if len(counts) >= MIN_USERS:
         lows, highs = interval(sums, counts, seeds).tolist()
     results = {}
-    for column, name in enumerate(METRICS):
+    for column, name in enumerate(RANK_METRICS):
+        if name not in metrics or np.isnan(sums[:, column].sum()):
+            continue
         gain, base_mean = sums[:, column].sum() / len(users), base_means[:, column].mean()
         results[name] = {
             "gain": float(gain),
@@ -93,12 +106,20 @@ def verdict(comparison: dict[str, Any]) -> str:
 
 
 def _capped(ranks: np.ndarray) -> np.ndarray:
-    return np.minimum(np.atleast_2d(ranks), _RANKS - 1).astype(np.uint8)
+    ranks = np.atleast_2d(ranks)
+    return np.where(ranks > UNTOLD, DEPTH + 1, ranks).astype(np.uint8)
+
+
+def _means(ranks: np.ndarray) -> np.ndarray:
+    if not ranks.size:
+        return np.full(len(RANK_METRICS), np.nan)
+    shares = np.bincount(_capped(ranks).ravel(), minlength=_RANKS) / ranks.size
+    return (shares[:, None] * _WORTH)[shares > 0].sum(0)
 
 
 def _totals(ranks: np.ndarray, owners: np.ndarray, users: int) -> tuple[np.ndarray, np.ndarray]:
     """Each user's sums [users, metrics] in the mean seed, and the means [seeds, metrics]."""
     ranks = _capped(ranks)
-    tallies = sum(np.bincount(owners * _RANKS + one, minlength=users * _RANKS) for one in ranks)
-    by_seed = np.array([list(means(one).values()) for one in ranks])
-    return (np.reshape(tallies, (users, _RANKS)) / len(ranks)) @ _WORTH, by_seed
+    places = np.tile(owners, len(ranks)), ranks.ravel()
+    tallies = csr_array((np.ones(ranks.size), places), (users, _RANKS))
+    return tallies @ _WORTH / len(ranks), np.array(list(map(_means, ranks)))

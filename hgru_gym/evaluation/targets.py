@@ -31,9 +31,7 @@ class Targets:
         users, items = log.session_users[owners], log.items[events]
         positions = events - log.session_offsets[owners] + 1
         repeats = _repeats(log, events, owners)
-        # The splits before that of `sessions` are their training.
-        first_split = log.session_splits[sessions].min(initial=Split.TEST)
-        training = np.flatnonzero(log.session_splits < max(first_split, Split.AGENT))
+        training = training_of(log, sessions)
         subsets = {
             "all": np.ones(len(events), bool),
             "late": positions >= LATE_POSITION,
@@ -50,6 +48,12 @@ class Targets:
         users, items = log.session_users[sessions], log.items[log.session_offsets[sessions]]
         subsets = {OPENING: np.ones(len(sessions), bool)}
         return cls(users, sessions, np.ones_like(sessions), items, subsets)
+
+
+def training_of(log: Log, sessions: np.ndarray) -> np.ndarray:
+    """The sessions of the splits before that of `sessions`."""
+    first_split = log.session_splits[sessions].min(initial=Split.TEST)
+    return np.flatnonzero(log.session_splits < max(first_split, Split.AGENT))
 
 
 def _repeats(log: Log, events: np.ndarray, sessions: np.ndarray) -> np.ndarray:

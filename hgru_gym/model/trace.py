@@ -10,7 +10,7 @@ from hgru_gym._support.devices import batch_size
 from hgru_gym.data.log import Log, chunks, offsets
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.ranking import require_finite
+from hgru_gym.ranking import CUTOFF, require_finite
 
 CHUNK_EVENTS = 1 << 14
 
@@ -67,10 +67,10 @@ class Trace:
             ranks.append(self.model.catalogue.rank(states, targets))
         return torch.cat(ranks)
 
-    def opening_ranks(self, sessions: np.ndarray) -> Tensor:
+    def opening_ranks(self, sessions: np.ndarray, cutoff: int = CUTOFF) -> Tensor:
         """The frozen model's rank of each session's first item."""
         items = self.model.tensor(self.log.items[self.log.session_offsets[sessions]]).long()
-        return self.model.catalogue.rank(self.starts(sessions)[0], items)
+        return self.model.catalogue.rank(self.starts(sessions)[0], items, cutoff)
 
     def _run(self, sessions: np.ndarray) -> Tensor:
         log, network = self.log, self.model.network

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
     from hgru_gym.ranking.screening import Screens
 
-CUTOFF = 20
+CUTOFF = 20  # of the ranks that training and the envs tell
+DEPTH = 100  # of those that a run's results tell
 _UNKNOWN_SCORE = -100.0
 _SCREENED_ROWS = 8192
 _WIDE_SCORES = 1 << 27
@@ -95,6 +96,19 @@ class Catalogue:
         return torch.cat([rank(*block, cutoff) for block in blocks]).where(
             targets <= last, cutoff + 1
         )
+
+    def best(self, states: Tensor, k: int) -> Tensor:
+        """The `k` best items [rows, k] for `states` [rows, H], and -1 if there are too few."""
+        states, found = states.detach(), min(k, len(self._weights))
+        if states.is_cpu:
+            require_finite(states)
+            blocks = _with_one(states.to(self._weights.dtype)).split(_SCREENED_ROWS)
+            with torch.autocast("cpu", enabled=False):
+                parts = [self._screens.best(block, found) for block in blocks]
+        else:
+            blocks = states.split(max(1, _WIDE_SCORES // len(self._weights)))
+            parts = [self.scores(block).topk(found).indices for block in blocks]
+        return torch.nn.functional.pad(torch.cat(parts), (0, k - found), value=-1)
 
     def _rank_by_product(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
         return _rank_dense(self.scores(states), targets, cutoff)

@@ -1,9 +1,10 @@
-"""Exact ranks on the CPU, without most of the full product.
+"""Exact ranks and best items on the CPU, without most of the full product.
 
 A cheap product bounds each score from above. Only an item whose bound reaches the target's score
 is compared with it, in float64, so a rank depends on neither the bound nor the batch.
 """
 
+from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym.ranking.lists import insert
 
 _TILE_SCORES = 1 << 18  # a tile this size is still in cache when it is scanned
 _BLOCK_ROWS = 512
@@ -44,9 +46,24 @@ class Screens:
 
     def rivals(self, states: Tensor, targets: Tensor, thresholds: Tensor, most: int) -> Tensor:
         """How many other items score at least as high as each target, up to `most`."""
-        counts, items = np.zeros(len(states), np.int64), len(self._weights)
-        arrays = [x.contiguous().numpy() for x in (states, targets, thresholds)]
-        count = partial(_count, self._weights.numpy(), *arrays)
+        counts = np.zeros(len(states), np.int64)
+        arrays = [x.contiguous().numpy() for x in (self._weights, states, targets, thresholds)]
+        self._scan(states, thresholds, partial(_count, *arrays, counts, most))
+        return torch.from_numpy(counts)
+
+    def best(self, states: Tensor, k: int) -> Tensor:
+        """Each row's `k` best items. Of two that tie, the lower comes first."""
+        items, scores = np.zeros((len(states), k), np.int64), np.full((len(states), k), -np.inf)
+        thresholds = states.new_full((len(states),), -torch.inf)
+        margins = states.norm(dim=1) * self._rounding
+        arrays = [x.contiguous().numpy() for x in (self._weights, states, margins, thresholds)]
+        self._scan(states, thresholds, partial(_keep, *arrays, items, scores))
+        return torch.from_numpy(items)
+
+    def _scan(self, states: Tensor, thresholds: Tensor, visit: Callable[..., np.ndarray]) -> None:
+        """Call `visit(bounds, first item, rows)` on tile after tile. It may raise `thresholds`, and
+        says which of the rows need more tiles."""
+        items, undecided = len(self._weights), np.ones(len(states), bool)
 
         def walk(rows: np.ndarray, ours: Tensor, screen: Tensor, start: int, stop: int) -> None:
             for first in range(0, len(rows), _BLOCK_ROWS):
@@ -54,16 +71,15 @@ class Screens:
                 live = ours[first : first + _BLOCK_ROWS]
                 while at < stop and len(alive):
                     tile = screen[at : min(stop, at + _TILE_SCORES // len(alive) // _RUN * _RUN)]
-                    undecided = count((live @ tile.T).numpy(), at, alive, counts, most)
-                    if not undecided.all():
-                        alive, live = alive[undecided], live[torch.from_numpy(undecided)]
+                    undecided[alive] = goes_on = visit((live @ tile.T).numpy(), at, alive)
+                    if not goes_on.all():
+                        alive, live = alive[goes_on], live[torch.from_numpy(goes_on)]
                     at += len(tile)
 
         # Choosing screens for a small job would cost more than it saves.
         stop = items if len(states) * items < _TILE_SCORES else _band_end(0, items)
-        rows = np.arange(len(states))
-        walk(rows, states, self._weights, 0, stop)
-        while stop < items and len(rows := rows[counts[rows] < most]):
+        walk(np.arange(len(states)), states, self._weights, 0, stop)
+        while stop < items and len(rows := np.flatnonzero(undecided)):
             start, stop, left = stop, _band_end(stop, items), torch.from_numpy(rows)
             sides = self._sides(states.index_select(0, left))
             probed = slice(start, stop, (stop - start) // _PROBED)
@@ -71,7 +87,6 @@ class Screens:
             for number, (ours, screen) in enumerate(zip(sides, self._screens, strict=True)):
                 group = chosen == number
                 walk(rows[group.numpy()], ours[group], screen, start, stop)
-        return torch.from_numpy(counts)
 
     @cached_property
     def _axes(self) -> Tensor:
@@ -107,17 +122,26 @@ def _band_end(start: int, items: int) -> int:
     return end if 3 * end <= items else items
 
 
+@compiled(nogil=True, inline="always")
+def _reaches(bounds: np.ndarray, threshold: float) -> bool:
+    # This loop has no branch, so it compiles to vector instructions.
+    found = False
+    for index in range(len(bounds)):
+        found |= bounds[index] >= threshold
+    return found
+
+
 @compiled(nogil=True, fastmath={"reassoc", "contract"})
 def _count(
     weights: np.ndarray,
     states: np.ndarray,
     targets: np.ndarray,
     thresholds: np.ndarray,
+    counts: np.ndarray,
+    most: int,
     bounds: np.ndarray,
     first_item: int,
     rows: np.ndarray,
-    counts: np.ndarray,
-    most: int,
 ) -> np.ndarray:
     """Add a tile's rivals to `counts`, and say which of `rows` still have fewer than `most`."""
     undecided = np.empty(len(rows), np.bool_)
@@ -125,11 +149,7 @@ def _count(
         threshold, target, count = thresholds[row], targets[row], counts[row]
         for start in range(0, bounds.shape[1], _RUN):
             run = bounds[place, start : start + _RUN]
-            # This loop has no branch, so it compiles to vector instructions.
-            contested = False
-            for index in range(len(run)):
-                contested |= run[index] >= threshold
-            if not contested:
+            if not _reaches(run, threshold):
                 continue
             for index in range(len(run)):
                 item = first_item + start + index
@@ -143,3 +163,31 @@ def _count(
                 break
         counts[row], undecided[place] = count, count < most
     return undecided
+
+
+@compiled(nogil=True, fastmath={"reassoc", "contract"})
+def _keep(
+    weights: np.ndarray,
+    states: np.ndarray,
+    margins: np.ndarray,
+    thresholds: np.ndarray,
+    items: np.ndarray,
+    scores: np.ndarray,
+    bounds: np.ndarray,
+    first_item: int,
+    rows: np.ndarray,
+) -> np.ndarray:
+    """Put a tile's best into `items` and `scores`, and raise `thresholds` to the last of them."""
+    for place, row in enumerate(rows):
+        for start in range(0, bounds.shape[1], _RUN):
+            run = bounds[place, start : start + _RUN]
+            if not _reaches(run, thresholds[row]):
+                continue
+            for index in range(len(run)):
+                if run[index] >= thresholds[row]:
+                    item, score = first_item + start + index, 0.0
+                    for axis in range(weights.shape[1]):
+                        score += np.float64(weights[item, axis]) * states[row, axis]
+                    insert(items[row], scores[row], item, score)
+                    thresholds[row] = scores[row, -1] - margins[row]
+    return np.ones(len(rows), np.bool_)

@@ -85,3 +85,8 @@ def microseconds(time: datetime) -> int:
         isinstance(time, datetime) and time == time, f"A time must be a datetime; it is {time!r}."
     )
     return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+
+
+def as_datetime(time: int) -> datetime:
+    """The inverse of `microseconds`."""
+    return _EPOCH + timedelta(microseconds=int(time))

@@ -8,9 +8,9 @@ import numpy as np
 
 from hgru_gym.evaluation.results import base_of, gains_over_base
 from hgru_gym.evaluation.slices import bins
-from hgru_gym.evaluation.statistics import HEADLINE, paired, side
+from hgru_gym.evaluation.statistics import HEADLINE, METRICS, paired, side
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.runs.methods import MODELS, Method
+from hgru_gym.runs.methods import AGENT, MODELS, Method
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,18 @@ class Comparisons:
         )
 
     @property
+    def added_policies(self) -> dict[str, list[Row]]:
+        """By model: our agent on it, or else the model, and then users' policies against that."""
+        found: dict[str, list[Row]] = {}
+        for name, facts in self._results["added"].items():
+            if (model := facts["model"]) in self._results["test"]:
+                ours = str(Method(model, AGENT))
+                ours = ours if ours in self._results["test"] else model
+                rows = found.setdefault(model, [self._row(ours, "all", None)])
+                rows.append(self._row(name, "all", self._results["paired"][name][ours]["all"]))
+        return found
+
+    @property
     def featured(self) -> list[str]:
         """The few methods that charts show: the served one, and the last checkpoints."""
         policies = [self._served, *(method for method in self._others if Method.parse(method).last)]
@@ -90,7 +102,8 @@ class Comparisons:
     @property
     def best_baseline(self) -> str | None:
         methods = (row.method for row in self.standings("all"))
-        return next((method for method in methods if base_of(method) not in MODELS), None)
+        others = (*MODELS, *self._results["added"])
+        return next((method for method in methods if base_of(method) not in others), None)
 
     def fallback(self, method: str) -> str | None:
         """Whether the method is neutral or constant, or in how many of a study's seeds."""
@@ -126,7 +139,7 @@ def gains_by_position(
 ) -> list[dict[str, Any]]:
     """A row per bin of the `position` slice, with each metric's `paired` figures."""
     return [
-        row | paired(ranks[..., chosen], base_ranks[..., chosen], targets.users[chosen])
+        row | paired(ranks[..., chosen], base_ranks[..., chosen], targets.users[chosen], METRICS)
         for row, chosen in bins(targets.positions)
     ]
 

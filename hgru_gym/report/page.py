@@ -11,15 +11,17 @@ import numpy as np
 from hgru_gym._support.files import write_bytes
 from hgru_gym.envs.faces.render import printable
 from hgru_gym.envs.rewards import ACCURACY
+from hgru_gym.evaluation.exposure import LIST_METRICS
 from hgru_gym.evaluation.results import SPLIT_TEXTS, base_of, verdict_text
 from hgru_gym.evaluation.sample import Sample
-from hgru_gym.evaluation.statistics import HEADLINE, METRICS
+from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS
 from hgru_gym.evaluation.targets import LATE_POSITION, TYPE_PREFIX, Targets
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.charts import learning_charts, position_charts
 from hgru_gym.report.comparisons import Comparisons, gains_by_position
 from hgru_gym.report.dataset import dataset_statistics
+from hgru_gym.report.tables import title
 from hgru_gym.report.walkthrough import DEEPEST_RANK, walkthrough
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT
@@ -101,12 +103,15 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(shown=_shown, printable=printable, base_of=base_of)
+    environment.filters.update(
+        shown=_shown, printable=printable, base_of=base_of, metric_title=title
+    )
     environment.globals.update(
         ACCURACY=ACCURACY,
         DEEPEST_RANK=DEEPEST_RANK,
         HEADLINE=HEADLINE,
-        METRICS=METRICS,
+        RANK_METRICS=RANK_METRICS,
+        LIST_METRICS=LIST_METRICS,
         CUTOFF=CUTOFF,
         LATE_POSITION=LATE_POSITION,
         TYPE_PREFIX=TYPE_PREFIX,

@@ -42,11 +42,11 @@ def take(path: Path, marker: str = RUN) -> None:
 
 
 @contextmanager
-def locked(path: Path, marker: str = RUN) -> Iterator[None]:
+def locked(path: Path, marker: str = RUN, wait: float = 0) -> Iterator[None]:
     """Take the folder, and keep other processes out. The system frees the lock if this one dies."""
     lock = FileLock(path / LOCK)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=wait)
     except Timeout:
         raise InputError(
             f"Another process is working in {path}: wait for it, or choose another folder."

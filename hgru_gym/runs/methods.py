@@ -7,6 +7,11 @@ FINAL = "hgru4rec"  # fitted on all training sessions
 FLAT, FLAT_CHOOSER = "gru4rec", "gru4rec-environment"  # the same pair, with no user level
 MODELS = (ENVIRONMENT, FINAL, FLAT)
 AGENT = "agent"  # the one that is served
+BASELINES = (
+    *("popularity", "recent", "markov", "rules", "trending", "rules-live", "rules-boosted"),
+    *("markov-mixture", "markov-clustered", "session-knn", "vstan", "vstan-boosted"),
+    *("item-knn", "slim", "mf"),
+)
 _LAST = "-last"
 
 

@@ -68,8 +68,8 @@ def _arrays_digest(arrays: Mapping[str, np.ndarray]) -> str:
 class Run:
     """An existing run folder. A stored thing has a name such as `models/environment`."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = local_path(path).resolve()
+    def __init__(self, path: "str | Path | Run") -> None:
+        self.path: Path = path.path if isinstance(path, Run) else local_path(path).resolve()
         require(
             (self.path / RUN).is_file(),
             f"There is no run at {path}: make one with `hgru run LOG --out {path}`.",
@@ -151,7 +151,7 @@ class Run:
         return self.file(name).is_file()
 
     def read_json(self, name: str) -> dict[str, Any]:
-        return _read_json(self.path / name)
+        return read_json(self.path / name)
 
     def save(self, name: str, tensors: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         """Store arrays or tensors, with JSON `facts` about them."""
@@ -186,6 +186,14 @@ class Run:
             not (missing and config.exists() and config.name in own_files(self.path)),
             f"{self} is unfinished, as it has no {' and no '.join(missing)}: repeat the `hgru run` "
             "that began it. To use it as it is, delete its config.json.",
+        )
+
+    def require_scored(self) -> None:
+        self.require_held_out()
+        self.require_finished()
+        require(
+            (self.path / "results.json").exists(),
+            f"{self} has not been scored: do that with `hgru evaluate {self.path}`.",
         )
 
     def load(self, name: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -238,7 +246,7 @@ class Run:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    manifest = _read_json(path / RUN)
+    manifest = read_json(path / RUN)
     require(RUN in own_files(path), f"{path / RUN} is damaged, or not hgru's: give a run folder.")
     require(
         manifest.get("format") in _READ_FORMATS,
@@ -248,7 +256,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -23,8 +23,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
     from hgru_gym._support.threads import sharing_cores
     from hgru_gym.evaluation.results import results_table
     from hgru_gym.evaluation.scoring import Scorer
+    from hgru_gym.report.outputs import write_outputs
     from lightning_modules.baseline_search import CHEAP, score_baselines
-    from lightning_modules.outputs import write_outputs
 
     with locked(run.path), sharing_cores():
         scorer = Scorer(run, resolve_device(options.device), partial(print, file=sys.stderr))

@@ -1,6 +1,6 @@
-"""`hgru run`."""
+"""`hgru run` and `hgru study`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
@@ -8,7 +8,12 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning_modules.commands.parsing import add_show_ids_flag, parse_run
 
 
-def add_pipeline_flags(parser: ArgumentParser) -> None:
+def _add_run_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--seeds",
+        type=int | None,
+        help="Make this many runs, from --seed on, in OUT/seed-N, and report them together.",
+    )
     parser.add_argument(
         "--all-methods",
         action="store_true",
@@ -31,8 +36,18 @@ def add_pipeline_flags(parser: ArgumentParser) -> None:
     )
 
 
-def pipeline_arguments(options: Namespace) -> dict[str, Any]:
-    """What those flags say, for `run_pipeline` and `run_study`."""
+def _add_study_flags(parser: ArgumentParser) -> None:
+    from hgru_gym.agent.settings import AgentSettings
+    from lightning_modules.presets import STUDY_SEEDS, thesis_agent
+
+    _add_run_flags(parser)
+    parser.set_defaults(seeds=STUDY_SEEDS)
+    parser.add_argument("--no-ablations", action="store_true", help="Leave out Table 5's agents.")
+    parser.add_argument("--thesis", type=AgentSettings, default=thesis_agent("noise"))
+
+
+def _pipeline_arguments(options: Namespace) -> dict[str, Any]:
+    """What those flags say, for `run_pipeline`."""
     from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.pipeline import OPTIONAL_METHODS
 
@@ -51,17 +66,27 @@ def pipeline_arguments(options: Namespace) -> dict[str, Any]:
     }
 
 
-def print_results(results: dict[str, Any], options: Namespace, remark: str = "") -> None:
-    from hgru_gym.evaluation.results import results_table
-
-    log = " on the synthetic demo log" * (options.log is None)
-    print(f"\nTest results{log}{remark}, in {options.out}:\n{results_table(results)}")
-
-
 def main(command: str, arguments: Sequence[str]) -> None:
-    options, settings = parse_run(command, arguments, add_pipeline_flags)
+    is_study = command == "study"
+    options, settings = parse_run(
+        command, arguments, _add_study_flags if is_study else _add_run_flags
+    )
 
+    from hgru_gym.evaluation.results import results_table
     from lightning_modules.pipeline import run_pipeline
+    from lightning_modules.study import run_seeds, run_study
 
-    results = run_pipeline(options.log, options.out, settings, **pipeline_arguments(options))
-    print_results(results, options)
+    job: Callable[..., dict[str, Any]] = run_pipeline
+    given = _pipeline_arguments(options)
+    if options.seeds is not None:
+        job, given["seeds"] = run_seeds, options.seeds
+    if is_study:
+        job, given["thesis"], given["ablations"] = (
+            run_study,
+            options.thesis,
+            not options.no_ablations,
+        )
+    results = job(options.log, options.out, settings, **given)
+    log = " on the synthetic demo log" * (options.log is None)
+    seeds = f", the mean of {len(results['seeds'])} seeds" if "seeds" in results else ""
+    print(f"\nTest results{log}{seeds}, in {options.out}:\n{results_table(results)}")

@@ -31,8 +31,22 @@ def test_metrics_by_hand():
         expected
     )
     summary = summarise(ranks, targets_of(np.arange(5)))
-    assert summary["all"] == pytest.approx(expected)
-    assert summary["late"] == dict.fromkeys(expected) | {"targets": 0}
+    assert {name: summary["all"][name] for name in expected} == pytest.approx(expected)
+    assert summary["late"] == dict.fromkeys(summary["all"]) | {"targets": 0}
+
+
+def test_deep_metrics_by_hand():
+    found = summarise(np.array([1, 3, 10, 15, 50, 63, 100, 101]), targets_of(np.arange(8)))["all"]
+    to_10, to_50 = 1 + 1 / 2 + 1 / np.log2(11), 1 / 4 + 1 / np.log2(51)
+    expected = {
+        **{"recall@10": 3, "recall@50": 5, "recall@100": 7},
+        **{"ndcg@5": 1.5, "ndcg@10": to_10, "ndcg@20": to_10 + 1 / 4, "ndcg@50": to_10 + to_50},
+        "ndcg@100": to_10 + to_50 + 1 / 6 + 1 / np.log2(101),
+        "mrr@10": 1 + 1 / 3 + 1 / 10,
+        "mrr@50": 1 + 1 / 3 + 1 / 10 + 1 / 15 + 1 / 50,
+        "mrr@100": 1 + 1 / 3 + 1 / 10 + 1 / 15 + 1 / 50 + 1 / 63 + 1 / 100,
+    }
+    assert {name: 8 * found[name] for name in expected} == pytest.approx(expected)
 
 
 def test_targets_know_their_position_and_whether_they_repeat():

@@ -9,12 +9,13 @@ import polars as pl
 import pytest
 import torch
 
-from hgru_gym.evaluation.scoring import Scorer, stored_ranks
+from hgru_gym.evaluation.scoring import Scorer
+from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.evaluation.targets import MOST_TYPES, OPENING, Targets
 from hgru_gym.model.trace import Trace
+from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from lightning_modules.baseline_search import CHEAP, METHODS, score_baselines
-from lightning_modules.outputs import write_outputs
 from tests.baselines.small_logs import forward_log
 
 FORMAT_1 = Path(__file__).parents[1] / "stored/format_1"
@@ -67,17 +68,27 @@ def test_openings_are_reported_apart(forward_run):
     assert pl.read_parquet(forward_run.path / "ranks.parquet")["position"].min() == 2
 
 
-def test_a_run_of_format_1_gets_its_openings_and_keeps_its_ranks(tmp_path, monkeypatch):
+def test_a_run_of_format_1_gets_its_openings_and_deep_figures_and_keeps_its_ranks(
+    tmp_path, monkeypatch
+):
     run, said = Run(shutil.copytree(FORMAT_1, tmp_path / "run")), []
     before = stored_ranks(run)
-    assert OPENING not in write_outputs(run)["test"]["recent"]
+    shallow = write_outputs(run)
+    assert OPENING not in shallow["test"]["recent"]
+    for figures in (subsets["all"] for subsets in shallow["test"].values()):
+        assert figures["ndcg@20"] > 0
+        assert figures["recall@50"] is figures["mrr@100"] is figures["coverage@5"] is None
+    assert "recall@50" not in shallow["paired"]["hgru4rec+agent"]["recent"]["all"]
+    assert pl.read_parquet(run.path / "ranks.parquet")["deep_rank"].max() == 20
     monkeypatch.setitem(METHODS, "timed", (replace(METHODS["recent"][0], needs_times=True),))
     scorer = Scorer(run, torch.device("cpu"), said.append)
     scorer.networks()
     score_baselines(scorer, ["timed"], seed=0)
-    np.testing.assert_equal(stored_ranks(run), before)
+    for method, ranks in stored_ranks(run).items():
+        assert ranks.clip(max=21).tolist() == before[method].clip(max=21).tolist()
     assert stored_ranks(run, OPENING).keys() == before.keys()
     (line,) = (line for line in said if "timed" in line)
     assert "hgru run LOG" in line
     score_baselines(scorer, CHEAP, seed=0)
-    assert all(OPENING in subsets for subsets in write_outputs(run)["test"].values())
+    for subsets in write_outputs(run)["test"].values():
+        assert OPENING in subsets and subsets["all"]["recall@100"] >= subsets["all"]["recall@20"]

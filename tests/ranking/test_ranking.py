@@ -110,3 +110,15 @@ def test_gains_by_hand():
     assert gains("hit", ranks, 3).tolist() == [0, 1, 1, 0]
     assert gains("mrr", ranks, 3).tolist() == pytest.approx([0, 1, 1 / 3, 0])
     assert gains("ndcg", ranks, 3).tolist() == pytest.approx([0, 1, 0.5, 0])
+
+
+@pytest.mark.parametrize(("items", "rows"), [(7, 3), (300, 5), (6000, 200)])
+def test_the_best_items_are_those_of_a_stable_sort(items, rows):
+    generator = torch.Generator().manual_seed(items)
+    weights = torch.randn(items, 17, generator=generator) * 0.7 ** torch.arange(17)
+    weights[items // 2 :: 3] = weights[1]  # ties
+    states = torch.randn(rows, 16, generator=generator)
+    exact = (states.double()[:, None] * weights[:, :16]).sum(2) + weights[:, 16]
+    expected = exact.argsort(dim=1, descending=True, stable=True)[:, :20].tolist()
+    found = Catalogue(weights[:, :16], weights[:, 16]).best(states, 20).tolist()
+    assert found == [row + [-1] * (20 - len(row)) for row in expected]

@@ -16,7 +16,7 @@ from hgru_gym.data.log import Split
 from hgru_gym.envs.replay.episodes import replays
 from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
-from hgru_gym.evaluation.scoring import stored_ranks
+from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.evaluation.targets import OPENING
 from hgru_gym.recommender import Query
 from hgru_gym.runs import DEMO_RUN
@@ -69,7 +69,9 @@ def test_at_gives_a_runs_stored_ranks_and_openings(boost_run, method, agent):
         (log.targets(sessions), stored_ranks(boost_run)),
         (log.session_offsets[sessions], stored_ranks(boost_run, OPENING)),
     ):
-        assert served_ranks(recommender, events, agent=agent) == stored[method].tolist()
+        assert (
+            served_ranks(recommender, events, agent=agent) == stored[method].clip(max=21).tolist()
+        )
 
 
 @both_splits

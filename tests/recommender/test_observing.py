@@ -12,7 +12,7 @@ from hgru_gym import InputError, Recommender
 from hgru_gym.envs.replay.episodes import replays
 from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
-from hgru_gym.evaluation.scoring import stored_ranks
+from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.runs import DEMO_RUN
 from hgru_gym.signals.stream import Stream
 from tests.recommender.test_boost_serving import (
@@ -50,7 +50,10 @@ def test_streaming_a_runs_test_days_gives_the_evaluators_ranks(boost_run):
         boost_run.path, at=time_of(log, log.events(log.sessions("test"))[first])
     )
     assert not len(recommender.log.sessions("test"))
-    assert streamed_ranks(recommender, log) == stored_ranks(boost_run)["hgru4rec+agent"].tolist()
+    assert (
+        streamed_ranks(recommender, log)
+        == stored_ranks(boost_run)["hgru4rec+agent"].clip(max=21).tolist()
+    )
 
 
 @pytest.mark.parametrize(

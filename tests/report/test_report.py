@@ -12,15 +12,16 @@ from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.evaluation.results import results_table, verdict_text
 from hgru_gym.evaluation.sample import samples_of
-from hgru_gym.evaluation.scoring import NEXT_ITEMS, Scorer, stored_ranks
+from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.evaluation.statistics import compare
+from hgru_gym.evaluation.stored import NEXT_ITEMS, stored_ranks
 from hgru_gym.evaluation.targets import OPENING, Targets
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.ranking import CUTOFF, DEPTH
 from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.comparisons import gains_by_position
+from hgru_gym.report.outputs import write_outputs
 from hgru_gym.report.walkthrough import shown_session, walkthrough
 from hgru_gym.runs import Run
-from lightning_modules.outputs import write_outputs
 from lightning_modules.presets import thesis_agent
 from lightning_modules.study import write_study
 from tests.support import BOOST, TINY
@@ -228,7 +229,7 @@ def test_a_walkthrough_shows_the_ranks_that_were_scored(kind, tiny_run, boost_ru
     assert (walk.decisions[0].seen == 0) == (kind == "boost")
     for step in walk.decisions:
         scored = step.before if shown.agent.best is None else step.after
-        assert min(scored.target_rank, CUTOFF + 1) == ranks[step.seen]
+        assert min(scored.target_rank, DEPTH + 1) == ranks[step.seen]
         assert (step.target in scored.top) == (scored.target_rank <= 5)
 
 
@@ -236,6 +237,7 @@ def test_a_walkthrough_shows_the_ranks_that_were_scored(kind, tiny_run, boost_ru
 def test_mean_actions_count_the_ranks_that_were_scored(boost_run, key):
     first, *later = mean_actions(samples_of(boost_run, ["agent"])["agent"])
     stretches, ranks = [first] if key == OPENING else later, stored_ranks(boost_run, key)
+    ranks = {method: values.clip(max=CUTOFF + 1) for method, values in ranks.items()}
     climbs = ranks["hgru4rec"] - ranks["hgru4rec+agent"]
     assert sum(one.decisions for one in stretches) == len(climbs)
     assert round(sum(one.decisions * one.raised for one in stretches)) == (climbs > 0).sum() > 0

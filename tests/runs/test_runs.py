@@ -16,10 +16,10 @@ from hgru_gym import InputError, Recommender, evaluate_policy
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.data.log import Log
 from hgru_gym.ranking import CUTOFF
+from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from hgru_gym.runs.ownership import RESULT_FILES
 from lightning_modules.cli import main
-from lightning_modules.outputs import write_outputs
 from lightning_modules.stages.callbacks import SafeCheckpointIO
 from tests.support import TINY
 
@@ -45,8 +45,9 @@ def test_a_run_of_format_1_opens_whole_and_gives_its_stored_results():
         observation="features",
     )
     assert stored["hgru4rec+agent"]["all"] != stored["hgru4rec"]["all"]
-    assert scored["policy"]["all"] == pytest.approx(stored["hgru4rec+agent"]["all"], abs=0.003)
-    assert scored["neutral"]["all"] == pytest.approx(stored["hgru4rec"]["all"], abs=0.003)
+    for part, method in (("policy", "hgru4rec+agent"), ("neutral", "hgru4rec")):
+        found = {name: scored[part]["all"][name] for name in stored[method]["all"]}
+        assert found == pytest.approx(stored[method]["all"], abs=0.003)
     assert len(Recommender.load(FORMAT_1).recommend("user-1", ["item-1"])) == 5
 
 

@@ -1,7 +1,7 @@
 """Log replay on tensors. It steps a batch of sessions with fixed shapes and no host sync."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.trace import Trace
+from hgru_gym.ranking import CUTOFF
 
 
 class Replay:
@@ -30,6 +31,7 @@ class Replay:
         sessions: np.ndarray,
         settings: EnvSettings,
         skipped: np.ndarray | None = None,
+        cutoff: int = CUTOFF,
     ) -> None:
         self.model, self.log = model, log = trace.model, trace.log
         self.sessions, self.settings, self.strategy = sessions, settings, settings.acting
@@ -38,7 +40,7 @@ class Replay:
             or not (settings.carry or self.strategy.needs_recurrent),
             "This model has no state to carry on: use another strategy, with carry off.",
         )
-        self.cutoff = settings.deepest_rank
+        self.cutoff = max(cutoff, settings.deepest_rank)
         self.action_size = self.strategy.action_size(model.hidden_size)
         lengths = log.session_lengths[sessions]
         if skipped is None:
@@ -180,9 +182,10 @@ class Replay:
         """The reward of the items after `events`, at `ranks` of the same shape. `slates` gives the
         top k items of each. Padding, of rank 0, is shown as a miss and then earns nothing."""
         rows, real, k = events.flatten(), ranks.flatten() > 0, self.settings.reward_cutoff
+        miss = self.settings.deepest_rank + 1  # as in training, however deep this replay ranks
         outcome = Outcome(
             self.log,
-            ranks.flatten().where(real, self.cutoff + 1),
+            ranks.flatten().where(real, miss).clamp_(max=miss),
             self._next_items[rows],
             k,
             lambda: slates(min(k, self.model.n_items)).flatten(0, -2),
@@ -191,11 +194,11 @@ class Replay:
         return checked(self.settings.reward, outcome, real).view(ranks.shape)
 
     def neutral_earnings(self, events: Tensor) -> Tensor:
-        def slates(k: int) -> Tensor:
-            zero = self.model.zeros(events.numel(), 1, self.action_size)
-            return self.strategy.slates(self, self.after(events.flatten()), zero, k)
+        return self.earn(events, self.neutral_ranks[events], partial(self.neutral_slates, events))
 
-        return self.earn(events, self.neutral_ranks[events], slates)
+    def neutral_slates(self, events: Tensor, k: int) -> Tensor:
+        zero = self.model.zeros(events.numel(), 1, self.action_size)
+        return self.strategy.slates(self, self.after(events.flatten()), zero, k)
 
     def _carry(self, state: Tensor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
         assert isinstance(self.model.network, Recurrent)

@@ -10,6 +10,7 @@ from hgru_gym.data.log import chunks
 from hgru_gym.envs.replay.dynamics import Cursor, Replay, Step
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.trace import Trace
+from hgru_gym.ranking import CUTOFF
 
 REPLAY_BYTES = 1 << 30
 _MOST_STEPS_AHEAD = 2000  # a single env should not wait for a full replay
@@ -20,11 +21,13 @@ def replay_events(settings: EnvSettings, hidden_size: int) -> int:
     return REPLAY_BYTES // (4 * settings.acting.row_floats(hidden_size))
 
 
-def replays(trace: Trace, sessions: np.ndarray, settings: EnvSettings) -> Iterator[Replay]:
+def replays(
+    trace: Trace, sessions: np.ndarray, settings: EnvSettings, cutoff: int = CUTOFF
+) -> Iterator[Replay]:
     """`sessions` in order, as replays that are small enough to hold two at a time."""
     budget = replay_events(settings, trace.model.hidden_size) // 2
     for part in chunks(trace.log.session_lengths[sessions], budget):
-        yield Replay(trace, sessions[part], settings)
+        yield Replay(trace, sessions[part], settings, cutoff=cutoff)
 
 
 class SessionPool:

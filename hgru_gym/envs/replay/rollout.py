@@ -54,10 +54,14 @@ def rollout(replays: Iterable[Replay], policy: Policy) -> Ranks:
 
 
 def rewarded_rollout(
-    replays: Iterable[Replay], policy: Policy, rewarded: bool = True
+    replays: Iterable[Replay],
+    policy: Policy,
+    rewarded: bool = True,
+    watch: Callable[[Step], None] | None = None,
 ) -> tuple[Ranks, Tensor]:
     """Those ranks, and what each next-item target earns [2, targets] under the policy and under
-    the neutral one. Unless `rewarded` that is zero, and the reward is never called."""
+    the neutral one. Unless `rewarded` that is zero, and the reward is never called. `watch` is
+    shown each step."""
     parts, earnings = [], []
     for replay in replays:
         ranks, targets = replay.neutral_ranks.clone(), replay.scored_events
@@ -65,6 +69,8 @@ def rewarded_rollout(
         if rewarded:
             earned[:, targets] = neutral_earnings(replay)
         for _, _, step in play(replay, policy):
+            if watch:
+                watch(step)
             scored = step.ranks > 0
             ranks[step.events[scored]] = step.ranks[scored]
             if rewarded:

@@ -15,8 +15,6 @@ from hgru_gym.model.trace import Trace
 if TYPE_CHECKING:
     from hgru_gym.envs.replay.dynamics import Cursor, Replay
 
-_SLATE_SCORES = 1 << 24
-
 
 class ActionFamily(NamedTuple):
     meaning: str
@@ -38,7 +36,7 @@ class Strategy:
     needs_recurrent = needs_times = False
     opens = False  # it also decides before a session's first item
     group = 1  # how many actions an agent should try on each decision
-    deepest_cutoff: float = math.inf  # of the ranks that it can tell
+    deepest_cutoff: float = math.inf  # of a reward, and of a slate
 
     @property
     def lone_actions(self) -> list[str]:
@@ -82,9 +80,7 @@ class Strategy:
         rows, tries = actions.shape[:2]
         cursor = cursor.take(torch.arange(rows * tries, device=actions.device) // tries)
         states = self.apply(replay, cursor, actions.flatten(0, 1))
-        blocks = states.split(max(1, _SLATE_SCORES // replay.model.n_items))
-        tops = [replay.model.catalogue.scores(block).topk(k).indices for block in blocks]
-        return torch.cat(tops).view(rows, tries, k)
+        return replay.model.catalogue.best(states, k).view(rows, tries, k)
 
     def candidates(self, replay: "Replay", cursor: "Cursor") -> tuple[Tensor, int] | None:
         """The only items [rows, n] that an action can raise, and how many of the first are the

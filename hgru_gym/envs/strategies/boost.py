@@ -71,9 +71,14 @@ class Boost(Strategy):
         scores, held, place = self._candidates(replay, cursor, actions)
         own = scores.gather(2, place[:, None, None].expand(-1, actions.shape[1], 1))
         ranks = CANDIDATES - (scores < own).sum(2, dtype=torch.uint8)
-        ranks = ranks.long().clamp_(max=replay.cutoff + 1).where(held[:, None], replay.cutoff + 1)
+        neutral = replay.neutral_ranks[replay.event(cursor)]
+        others = torch.full_like(neutral, replay.cutoff + 1)
+        if replay.cutoff > FROM_MODEL:  # only when a run is scored, so the wait does no harm
+            rows = (~held & (neutral <= replay.cutoff)).nonzero()[:, 0]
+            others[rows] = neutral[rows] + self._overtaking(replay, cursor.take(rows))
+        ranks = ranks.long().where(held[:, None], others[:, None]).clamp_(max=replay.cutoff + 1)
         # Rounding could tie two log-probabilities whose scores differ.
-        return ranks.where(actions.any(2), replay.neutral_ranks[replay.event(cursor), None])
+        return ranks.where(actions.any(2), neutral[:, None])
 
     def slates(self, replay: "Replay", cursor: "Cursor", actions: Tensor, k: int) -> Tensor:
         places = self._candidates(replay, cursor, actions)[0].topk(k).indices
@@ -113,6 +118,16 @@ class Boost(Strategy):
     def cross_entropy(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         scores, held, place = self._candidates(replay, cursor, action[:, None])
         return torch.nn.functional.cross_entropy(scores[:, 0], place, reduction="none") * held
+
+    def _overtaking(self, replay: "Replay", cursor: "Cursor") -> Tensor:
+        """How many candidates the model ranks below the next item. If that is none of them, they
+        all come before it."""
+        items, targets = replay.table("candidates", cursor).long(), replay.next_items(cursor)
+        both = torch.cat([targets[:, None], items.clamp(min=0)], 1)
+        rows = _CACHED_ROWS if items.is_cpu else max(len(items), 1)
+        blocks = zip(cursor.state[:, None].split(rows), both.split(rows), strict=True)
+        scores = torch.cat([replay.model.catalogue.scores(*block)[:, 0] for block in blocks])
+        return ((scores[:, 1:] < scores[:, :1]) & (items >= 0)).sum(1)
 
     def _candidates(
         self, replay: "Replay", cursor: "Cursor", actions: Tensor

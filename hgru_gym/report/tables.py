@@ -1,0 +1,134 @@
+"""A comparison as text for a paper: Markdown, CSV or LaTeX. Names stay text in each."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from hgru_gym.envs.faces.render import printable
+from hgru_gym.evaluation.comparison import LEVEL
+
+_WORDS = {"mrr": "MRR", "ndcg": "NDCG"}
+_TEX = {
+    **{sign: f"\\{sign}" for sign in "#$%&_{}"},
+    **{sign: f"{{{sign}}}" for sign in "-[*"},  # would join a dash, or the row before
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "'": r"\textquotesingle{}",
+    '"': r"\texttt{\char34}",
+}
+# ASCII, and the accented Latin letters that LaTeX sets with no package and in any encoding.
+_TYPESET = re.compile("[ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿĀ-ăĆ-ďĒ-ėĚ-ĥĨ-ĭİıŁ-ňŌ-ťŨ-űŴ-ž]")
+
+
+class _Style(NamedTuple):
+    text: Callable[[str], str]
+    figure: Callable[[str], str]
+    spread: str
+    star: str
+
+
+def title(metric: str) -> str:
+    """`NDCG@10` for `ndcg@10`."""
+    kind, at, k = metric.partition("@")
+    return _WORDS.get(kind, kind.replace("_", " ").capitalize()) + at + k
+
+
+def as_csv(frame: pl.DataFrame) -> str:
+    """A text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    return frame.with_columns(
+        pl.col(pl.String).str.replace(r"^(\s*[-=+@]|[\t\r])", "'$1")
+    ).write_csv()
+
+
+def as_markdown(frame: pl.DataFrame) -> str:
+    parts = []
+    for caption, (header, *rows), names in _tables(frame, _MARKDOWN):
+        rule = ["---" if column < names else "---:" for column in range(len(header))]
+        lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+        parts += [caption, "\n".join(lines)]
+    return "\n\n".join(parts) + "\n"
+
+
+def as_latex(frame: pl.DataFrame) -> str:
+    """`table` environments that need no package."""
+    lines = []
+    for caption, rows, names in _tables(frame, _LATEX):
+        header, *body = (" & ".join(row) + r" \\" for row in rows)
+        columns = "l" * names + "r" * (len(rows[0]) - names)
+        lines += [r"\begin{table}", r"\centering\scriptsize\setlength{\tabcolsep}{3pt}"]
+        lines += [rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}", r"\hline"]
+        lines += [header, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines)
+
+
+def _tables(frame: pl.DataFrame, style: _Style) -> Iterator[tuple[str, list[list[str]], int]]:
+    """Each one's caption, its cells with the header first, and how many columns hold names."""
+    for table in frame.partition_by("table"):
+        names = ["run", "method"] if table["run"].n_unique() > 1 else ["method"]
+        tested = set(table.drop_nulls("gain")["metric"])
+        header = [name.capitalize() for name in names]
+        for metric in table["metric"].unique(maintain_order=True):
+            header += [title(metric), *(["Gain [95%]", "p"] if metric in tested else [])]
+        rows = [list(map(style.text, header))]
+        for method in table.partition_by("run", "method"):
+            cells = [style.text(method[name][0]) for name in names]
+            for row in method.iter_rows(named=True):
+                cells += _cells(row, style)[: 3 if row["metric"] in tested else 1]
+            rows.append(cells)
+        yield style.text(_caption(table, frame)), rows, len(names)
+
+
+def _cells(row: Mapping[str, Any], style: _Style) -> list[str]:
+    mean = gain = p = ""
+    if row["mean"] is not None:
+        mean = f"{row['mean']:.4f}" + (
+            "" if row["sd"] is None else f"{style.spread}{row['sd']:.4f}"
+        )
+    if row["gain"] is not None:
+        gain = f"{row['gain']:+.4f}" + style.star * row["significant"]
+        gain += "" if row["low"] is None else f" [{row['low']:+.4f}, {row['high']:+.4f}]"
+        p = "<0.001" if row["p_holm"] < 0.001 else f"{row['p_holm']:.3f}"
+    return [style.figure(cell) if cell else "" for cell in (mean, gain, p)]
+
+
+def _caption(table: pl.DataFrame, frame: pl.DataFrame) -> str:
+    first, seeds = table.row(0, named=True), sorted(set(table["seeds"]))
+    subset = "" if first["subset"] == "all" else f" ({first['subset']})"
+    words = [f"{first['against_run']}: {first['targets']:,} test targets{subset}."]
+    if seeds[-1] > 1:
+        counts = " or ".join(map(str, seeds))
+        words.append(f"Means over {counts} seeds, with their standard deviation.")
+    if table["gain"].count():
+        words.append(
+            f"Gains are over its {first['against']}, paired by user. p is Wilcoxon's, with Holm's "
+            f"correction for {frame['p'].count()} comparisons. A star marks p under {LEVEL} with "
+            "an interval that excludes zero."
+        )
+    if frame["table"].n_unique() > 1:
+        words.append("The other tables have other targets, and are not paired with this one.")
+    return " ".join(words)
+
+
+def _markdown_text(text: str) -> str:
+    # An underscore within a word is plain. What begins a line could start a list or a heading.
+    signs = r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|^[-+]|(?<=\d)[.)](?= )|:(?=//)"
+    return re.sub(signs, r"\\\g<0>", printable(text))
+
+
+def _latex_text(text: str) -> str:
+    """A character that pdfLaTeX would stop at is given by its code."""
+    return "".join(
+        _TEX.get(sign, sign) if _TYPESET.match(sign) else f"(U+{ord(sign):04X})" for sign in text
+    )
+
+
+_MARKDOWN = _Style(_markdown_text, str, " ± ", r"\*")
+_LATEX = _Style(_latex_text, lambda cell: "$" + cell.replace(" [", r"\ [") + "$", r" \pm ", "^{*}")
+FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}

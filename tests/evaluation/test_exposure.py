@@ -1,0 +1,98 @@
+"""Deep ranks and the metrics of lists, against every item's score."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from hgru_gym.envs.replay.dynamics import Replay
+from hgru_gym.envs.replay.rollout import play
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.evaluation.exposure import Exposure
+from hgru_gym.evaluation.scoring import score_policy
+from hgru_gym.model.trace import Trace
+from lightning_modules.baseline_search import fitter
+from tests.support import log_of, random_model, random_trace
+
+
+def hand_count(lists, log):
+    support = Counter(log.items[log.events(log.sessions("train"))].tolist())
+    total, figures = support.total() + log.n_items, {}
+    for k in (5, 10, 20):
+        shown = [item for one in lists for item in one[:k]]
+        figures[f"coverage@{k}"] = len(set(shown)) / log.n_items
+        figures[f"novelty@{k}"] = np.mean([math.log2(total / (support[i] + 1)) for i in shown])
+        figures[f"popularity_bias@{k}"] = np.mean([support[i] for i in shown]) / max(
+            support.values()
+        )
+    return pytest.approx(figures)
+
+
+def test_list_metrics_by_hand():
+    log = log_of([[[0, 0, 0, 0, 1, 1, 2, 3], [7, 7]]], 8)  # with one added to each, 16 events
+    shown = Exposure(log, log.sessions("train"))
+    assert shown.figures()["coverage@5"] == 0 and shown.figures()["novelty@5"] is None
+    shown.add(np.array([[2, 3, 4, 5, 6, 0] + [-1] * 14, [2] + [-1] * 19]))
+    expected = {
+        "coverage@5": 5 / 8,
+        "coverage@10": 6 / 8,
+        "novelty@5": (3 * 3 + 3 * 4) / 6,
+        "novelty@10": (3 * 3 + 3 * 4 + math.log2(16 / 5)) / 7,
+        "popularity_bias@5": 3 / 4 / 6,
+        "popularity_bias@20": (3 / 4 + 1) / 7,
+    }
+    assert {name: shown.figures()[name] for name in expected} == pytest.approx(expected)
+
+
+def wavy(replay, cursor):
+    phase = (cursor.slot * 7 + cursor.seen)[:, None] + torch.arange(replay.action_size)
+    return phase.sin() * (cursor.seen % 4 > 0)[:, None]
+
+
+@pytest.mark.parametrize("strategy", ["boost", "memory", "noise"])
+def test_deep_ranks_and_lists_follow_from_every_items_score(boost_run, strategy):
+    log, env = boost_run.log, EnvSettings(strategy)
+    trace, sessions = Trace(random_model(log), log), log.sessions("test")
+    replay = Replay(trace, sessions, env)
+    cursor = replay.decisions()
+    cursor = cursor.take(cursor.seen > 0)
+    actions, targets = wavy(replay, cursor), replay.next_items(cursor)[:, None]
+    for found, action in zip(
+        score_policy(trace, sessions, env, wavy), (actions, 0 * actions), strict=True
+    ):
+        scores = replay.scores(cursor, action)
+        own = scores.gather(1, targets)
+        ranks = (scores >= own).sum(1).where(own[:, 0].isfinite(), 101).clamp(max=101)
+        assert found.ranks.tolist() == ranks.tolist()
+        assert ((ranks > 96) & (ranks <= 100)).any()
+        assert found.lists == hand_count(scores.topk(20).indices.tolist(), log)
+
+
+def test_lists_between_decisions_come_from_the_carried_state():
+    trace, env = random_trace(1), EnvSettings("noise", interval=3, carry=True)
+    sessions, lists = trace.log.sessions("test"), []
+    replay = Replay(trace, sessions, env)
+    for cursor, action, outcome in play(replay, wavy):
+        states = torch.cat([replay.perturb(cursor, action)[:, None], outcome.carried], 1)
+        scores = trace.model.catalogue.scores(states[outcome.ranks > 0])
+        lists += scores.topk(20).indices.tolist()
+    own, neutral = score_policy(trace, sessions, env, wavy)
+    assert own.lists == hand_count(lists, trace.log) != neutral.lists
+
+
+@pytest.mark.parametrize("name", ["popularity", "recent", "rules", "rules-live"])
+def test_a_baselines_lists_and_deep_ranks_follow_from_its_scores(boost_run, name):
+    log, results = boost_run.log, boost_run.read_json("results.json")["test"][name]["all"]
+    targets = log.targets(log.sessions("test"))
+    baseline = fitter(name, log, log.sessions("train"))({})
+    filled = baseline.n_known * baseline.breaks_ties
+    lists = [
+        [i for i in np.argsort(-row, kind="stable") if row[i] or i < filled]
+        for row in baseline.scores(targets).toarray().astype(np.float32)
+    ]
+    expected = hand_count(lists, baseline.log)
+    assert {name: results[name] for name in expected.expected} == expected
+    hits = [item in one[:100] for item, one in zip(baseline.log.items[targets], lists, strict=True)]
+    assert results["recall@100"] == pytest.approx(np.mean(hits))
