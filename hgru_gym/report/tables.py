@@ -1,6 +1,7 @@
 """A comparison as text for a paper: Markdown, CSV or LaTeX. Names stay text in each."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class _Style(NamedTuple):
     figure: Callable[[str], str]
     spread: str
     star: str
+    metrics: int  # the most that stand side by side
 
 
 def title(metric: str) -> str:
@@ -63,14 +65,17 @@ def as_latex(frame: pl.DataFrame) -> str:
         header, *body = (" & ".join(row) + r" \\" for row in rows)
         columns = "l" * names + "r" * (len(rows[0]) - names)
         lines += [r"\begin{table}", r"\centering\scriptsize\setlength{\tabcolsep}{3pt}"]
-        lines += [rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}", r"\hline"]
-        lines += [header, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
+        # In this box, a table that is wider than the text spreads into both margins.
+        lines += [rf"\caption{{{caption}}}\medskip", r"\makebox[\linewidth]{%"]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body]
+        lines += [r"\hline", r"\end{tabular}}", r"\end{table}", ""]
     return "\n".join(lines)
 
 
 def _tables(frame: pl.DataFrame, style: _Style) -> Iterator[tuple[str, list[list[str]], int]]:
     """Each one's caption, its cells with the header first, and how many columns hold names."""
-    for table in frame.partition_by("table"):
+    part = pl.int_range(pl.len()).over("table", "run", "method") // style.metrics
+    for table in frame.with_columns(part=part).partition_by("table", "part"):
         names = ["run", "method"] if table["run"].n_unique() > 1 else ["method"]
         tested = set(table.drop_nulls("gain")["metric"])
         header = [name.capitalize() for name in names]
@@ -112,7 +117,7 @@ def _caption(table: pl.DataFrame, frame: pl.DataFrame) -> str:
             "an interval that excludes zero."
         )
     if frame["table"].n_unique() > 1:
-        words.append("The other tables have other targets, and are not paired with this one.")
+        words.append("Runs with other targets are not paired with these.")
     return " ".join(words)
 
 
@@ -129,6 +134,8 @@ def _latex_text(text: str) -> str:
     )
 
 
-_MARKDOWN = _Style(_markdown_text, str, " ± ", r"\*")
-_LATEX = _Style(_latex_text, lambda cell: "$" + cell.replace(" [", r"\ [") + "$", r" \pm ", "^{*}")
+_MARKDOWN = _Style(_markdown_text, str, " ± ", r"\*", sys.maxsize)
+_LATEX = _Style(
+    _latex_text, lambda cell: "$" + cell.replace(" [", r"\ [") + "$", r" \pm ", "^{*}", 2
+)
 FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}
