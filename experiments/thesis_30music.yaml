@@ -21,6 +21,8 @@ model:
   epochs: 10
   patience: null
 thesis:
+  env:
+    episode: user
   schedule: thesis
   epochs: 10
   buffer_passes: 30

@@ -1,6 +1,6 @@
 """The settings of a whole run, and the named presets."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
@@ -48,9 +48,9 @@ THESIS_MODEL = ModelSettings(
 
 
 def thesis_agent(strategy: str) -> AgentSettings:
-    """Plain DDPG with the Tianchi column of the thesis's Table 3."""
+    """Plain DDPG with the Tianchi column of the thesis's Table 3, over whole users."""
     return AgentSettings(
-        env=default_settings(strategy),
+        env=replace(default_settings(strategy), episode="user"),
         steps=25_000,
         rows=250,
         updates=20,

@@ -39,7 +39,9 @@ class Collector:
         seeds = torch.randint(2**62, (settings.rows,), generator=generator, device=generator.device)
         self.episodes.seed(seeds, seeds >= 0)
         self.episodes.reset(seeds >= 0)
-        self._step = graphed(self._step_from, generator, settings.cuda_graphs)
+        # A step into the next session has no fixed shape, so no graph can hold it.
+        fixed = not settings.env.spans_sessions
+        self._step = graphed(self._step_from, generator, settings.cuda_graphs and fixed)
 
     def step(self) -> Transitions:
         rows = self.episodes

@@ -14,6 +14,7 @@ from hgru_gym.agent.collection import Collector
 from hgru_gym.agent.ddpg import DDPG, descend
 from hgru_gym.agent.probe import UNSCALED, Probe
 from hgru_gym.envs.replay.episodes import SessionPool
+from hgru_gym.envs.replay.spans import Spans
 from hgru_gym.errors import require
 
 
@@ -39,12 +40,10 @@ class Learner:
         capacity = min(settings.buffer_size, settings.rounds * settings.rows)
         if settings.schedule == "thesis":
             # The pool may be a sample, and a pass takes in the whole split.
-            sessions = settings.env.playable(log, "agent")
-            require(
-                len(sessions) >= world_size, "There are fewer sessions than devices: use fewer."
-            )
-            decisions = settings.env.decisions(log, sessions)
-            self._pass_sessions = sessions[rank::world_size]
+            spans = Spans.playable(log, "agent", settings.env)
+            require(len(spans) >= world_size, "There are fewer episodes than devices: use fewer.")
+            decisions = spans.total(settings.env.decisions(log, spans.sessions))
+            self._pass_sessions = spans.take(slice(rank, None, world_size))
             self._updates_per_pass = -(-int(decisions.sum()) // (world_size * settings.batch_size))
             capacity = int(decisions[rank::world_size].sum())
         self.buffer = TransitionBuffer(

@@ -204,14 +204,18 @@ class Log:
         """How many events of `sessions` each item has."""
         return np.bincount(self.items[self.events(sessions)], minlength=self.n_items)
 
-    def thin(self, sessions: np.ndarray, events: int) -> np.ndarray:
-        """Evenly spaced `sessions` that hold about `events` events, or all if they hold fewer."""
-        total = int(self.session_lengths[sessions].sum())
+    def thin(
+        self, sessions: np.ndarray, events: int, lengths: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Evenly spaced `sessions` that hold about `events` events, or all if they hold fewer.
+        With `lengths`, they are other things that hold as many events each."""
+        lengths = self.session_lengths if lengths is None else lengths
+        total = int(lengths[sessions].sum())
         if total <= events:
             return sessions
         # One huge session would crowd out all the others.
-        ordinary = sessions[self.session_lengths[sessions] <= events // 10]
+        ordinary = sessions[lengths[sessions] <= events // 10]
         if 0 < len(ordinary) < len(sessions):
-            return self.thin(ordinary, events)
+            return self.thin(ordinary, events, lengths)
         count = max(1, len(sessions) * events // total)
         return sessions[np.arange(count) * len(sessions) // count]

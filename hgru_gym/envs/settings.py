@@ -1,7 +1,7 @@
 """What an action does, when one is due and what it earns."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from hgru_gym.envs.strategies import STRATEGIES, WITH_VALUES, Strategy
 from hgru_gym.errors import require, require_choice, require_range
 from hgru_gym.ranking import CUTOFF
 
+EpisodeKind = Literal["session", "user"]
 if TYPE_CHECKING:
     RewardSetting = Any  # a name or a function goes in, and a name is read
 else:
@@ -35,6 +36,8 @@ class EnvSettings:
         carry: The perturbed state also feeds the GRU; off, it only ranks the next item.
         value_signal: `boost` gets one more action, which weighs the item's value. Null is off,
             but on for the run's own agent if its reward is `value` or a function.
+        episode: One `session`, or a `user`'s sessions of the split in order. With carry, the
+            perturbed state then feeds the user GRU, and so the user's later sessions.
     """
 
     strategy: str = "boost"
@@ -46,10 +49,12 @@ class EnvSettings:
     min_sessions: int = 1
     carry: bool = False
     value_signal: bool | None = None
+    episode: EpisodeKind = "session"
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
         object.__setattr__(self, "reward", named(self.reward))
+        require_choice("episode", self.episode, get_args(EpisodeKind))
         for name in ("paired", "carry"):
             require_choice(f"value of {name}", getattr(self, name), (True, False))
         require_choice("value of value_signal", self.value_signal, (True, False, None))
@@ -81,6 +86,10 @@ class EnvSettings:
     @property
     def acting(self) -> Strategy:
         return (WITH_VALUES if self.value_signal else STRATEGIES)[self.strategy]
+
+    @property
+    def spans_sessions(self) -> bool:
+        return self.episode == "user"
 
     @property
     def first_step(self) -> int:

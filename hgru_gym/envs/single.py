@@ -32,7 +32,8 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     `reset(options={"session": ...})` chooses the one that `info["session"]` named.
 
     ## Episode End
-    `terminated` when the session ends. Only `max_episode_steps` truncates an episode.
+    `terminated` when the session ends or, with `episode="user"`, the user's last one of the split.
+    Only `max_episode_steps` truncates an episode.
 
     ## Arguments
     `run`, `split`, `model`, `observation`, `device`, `render_mode`, `top_k`, and the fields of

@@ -12,6 +12,7 @@ from torch import Tensor
 from hgru_gym.agent.stored import StoredAgent, served
 from hgru_gym.envs.replay.dynamics import Cursor, Replay
 from hgru_gym.envs.replay.rollout import actor_policy, play
+from hgru_gym.envs.replay.spans import Spans
 from hgru_gym.evaluation.statistics import means
 from hgru_gym.evaluation.targets import OPENING
 from hgru_gym.model.trace import Trace
@@ -34,18 +35,18 @@ class Sample:
     @cached_property
     def replay(self) -> Replay:
         log, settings = self.trace.log, self.agent.settings.env
-        return Replay(self.trace, log.thin(settings.playable(log, "test"), _EVENTS), settings)
+        return Replay(self.trace, Spans.playable(log, "test", settings).thin(_EVENTS), settings)
 
     @cached_property
     def played(self) -> tuple[Cursor, Tensor, Tensor]:
         """Each decision, its action, and how many places its next item climbed by that."""
         policy = actor_policy(self.agent.best or self.agent.last)
         parts = [
-            (*cursor, actions.clamp(-1, 1), (outcome.neutral_ranks - outcome.ranks)[:, 0])
+            (cursor, actions.clamp(-1, 1), (outcome.neutral_ranks - outcome.ranks)[:, 0])
             for cursor, actions, outcome in play(self.replay, policy)
         ]
-        slots, seen, states, actions, climbs = map(torch.cat, zip(*parts, strict=True))
-        return Cursor(slots, seen, states), actions, climbs
+        cursors, actions, climbs = zip(*parts, strict=True)
+        return Cursor.joined(cursors), torch.cat(actions), torch.cat(climbs)
 
     @property
     def subsets(self) -> dict[str, np.ndarray]:

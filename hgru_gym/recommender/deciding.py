@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym.agent.stored import StoredAgent
-from hgru_gym.data.log import Log
+from hgru_gym.data.log import Log, ranges
 from hgru_gym.envs.replay.dynamics import Cursor, Replay
 from hgru_gym.envs.replay.rollout import actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
@@ -44,23 +44,37 @@ def decide(
     pasts: list[Past],
     sessions: list[np.ndarray],
     times: list[int],
+    trained: list[int],
 ) -> Decision:
+    """`trained` says how many of each user's first sessions came before the end of training."""
     settings, tensor = agent.settings.env if agent else _NO_AGENT, model.tensor
     # An empty session is given a placeholder, and answered from the state before it.
     seen = np.array([len(session) for session in sessions])
     filled = [session if len(session) else np.zeros(1, int) for session in sessions]
     trace = Recalled(model, everyone, pasts, filled, times)
     stands = seen.clip(min=min(settings.first_step, 1))
-    replay = Replay(trace, trace.current, settings, None if settings.carry else stands - 1)
-    cursor = replay.at(tensor(np.arange(len(seen))), tensor(stands))
+    played, carries = trace.current, agent is not None and settings.carry
+    if settings.spans_sessions:
+        # As in scoring, the agent has acted in every session since its training ended.
+        acts = agent is not None and agent.best is not None and carries
+        since = [
+            max(len(past.sessions) - n, 0) * acts for past, n in zip(pasts, trained, strict=True)
+        ]
+        played = ranges(played - since, np.add(since, 1))
+    whole = settings.carry or settings.spans_sessions
+    replay = Replay(trace, played, settings, None if whole else stands - 1)
+    slots = tensor(np.searchsorted(played, trace.current))
+    cursor = replay.at(slots, tensor(stands))
     action = model.zeros(len(seen), replay.action_size)
+    if agent is not None and carries:  # each earlier decision changes the states after it
+        for _, _, step in play(replay, actor_policy(agent)):
+            last = step.cursor.take(step.terminated)
+            cursor = cursor.put(torch.searchsorted(slots, last.slot), last)
+        cursor = cursor._replace(seen=tensor(stands))
     if agent is not None:
-        if settings.carry:  # each earlier decision changes the states after it
-            for _, _, outcome in play(replay, actor_policy(agent)):
-                cursor.state[outcome.cursor.slot] = outcome.cursor.state
         due = settings.is_due(seen, trace.log.session_numbers[trace.current])
         action = agent(replay.actor_inputs(cursor)) * tensor(due)[:, None]
     if not seen.all():
-        first = trace.starts(trace.current)[0]
+        first = replay.starts(cursor)[0]
         cursor = cursor._replace(state=cursor.state.where(tensor(seen > 0)[:, None], first))
     return Decision(replay, cursor, action)

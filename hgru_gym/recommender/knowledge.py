@@ -91,6 +91,13 @@ class Knowledge:
         counts += [len(own) + int(np.searchsorted(ends, visit.start)) for visit in visits]
         return sessions + [np.array(visit.items) for visit in visits], counts
 
+    def trained(self, user: str | None) -> int:
+        """How many of the user's sessions are in the log's training splits."""
+        if user not in self.users:
+            return 0
+        first, stop = self.log.user_offsets[self.users[user] :][:2]
+        return int(np.searchsorted(self.log.session_splits[first:stop], Split.TEST))
+
     def _ended(self, visits: list[Visit], current: np.ndarray, at: int | None) -> list[Visit]:
         """Those before the first that was still going on, or that `current` goes on from."""
         for number, visit in enumerate(visits):

@@ -264,17 +264,18 @@ class Recommender:
         self, queries: list[Query], unknown: list[str], use_agent: bool
     ) -> tuple[Decision, list[list[np.ndarray]]]:
         """The decision, and each query's past sessions and then its current one."""
-        known, pasts, sessions, times = self._known, [], [], []
+        known, pasts, sessions, times, trained = self._known, [], [], [], []
         for query in queries:
             user = None if is_missing(query.user) else spelled(query.user, known.users)
             at = None if query.at is None else microseconds(query.at)
             sessions.append(known.encode(query.items, unknown))
             own, counts = known.past(user, sessions[-1], at)
+            trained.append(min(known.trained(user), len(own)))
             own += [*known.added.get(user, ()), *known.encode_all(query.history, unknown)]
             pasts.append(self._pasts.get(user, own, [*counts, *range(len(counts), len(own))]))
             times.append(known.now if at is None else at)
         decision = decide(
-            self.model, self.agent if use_agent else None, self.log, pasts, sessions, times
+            self.model, self.agent if use_agent else None, self.log, pasts, sessions, times, trained
         )
         return decision, [[*past.sessions, now] for past, now in zip(pasts, sessions, strict=True)]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from hgru_gym.data.log import Log
 from hgru_gym.envs.replay.dynamics import Cursor, Replay
 from hgru_gym.envs.replay.rollout import Policy, actor_policy, play
+from hgru_gym.envs.replay.spans import Spans
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.sample import Sample
 
@@ -60,7 +61,8 @@ def walkthrough(sample: Sample) -> Walkthrough:
 def shown_session(log: Log, settings: EnvSettings) -> int:
     """Of the test sessions with nearest to ten decisions, the one with the median number of
     earlier sessions. The choice looks at no result."""
-    sessions = settings.playable(log, "test")
+    spans = Spans.playable(log, "test", settings)
+    sessions = spans.sessions[spans.firsts]  # which no earlier action has reached
     distances = np.abs(settings.decisions(log, sessions) - _DECISIONS)
     nearest = sessions[distances == distances.min()]
     return int(nearest[np.argsort(log.session_numbers[nearest], kind="stable")[len(nearest) // 2]])

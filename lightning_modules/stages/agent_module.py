@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,8 @@ from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.episodes import SessionPool, replays
 from hgru_gym.envs.replay.rollout import actor_policy, neutral_earnings, rewarded_rollout, rollout
+from hgru_gym.envs.replay.spans import Spans
+from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF
@@ -140,9 +143,11 @@ class DDPGModule(StageModule):
             policy = actor_policy(self.networks.actor)
             ranks, earned = rewarded_rollout(self._replays_of_valid(sessions), policy)
             self._earned += float(earned[0].double().sum())
-            return ranks.policy
+            return ranks.policy.to(self.device)
         agent = self._stored or self.agent()
-        return rollout(replays(self.trace, sessions, agent.settings.env), actor_policy(agent))[0]
+        return rollout(self._replays(sessions, agent.settings.env), actor_policy(agent))[0].to(
+            self.device
+        )
 
     def collect_metrics(self, split: str) -> dict[str, float]:
         figures = super().collect_metrics(split)
@@ -174,9 +179,17 @@ class DDPGModule(StageModule):
             "reward": self.probe.digest,
         }
 
+    def _replays(self, sessions: np.ndarray, env: EnvSettings) -> Iterator[Replay]:
+        """Of this rank's share of a split. An episode goes whole to one rank."""
+        log = self.run.log
+        if env.spans_sessions and len(sessions):
+            split = np.flatnonzero(log.session_splits == log.session_splits[sessions[0]])
+            sessions = Spans(log, split, env).led_by(sessions)
+        return replays(self.trace, sessions, env)
+
     def _replays_of_valid(self, sessions: np.ndarray) -> list[Replay]:
         if not self._valid_replays:
-            self._valid_replays = list(replays(self.trace, sessions, self.settings.env))
+            self._valid_replays = list(self._replays(sessions, self.settings.env))
         return self._valid_replays
 
     def _judge_neutral(self) -> None:

@@ -84,8 +84,11 @@ def test_at_gives_a_runs_stored_ranks_and_openings(boost_run, method, agent):
         EnvSettings(interval=2, carry=True),
         default_settings("memory"),
         EnvSettings("noise", carry=True),
+        EnvSettings("noise", carry=True, episode="user", interval=2, min_step=3),
+        EnvSettings("memory", carry=True, episode="user"),
+        EnvSettings(carry=True, episode="user"),
     ],
-    ids=["boost", "later", "sparser", "memory", "noise"],
+    ids=["boost", "later", "sparser", "memory", "noise", "user", "user-memory", "user-boost"],
 )
 def test_at_gives_the_evaluators_ranks_wherever_the_users_past_is_the_same(env, forward, overlap):
     trace, agent = small_trace(3, 60, 40, forward, "train", overlap), random_agent(env)

@@ -93,12 +93,14 @@ class NumpyEpisodes:
         require(not unknown, f"reset takes the option 'session', and not {unknown}.")
         asked, starts = np.asarray(options.get("session"), object), np.full(self.count, -1)
         require(asked.shape in ((), rows.shape), f"Give one session, or a list of {self.count}.")
-        asked, sessions = np.broadcast_to(asked, rows.shape), self._episodes.pool.sessions
+        asked, spans = np.broadcast_to(asked, rows.shape), self._episodes.pool.spans
+        sessions = spans.sessions
         for row in np.flatnonzero(rows):
             if (session := asked[row]) is None:
                 continue
             number = int(session) if isinstance(session, Integral) else -1
-            starts[row] = place = np.searchsorted(sessions, number)
+            place = np.searchsorted(sessions, number)
+            starts[row] = np.searchsorted(spans.firsts, place, "right") - 1
             require(
                 number in sessions[place : place + 1],
                 f"Session {session!r} is not one of this env's episodes: give a number that its "
@@ -148,10 +150,9 @@ class NumpyEpisodes:
         self._last = (episodes.replay, before, action, ~self.ended)
         reward = np.where(self.ended, 0, step.reward.numpy(force=True)).astype(np.float64)
         self.ended = step.terminated.numpy(force=True).copy()
-        info = self.info()
+        info = self.info(before)
         info["ranks"] = step.ranks.numpy(force=True)
         info["neutral_ranks"] = step.neutral_ranks.numpy(force=True)
-        info["position"] = before.seen.numpy(force=True) + 1
         if self._top_k:
             real = step.ranks > 0
             info["targets"] = episodes.replay.targets(step.events).where(real, -1).numpy(force=True)
@@ -161,9 +162,9 @@ class NumpyEpisodes:
     def observe(self) -> np.ndarray:
         return observe(self.options, self._episodes.replay, self._episodes.cursor)
 
-    def info(self) -> Info:
+    def info(self, cursor: Cursor | None = None) -> Info:
         """Where each row stands, before any target is ranked."""
-        cursor, log = self._episodes.cursor, self._episodes.replay.log
+        cursor, log = cursor or self._episodes.cursor, self._episodes.replay.log
         sessions = self._episodes.replay.sessions[cursor.slot.numpy(force=True)]
         ranks = np.zeros((self.count, self.options.settings.interval), np.int64)
         items = {"targets": ranks - 1, "slates": np.full((*ranks.shape, self._top_k), -1)}

@@ -49,6 +49,8 @@ class EnvOptions:
         if unknown := sorted(set(options) - {*own, *shared}):
             raise OptionError(f"Unknown option {unknown[0]!r}: use {', '.join(own + shared)}.")
         chosen = {name: options.pop(name) for name in shared if name in options}
+        if chosen.get("episode") == "user":  # without carry, no action would reach a later session
+            chosen.setdefault("carry", True)
         settings = replace(default_settings(chosen.get("strategy", "noise")), **chosen)
         stored = Run(run or os.environ.get("HGRU_GYM_RUN") or DEMO_RUN)
         if options.get("split") == "test" or options.get("model") == FINAL:

@@ -1,4 +1,6 @@
-"""Log replay on tensors. It steps a batch of sessions with fixed shapes and no host sync."""
+"""Log replay on tensors. It steps a batch of sessions with fixed shapes and no host sync, unless
+an episode spans sessions.
+"""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from hgru_gym.data.log import offsets, ranges
 from hgru_gym.envs.observations import observation_bounds
+from hgru_gym.envs.replay.crossing import Crossing
+from hgru_gym.envs.replay.spans import Spans
 from hgru_gym.envs.replay.step import Cursor, Step
 from hgru_gym.envs.rewards import Outcome, checked
 from hgru_gym.envs.settings import EnvSettings
@@ -22,7 +26,8 @@ class Replay:
     """Some sessions, with everything that no action can change computed once.
 
     It holds no position, so any number of envs can share it. Tables have a row per event, but
-    for the first `skipped` of each session, and one for its start if a decision is due there.
+    for the first `skipped` of each session, and one for its start if a decision is due there
+    or an episode can come to it.
     """
 
     def __init__(
@@ -37,14 +42,17 @@ class Replay:
         self.sessions, self.settings, self.strategy = sessions, settings, settings.acting
         require(
             isinstance(model.network, Recurrent)
-            or not (settings.carry or self.strategy.needs_recurrent),
-            "This model has no state to carry on: use another strategy, with carry off.",
+            or not (settings.carry or settings.spans_sessions or self.strategy.needs_recurrent),
+            "This model has no state to carry on: use another strategy, with carry off and an "
+            "episode of one session.",
         )
         self.cutoff = max(cutoff, settings.deepest_rank)
         self.action_size = self.strategy.action_size(model.hidden_size)
         lengths = log.session_lengths[sessions]
         if skipped is None:
-            skipped = np.full(len(sessions), min(settings.first_step - 1, 0))
+            skipped = np.full(
+                len(sessions), -int(settings.spans_sessions or not settings.first_step)
+            )
         bounds = offsets(lengths - skipped)
         self.lengths, self._first_events = (
             model.tensor(lengths),
@@ -52,6 +60,8 @@ class Replay:
         )
         self._first_states, self._users = trace.starts(sessions)
         self._tables = self.strategy.precompute(trace, sessions, skipped)
+        self.spans = Spans(log, sessions, settings)
+        self.crossing = Crossing(trace, self.spans) if settings.spans_sessions else None
         self._states = self._tables["states"]
         seen, owners = (
             ranges(skipped + 1, lengths - skipped),
@@ -95,7 +105,18 @@ class Replay:
 
     def at(self, slot: Tensor, seen: Tensor) -> Cursor:
         """Unperturbed sessions, after `seen` events."""
-        return Cursor(slot, seen, self._states.index_select(0, self._first_events[slot] + seen - 1))
+        state = self._states.index_select(0, self._first_events[slot] + seen - 1)
+        return Cursor(
+            slot, seen, state, self.crossing.neutral_users(slot) if self.crossing else None
+        )
+
+    def ended(self, cursor: Cursor) -> Tensor:
+        return cursor.seen == self.lengths[cursor.slot]
+
+    def starts(self, cursor: Cursor) -> tuple[Tensor, Tensor]:
+        """Each session's first state, and the user state that it reads."""
+        first, user = (x.index_select(0, cursor.slot) for x in (self._first_states, self._users))
+        return self.crossing.starts(cursor, first, user) if self.crossing else (first, user)
 
     def after(self, events: Tensor) -> Cursor:
         """Unperturbed sessions, whose latest events are these table rows."""
@@ -118,7 +139,7 @@ class Replay:
     def observe(self, cursor: Cursor) -> Tensor:
         """[H_init, H_pred, H_sess, log t] (thesis Algorithm 3), then the strategy's features."""
         parts = [
-            self._first_states.index_select(0, cursor.slot),
+            self.starts(cursor)[0],
             self.predicted(cursor),
             cursor.state,
             cursor.seen[:, None].float().log(),
@@ -154,7 +175,7 @@ class Replay:
         return earned - self.neutral_earnings(events) if self.settings.paired else earned
 
     def advance(self, cursor: Cursor, action: Tensor) -> Step:
-        """Take an action in each row, and run its session on to the next decision or the end."""
+        """Take an action in each row, and run its episode on to the next decision or the end."""
         settings, lengths = self.settings, self.lengths[cursor.slot]
         ahead = torch.arange(settings.interval + 1, device=lengths.device)
         seen = torch.minimum(cursor.seen[:, None] + ahead, lengths[:, None])
@@ -164,9 +185,9 @@ class Replay:
         action, between = action.clamp(-1, 1), None
         ranks[:, :1] = self.strategy.ranks(self, cursor, action[:, None])
         if settings.carry:
-            users, states = self._users.index_select(0, cursor.slot), [self.perturb(cursor, action)]
+            users, states = self.starts(cursor)[1], [self.perturb(cursor, action)]
             for now, after in zip(events.T[:-1], events.T[1:], strict=True):
-                states.append(self._carry(states[-1], users, now, after))
+                states.append(self.carry(cursor._replace(state=states[-1]), users, now, after))
             last, between = states[-1], torch.stack(states, dim=1)[:, 1:-1]
             ranks[:, 1:] = self.rank(between.flatten(0, 1), events[:, 1:-1].flatten()).view_as(
                 ranks[:, 1:]
@@ -174,9 +195,11 @@ class Replay:
         else:
             last = self._states.index_select(0, events[:, -1])
         ranks *= neutral_ranks > 0
-        moved = Cursor(cursor.slot, seen[:, -1], last)
+        moved, later = Cursor(cursor.slot, seen[:, -1], last, cursor.users), None
+        if self.crossing:
+            moved, later = self.crossing.cross(self, moved)
         taken = self, cursor, action, events[:, :-1], between
-        return Step(*taken, moved, moved.seen == lengths, ranks, neutral_ranks)
+        return Step(*taken, moved, self.ended(moved), ranks, neutral_ranks, later)
 
     def earn(self, events: Tensor, ranks: Tensor, slates: Callable[[int], Tensor]) -> Tensor:
         """The reward of the items after `events`, at `ranks` of the same shape. `slates` gives the
@@ -200,18 +223,21 @@ class Replay:
         zero = self.model.zeros(events.numel(), 1, self.action_size)
         return self.strategy.slates(self, self.after(events.flatten()), zero, k)
 
-    def _carry(self, state: Tensor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
+    def carry(self, cursor: Cursor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
+        """The cursor's state, stepped from the table row `now` to `after`: the next or the same."""
         assert isinstance(self.model.network, Recurrent)
-        items, last = self._next_items[now], self.model.n_items - 1
+        state, items, last = cursor.state, self._next_items[now], self.model.n_items - 1
         stepped = self.model.network.step(items.clamp(max=last), state, users)
         # Another kernel could move an unperturbed state's last bit, and with it a rank.
         unperturbed = (state == self._states.index_select(0, now)).all(1, keepdim=True)
+        if self.crossing:
+            unperturbed &= (users == self._users[cursor.slot]).all(1, keepdim=True)
         stepped = torch.where(unperturbed, self._states.index_select(0, after), stepped)
         return torch.where(((now == after) | (items > last))[:, None], state, stepped)
 
     def predicted(self, cursor: Cursor) -> Tensor:
         """The state that the next session would start from. With no user state, it is this one."""
-        network, users = self.model.network, self._users.index_select(0, cursor.slot)
+        network, users = self.model.network, self.starts(cursor)[1]
         if not isinstance(network, Recurrent):
             return cursor.state
         return network.start_session(network.end_session(cursor.state, users))

@@ -30,7 +30,10 @@ def play(replay: Replay, policy: Policy) -> Iterator[tuple[Cursor, Tensor, Step]
     settings, cursors = replay.settings, replay.decisions()
     # Without carry no decision depends on an earlier one, so all can be taken at once.
     if settings.carry:
-        cursors = cursors.take(cursors.seen == settings.first_step)
+        episodes = torch.bucketize(
+            cursors.slot, replay.model.tensor(replay.spans.firsts), right=True
+        )
+        cursors = cursors.take(episodes.diff(prepend=episodes.new_zeros(1)) > 0)
     rows = max(1, batch_size(_BLOCK_TARGETS, replay.model.device) // settings.interval)
     for start in range(0, len(cursors.slot), rows):
         cursor = cursors.take(slice(start, start + rows))
@@ -68,7 +71,7 @@ def rewarded_rollout(
         earned = replay.model.zeros(2, len(ranks))
         if rewarded:
             earned[:, targets] = neutral_earnings(replay)
-        for _, _, step in play(replay, policy):
+        for step in (part for _, _, whole in play(replay, policy) for part in whole.parts):
             if watch:
                 watch(step)
             scored = step.ranks > 0
@@ -77,4 +80,6 @@ def rewarded_rollout(
                 earned[0, step.events[scored]] = step.earned[scored]
         parts.append((ranks[targets], replay.neutral_ranks[targets], ranks[replay.openings]))
         earnings.append(earned[:, targets])
+    if not parts:  # a device's share of a split may hold no episode
+        return Ranks(*[torch.zeros(0, dtype=torch.long)] * 3), torch.zeros(2, 0)
     return Ranks(*map(torch.cat, zip(*parts, strict=True))), torch.cat(earnings, 1)
