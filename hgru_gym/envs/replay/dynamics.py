@@ -217,7 +217,15 @@ class Replay:
         return checked(self.settings.reward, outcome, real).view(ranks.shape)
 
     def neutral_earnings(self, events: Tensor) -> Tensor:
+        """A user's function is asked each time, as it may change while it is used."""
+        if not self.settings.has_own_reward:
+            return self._earnings[events]
         return self.earn(events, self.neutral_ranks[events], partial(self.neutral_slates, events))
+
+    @cached_property
+    def _earnings(self) -> Tensor:
+        events = torch.arange(len(self._slots), device=self.model.device)
+        return self.earn(events, self.neutral_ranks, partial(self.neutral_slates, events))
 
     def neutral_slates(self, events: Tensor, k: int) -> Tensor:
         zero = self.model.zeros(events.numel(), 1, self.action_size)
