@@ -17,7 +17,7 @@ from hgru_gym.agent.learner import Learner
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.replay.episodes import Episodes, SessionPool
-from hgru_gym.envs.replay.rollout import rollout
+from hgru_gym.envs.replay.rollout import rewarded_rollout, rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.model.frozen import FrozenModel
@@ -274,3 +274,17 @@ def test_a_whole_run_on_the_gpu_opens_on_the_cpu(tmp_path):
     )
     assert results["test"]["hgru4rec"]["all"]["recall@5"] > 0.3
     assert len(Recommender.load(tmp_path, "cpu").recommend("user-1", ["item-1"])) == 5
+
+
+@needs_gpu
+def test_user_episodes_and_a_reward_function_agree_with_the_cpu():
+    def reward(outcome):
+        return outcome.item_novelty[outcome.slate].mean(1) + outcome.hit
+
+    settings = replace(default_settings("gate"), episode="user", min_sessions=1, reward=reward)
+    earned = []
+    for device in ("cpu", "cuda"):
+        replay = SessionPool.of(moved(random_trace(0, **SHAPE), device), "train", settings).replay
+        played = rewarded_rollout([replay], lambda _, cursor: cursor.state.abs() / 2)
+        earned.append(played[1].cpu())
+    assert torch.isclose(*earned).float().mean() > 0.98

@@ -64,7 +64,7 @@ def decide(
     whole = settings.carry or settings.spans_sessions
     replay = Replay(trace, played, settings, None if whole else stands - 1)
     slots = tensor(np.searchsorted(played, trace.current))
-    cursor = replay.at(slots, tensor(stands))
+    cursor = replay.with_users(replay.at(slots, tensor(stands)))
     action = model.zeros(len(seen), replay.action_size)
     if agent is not None and carries:  # each earlier decision changes the states after it
         for _, _, step in play(replay, actor_policy(agent)):

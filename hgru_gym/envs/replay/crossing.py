@@ -44,7 +44,8 @@ class Crossing:
 
     def starts(self, cursor: Cursor, first: Tensor, user: Tensor) -> tuple[Tensor, Tensor]:
         """Each session's first state and the user state that it reads, given the neutral ones."""
-        assert cursor.users is not None
+        if cursor.users is None:
+            return first, user
         lags = self._lags[cursor.slot, None]
         own = cursor.users.take_along_dim(lags[..., None].clamp(max=self.depth - 1), 1)[:, 0]
         own = own.where(lags < self.depth, user)

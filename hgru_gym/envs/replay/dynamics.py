@@ -105,10 +105,13 @@ class Replay:
 
     def at(self, slot: Tensor, seen: Tensor) -> Cursor:
         """Unperturbed sessions, after `seen` events."""
-        state = self._states.index_select(0, self._first_events[slot] + seen - 1)
-        return Cursor(
-            slot, seen, state, self.crossing.neutral_users(slot) if self.crossing else None
-        )
+        return Cursor(slot, seen, self._states.index_select(0, self._first_events[slot] + seen - 1))
+
+    def with_users(self, cursor: Cursor) -> Cursor:
+        """With the user states that an episode across sessions takes along."""
+        if self.crossing is None or cursor.users is not None:
+            return cursor
+        return cursor._replace(users=self.crossing.neutral_users(cursor.slot))
 
     def ended(self, cursor: Cursor) -> Tensor:
         return cursor.seen == self.lengths[cursor.slot]
@@ -124,7 +127,7 @@ class Replay:
         return self.at(slot, events - self._first_events[slot] + 1)
 
     def begin(self, slot: Tensor) -> Cursor:
-        return self.at(slot, torch.full_like(slot, self.settings.first_step))
+        return self.with_users(self.at(slot, torch.full_like(slot, self.settings.first_step)))
 
     def decisions(self) -> Cursor:
         """Every decision of every session, as the neutral policy meets them."""
@@ -197,7 +200,7 @@ class Replay:
         ranks *= neutral_ranks > 0
         moved, later = Cursor(cursor.slot, seen[:, -1], last, cursor.users), None
         if self.crossing:
-            moved, later = self.crossing.cross(self, moved)
+            moved, later = self.crossing.cross(self, self.with_users(moved))
         taken = self, cursor, action, events[:, :-1], between
         return Step(*taken, moved, self.ended(moved), ranks, neutral_ranks, later)
 

@@ -36,7 +36,7 @@ def play(replay: Replay, policy: Policy) -> Iterator[tuple[Cursor, Tensor, Step]
         cursors = cursors.take(episodes.diff(prepend=episodes.new_zeros(1)) > 0)
     rows = max(1, batch_size(_BLOCK_TARGETS, replay.model.device) // settings.interval)
     for start in range(0, len(cursors.slot), rows):
-        cursor = cursors.take(slice(start, start + rows))
+        cursor = replay.with_users(cursors.take(slice(start, start + rows)))
         while len(cursor.slot):
             action = policy(replay, cursor)
             require_finite(action)

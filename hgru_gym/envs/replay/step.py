@@ -18,7 +18,7 @@ class Cursor(NamedTuple):
     slot: Tensor  # [rows] its session, as an index into the replay's
     seen: Tensor  # [rows] how many of its events have happened
     state: Tensor  # [rows, H]
-    users: Tensor | None = None  # only if episodes span sessions: see `Crossing`
+    users: Tensor | None = None  # those of `Crossing`, or None for the frozen model's own
 
     @classmethod
     def joined(cls, cursors: Sequence["Cursor"]) -> "Cursor":

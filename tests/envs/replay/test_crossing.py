@@ -115,7 +115,7 @@ def test_zero_actions_give_the_frozen_model_exactly(strategy, min_step, monkeypa
 
     def zero(replay, cursor):
         assert cursor.state.equal(replay.at(cursor.slot, cursor.seen).state)
-        assert cursor.users.equal(replay.at(cursor.slot, cursor.seen).users)
+        assert cursor.users.equal(replay.crossing.neutral_users(cursor.slot))
         return torch.zeros(len(cursor.slot), replay.action_size)
 
     ranks, earned = rewarded_rollout(replays(trace, sessions, settings), zero)
