@@ -5,17 +5,14 @@ from typing import Any
 
 from gymnasium import register
 
-__all__ = [
-    "InputError",
-    "Outcome",
-    "Recommender",
-    "Run",
-    "compare",
-    "evaluate_policy",
-    "evaluate_ranker",
-    "train",
-]
 _LAZY = {
+    "Backbone": "hgru_gym.model.backbone",
+    "HGRU4REC": "hgru_gym.model.hgru4rec.network",
+    "Recurrent": "hgru_gym.model.backbone",
+    "Windowed": "hgru_gym.model.windowed",
+    "allow_imports": "hgru_gym._support.imports",
+    "check_backbone": "hgru_gym.model.checker",
+    "save_backbone": "hgru_gym.model.carrying",
     "InputError": "hgru_gym.errors",
     "Outcome": "hgru_gym.envs.rewards",
     "Recommender": "hgru_gym.recommender",
@@ -25,6 +22,7 @@ _LAZY = {
     "evaluate_ranker": "hgru_gym.added.ranker",
     "train": "hgru_gym.api",
 }
+__all__ = sorted(_LAZY)
 
 for _id, _strategy in {
     "HGRU4REC-v0": "noise",

@@ -121,7 +121,7 @@ def train(
         frame_or_path: The log: a pandas or polars frame, a file, or a folder of parts.
         out: The run folder.
         data: How the log is read, filtered and split.
-        model: How HGRU4REC is shaped and trained.
+        model: Which model is trained, and how.
         agent: The agent, with its env's settings under `env`.
         seed: Seeds every stage.
         items: A catalogue's frame or path: item ids with names, categories or values.

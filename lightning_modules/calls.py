@@ -13,6 +13,7 @@ from jsonargparse import ArgumentParser
 from hgru_gym.envs.rewards import named
 from hgru_gym.errors import InputError, require, require_choice
 from hgru_gym.evaluation.results import results_table
+from hgru_gym.model.settings import ModelSettings
 from hgru_gym.runs import Run
 from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.pipeline import run_pipeline
@@ -59,6 +60,10 @@ def overlaid(base: Settings, given: Mapping[str, Any]) -> Settings:
 
 
 def _merged(base: Any, given: Any, name: str = "") -> Any:
+    if name == "model.backbone":  # which may hold the class itself
+        return ModelSettings(backbone=given).backbone
+    if isinstance(given, Path):
+        return str(given)
     if not is_dataclass(base):
         if name == "agent.env.reward":
             return named(given)

@@ -28,21 +28,26 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
-        prog="hgru", description="Reinforcement learning on session-aware recommenders."
+        prog="hgru",
+        description="Reinforcement learning on session-aware recommenders.",
+        epilog="Every command takes --allow-import PATH, to open a run of your own backbone.",
     )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         subparsers.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
 
+    from hgru_gym._support.imports import allow_imports
     from hgru_gym.errors import InputError
 
     again = "repeat the command" + " without --overwrite" * ("--overwrite" in arguments)
     terminations: list[int] = []
     try:
         with _sigterm_as_ctrl_c(terminations):
+            shared, rest = _shared_flags().parse_known_args(arguments[1:])
+            allow_imports(*shared.allow_import)
             module = importlib.import_module(f"lightning_modules.commands.{COMMANDS[command][0]}")
-            module.main(command, arguments[1:])
+            module.main(command, rest)
     except (InputError, argparse.ArgumentError) as error:
         return _fail(command, str(error))
     except BrokenPipeError:
@@ -54,6 +59,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _fail(command, f"{cause}. To go on, {again}{error}.")
         return 128 + (signal.SIGTERM if terminations else signal.SIGINT)
     return 0
+
+
+def _shared_flags() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--allow-import", action="append", default=[])
+    return parser
 
 
 @contextmanager

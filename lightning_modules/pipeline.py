@@ -9,12 +9,14 @@ from typing import Any, Literal
 
 from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import require_one_gpu
+from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.probe import Probe
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.evaluation.scoring import Scorer
+from hgru_gym.model.backbone import Recurrent, backbone_class
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
@@ -68,6 +70,7 @@ def run_pipeline(
     device = fitter.device
     if any(agent.cuda_graphs for agent in agents.values()):
         require_one_gpu(device)
+    require_buildable(settings.model, agents.values())
     prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, agents.values())
@@ -78,7 +81,9 @@ def run_pipeline(
             print(text, file=sys.stderr)
 
     with claimed(out, prepared, overwrite) as run, sharing_cores():
-        if (run.path / "config.json").exists():
+        # Until something is trained, a mistake in the settings can be put right in place.
+        begun = run.names("models") or any(run.path.glob("checkpoints/*.ckpt"))
+        if begun and (run.path / "config.json").exists():
             require_same(run.read_json("config.json"), settings, str(run), SAME_SETTINGS)
         stages = Stages(run, settings, fitter, tracker)
         stages.require_same("models/environment", settings.model)
@@ -86,7 +91,8 @@ def run_pipeline(
         say(prepared.describe())
         stages.models(ENVIRONMENT, FINAL, settings.model)
         if FLAT in methods:
-            stages.models(FLAT_CHOOSER, FLAT, replace(settings.model, hierarchical=False))
+            own: dict[str, Any] = {"backbone": OWN_BACKBONE, "weights": None, "fine_tune": False}
+            stages.models(FLAT_CHOOSER, FLAT, replace(settings.model, hierarchical=False, **own))
         for name, agent in agents.items():
             stages.agent(name, agent)
             stored = f"agents/{name}"
@@ -100,6 +106,16 @@ def run_pipeline(
         results = write_outputs(run, show_ids)
         tracker.results(run.path, results, asdict(settings))
         return results
+
+
+def require_buildable(model: ModelSettings, agents: Collection[AgentSettings]) -> None:
+    """Refuse, before a log is read, a backbone that cannot be imported or acted on."""
+    allow_imports(model.class_path)
+    require(
+        issubclass(backbone_class(model), Recurrent)
+        or not any(agent.env.carry or agent.env.acting.needs_recurrent for agent in agents),
+        f"{model.class_path} has no state to carry on: use another strategy, with carry off.",
+    )
 
 
 def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> None:

@@ -68,13 +68,14 @@ def run_update(
             settings = replace(settings, cuda_graphs=settings.cuda_graphs and device.type == "cuda")
             fitter.fit(DDPGModule(str(updated.path), settings, seed=run.facts(agent)["seed"]))
         # The final model comes last: it marks the update as finished.
-        if not update.unlearnt.any():
+        if not (update.unlearnt.any() and start.network.settings.trains):
             carry_over(run, updated, final)
         elif not updated.has(final):
             seed = run.facts(final)["seed"]
             fitter.fit(UpdateModule(str(updated.path), start, update.unlearnt, seed))
+    fitted = "fitted on" if start.network.settings.trains else "with the same weights, and knows"
     return (
-        f"{updated} serves {served(updated)}, fitted on all that it holds: "
+        f"{updated} serves {served(updated)}, {fitted} all that it holds: "
         f"{len(updated.log.items):,} events of {updated.log.n_users:,} users. Nothing is held out, "
         "so it has no test results."
     )

@@ -31,6 +31,11 @@ def boost_run(tmp_path_factory):
     return Run(path)
 
 
+@pytest.fixture(autouse=True)
+def no_allowed_imports(monkeypatch):
+    monkeypatch.setenv("HGRU_GYM_ALLOW_IMPORTS", "")
+
+
 @pytest.fixture
 def run_copy(tiny_run, tmp_path):
     return Run(shutil.copytree(tiny_run.path, tmp_path / "copy"))

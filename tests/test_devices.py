@@ -22,7 +22,8 @@ from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.hgru4rec.batches import Batches
-from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adagrad
+from hgru_gym.model.hgru4rec.training import Backward, decay_and_step
+from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import Catalogue
 from hgru_gym.recommender import Recommender
@@ -85,7 +86,7 @@ def test_the_agent_makes_no_tensor_on_the_default_device(strategy):
 def test_training_makes_no_tensor_on_the_default_device(loss):
     trace = random_trace(0, model={"loss": loss, "lanes": 4}, **SHAPE)
     network, lanes = trace.model.network.requires_grad_(), torch.zeros(4, 2, 8)
-    before, adagrad = network.items.clone(), make_adagrad(network)
+    before, adagrad = network.items.clone(), network.make_optimizer()
     with torch.device("meta"):
         batches = Batches(trace.log, trace.log.sessions("train"), network.settings, 0)
         Backward(network, lanes, torch.Generator())(batches.get(0, 0, lanes.device))
@@ -232,7 +233,7 @@ def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(graphs, shape):
         network = copy.deepcopy(trace.model.network).to(device).requires_grad_()
         lanes, graphed = torch.zeros(3, 2, 8, device=device), graphs and device == "cuda"
         backward = Backward(network, lanes, torch.Generator(device), graphed)
-        optimizer = make_adagrad(network)
+        optimizer = network.make_optimizer()
         for step in range(12):
             loss = backward(batches.get(0, step, device, graphed))
             decay_and_step(network, optimizer.step)
@@ -288,3 +289,15 @@ def test_user_episodes_and_a_reward_function_agree_with_the_cpu():
         played = rewarded_rollout([replay], lambda _, cursor: cursor.state.abs() / 2)
         earned.append(played[1].cpu())
     assert torch.isclose(*earned).float().mean() > 0.98
+
+
+@pytest.mark.parametrize("backbone", ["Transformer", "Lstm", "Decay"])
+def test_an_own_backbone_trains_on_a_gpu_and_ranks_as_on_the_cpu(run_copy, backbone):
+    settings = ModelSettings(backbone=f"tests.backbones.{backbone}", epochs=2)
+    Fitter("cuda", progress=False).fit(HGRU4RECModule(str(run_copy.path), settings, name="own"))
+    log = run_copy.log
+    on_cpu, on_gpu = (
+        Trace(run_copy.load_model("own", device), log).ranks(log.sessions("test")).cpu()
+        for device in ("cpu", "cuda")
+    )
+    assert (on_cpu == on_gpu).float().mean() > 0.97

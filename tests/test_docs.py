@@ -5,8 +5,10 @@ import gzip
 import re
 import shlex
 import shutil
+import sys
 import textwrap
 from pathlib import Path
+from types import ModuleType
 
 import jsonargparse
 import polars as pl
@@ -60,7 +62,8 @@ def test_a_pages_python_runs_from_top_to_bottom(page, folder, boost_run, monkeyp
     monkeypatch.setitem(PRESETS, "boost", BOOST)
     for kind in (OffPolicyAlgorithm, OnPolicyAlgorithm):
         monkeypatch.setattr(kind, "learn", lambda self, learn=kind.learn, **_: learn(self, 500))
-    names = {}
+    monkeypatch.setitem(sys.modules, "__main__", script := ModuleType("__main__"))
+    names = vars(script)
     for code in python_blocks(page):
         exec(compile(code, page.name, "exec"), names)
 

@@ -13,8 +13,11 @@ def derive_seed(*keys: int) -> int:
 
 
 @contextmanager
-def seeded_init(seed: int) -> Iterator[None]:
-    """Build networks from `seed`, and leave torch's global generator as it was."""
-    with torch.random.fork_rng(devices=[]):
+def seeded_init(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Draw from `seed`, on the CPU and `device`, and leave torch's global generators alone."""
+    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
         yield

@@ -47,10 +47,9 @@ class StoredAgent:
             "it, and train the agent again.",
         )
         settings = parse_settings(AgentSettings, facts["settings"])
-        hidden_size = run.facts("models/environment")["settings"]["hidden_size"]
         names = ["last"] if facts["neutral"] else ["last", "best"]
         with seeded_init(0):
-            actors = {key: make_actor(settings, hidden_size) for key in names}
+            actors = {key: make_actor(settings, run.hidden_size) for key in names}
         together = torch.nn.ModuleDict(actors).requires_grad_(False)
         together.load_state_dict({key: torch.from_numpy(value) for key, value in arrays.items()})
         together.to(device)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from hgru_gym._support.files import local_path
 from hgru_gym.errors import InputError, require, require_choice
 from hgru_gym.evaluation.exposure import LIST_METRICS
 from hgru_gym.evaluation.inference import holm
+from hgru_gym.evaluation.results import PRETRAINED
 from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, means, paired, side
 from hgru_gym.evaluation.stored import NEXT_ITEMS, by_seed, seed_ranks, stored_facts
 from hgru_gym.evaluation.targets import OPENING, Targets
@@ -85,6 +87,8 @@ class _Seeds:
     def __init__(self, path: Path, given: Folder, subset: str) -> None:
         self.label = str(given.path if isinstance(given, Run) else given)
         runs = seeds_in(path)
+        if runs[0].backbone()["pretrained"]:
+            warnings.warn(f"{self.label}: {PRETRAINED}", stacklevel=1)
         log, opens = runs[0].log, subset == OPENING
         targets = (Targets.openings if opens else Targets.of)(log, log.sessions("test"))
         require_choice("subset", subset, dict.fromkeys([*targets.subsets, OPENING]))

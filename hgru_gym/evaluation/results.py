@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from hgru_gym._support.files import write_bytes
+from hgru_gym._support.imports import OWN_BACKBONE
 from hgru_gym.data.log import Log
 from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.evaluation.earnings import reward_results, reward_text
@@ -26,6 +27,10 @@ SPLIT_TEXTS = {
     "last-session": "Split by each user's last session: test sessions overlap training in time, "
     "and the filters saw them, so these figures flatter. --data.split time judges on the future.",
 }
+PRETRAINED = (
+    "The model was brought already trained, and may have seen the valid and test sessions: its "
+    "figures, and its agents', are held out only if whoever trained it kept those out."
+)
 # What an agent may serve, as the results name it and as a sentence does.
 POLICIES = {
     "actor": "the actor",
@@ -33,6 +38,14 @@ POLICIES = {
     "neutral": "the neutral policy",
 }
 _TITLES = dict(zip(HEADLINE, ("Recall@5", "MRR@5"), strict=True))
+
+
+def split_text(results: Mapping[str, Any]) -> str:
+    """What the test figures can be trusted for, and the backbone if it is not HGRU4REC."""
+    backbone = results.get("backbone", {})
+    path = backbone.get("class_path", OWN_BACKBONE)
+    named = f" {FINAL} and {ENVIRONMENT} stand for {path}." * (path != OWN_BACKBONE)
+    return (PRETRAINED if backbone.get("pretrained") else SPLIT_TEXTS[results["split"]]) + named
 
 
 def base_of(method: str) -> str:
@@ -70,6 +83,7 @@ def seed_results(
     openings = {name: x for name, x in seed_ranks(runs, OPENING).items() if name in ranks}
     add_subsets(results, openings, Targets.openings(log, log.sessions("test")))
     results["rewards"] = reward_results(runs, list(ranks), targets.users)
+    results["backbone"] = runs[0].backbone()
     return results | {"split": "time" if log.is_forward else "last-session"}
 
 
@@ -225,4 +239,4 @@ def results_table(results: Mapping[str, Any]) -> str:
         f"{subsets['all']['targets']:,} test targets. A gain is over the model before the plus "
         "sign, paired by user."
     )
-    return "\n".join([*lines, note, SPLIT_TEXTS[results["split"]], "", verdict_text(results)])
+    return "\n".join([*lines, note, split_text(results), "", verdict_text(results)])

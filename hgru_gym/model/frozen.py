@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log
-from hgru_gym.model.backbone import Backbone
-from hgru_gym.model.hgru4rec.network import HGRU4REC
+from hgru_gym.model.backbone import Backbone, backbone_class
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.ranking import Catalogue
@@ -27,11 +26,14 @@ class FrozenModel:
     split = "environment"  # the sessions that it was fitted on
 
     def __init__(self, network: Backbone, rules: RuleTables | None = None) -> None:
-        self.network = network.requires_grad_(False)
+        self.network = self._held(network)
         self.device, self.hidden_size = network.output_bias.device, network.hidden_size
         self.n_items = len(network.output_bias)  # it knows none of a log's later items
         self._derived: dict[tuple, Any] = {}
         self.rules = rules and RuleTables(*(table.to(self.device) for table in rules))
+
+    def _held(self, network: Backbone) -> Backbone:
+        return network.requires_grad_(False).eval()
 
     @classmethod
     def from_state(
@@ -39,9 +41,7 @@ class FrozenModel:
     ) -> "FrozenModel":
         tensors = {key: torch.from_numpy(value) for key, value in state.items()}
         rules = RuleTables(*(tensors.pop(f"rules.{name}") for name in RuleTables._fields))
-        network = HGRU4REC(0, settings)
-        network.items.data = tensors["items"]
-        network.load_state_dict(tensors)
+        network = backbone_class(settings).restore(len(rules.after_items), settings, tensors)
         return cls(network.to(device), rules)
 
     def state(self) -> dict[str, Tensor]:
@@ -84,3 +84,10 @@ class FrozenModel:
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=self.device)
+
+
+class Borrowed(FrozenModel):
+    """For a `Trace` of a network that is left as it is, in its mode and with its gradients."""
+
+    def _held(self, network: Backbone) -> Backbone:
+        return network

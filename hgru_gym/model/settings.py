@@ -1,9 +1,12 @@
-"""How HGRU4REC is shaped and trained."""
+"""Which model is trained, and how."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
-from hgru_gym.errors import require, require_choice, require_range
+from hgru_gym._support.imports import OWN_BACKBONE, require_import_path
+from hgru_gym.errors import InputError, require, require_choice, require_range
 
 Loss = Literal["cross-entropy", "top1", "top1-max", "bpr", "bpr-max"]
 Propagation = Literal["init", "all"]
@@ -11,7 +14,8 @@ Propagation = Literal["init", "all"]
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """How HGRU4REC is shaped and trained.
+    """Which model is trained, and how. Its shape, dropout, optimiser and lanes are HGRU4REC's:
+    another backbone takes its own as `init_args`.
 
     Args:
         hidden_size: Size of the embeddings, the session state and the user state.
@@ -36,6 +40,10 @@ class ModelSettings:
         epochs: Most passes over the sessions.
         patience: Stop after this many epochs in which MRR@20 on `valid` gained under 0.0003; null
             never stops.
+        backbone: The import path of the model's class, or a dict of its `class_path` and
+            `init_args`. Naming it here allows its import.
+        weights: A file from `hgru_gym.save_backbone`, to use in place of training.
+        fine_tune: Train on from `weights`.
     """
 
     hidden_size: int = 160
@@ -59,6 +67,21 @@ class ModelSettings:
     piece_length: int = 16
     epochs: int = 15
     patience: int | None = 2
+    backbone: str | dict[str, Any] = field(default=OWN_BACKBONE, hash=False)
+    weights: str | None = None
+    fine_tune: bool = False
+
+    @property
+    def class_path(self) -> str:
+        return self.backbone if isinstance(self.backbone, str) else self.backbone["class_path"]
+
+    @property
+    def init_args(self) -> dict[str, Any]:
+        return {} if isinstance(self.backbone, str) else self.backbone["init_args"]
+
+    @property
+    def trains(self) -> bool:
+        return self.weights is None or self.fine_tune
 
     def __post_init__(self) -> None:
         require_choice("loss", self.loss, get_args(Loss))
@@ -71,6 +94,11 @@ class ModelSettings:
         for name in ("lanes", "patience"):
             if getattr(self, name) is not None:
                 require_range(self, name, 1)
+        object.__setattr__(self, "backbone", _normalised(self.backbone))
+        require(
+            self.weights is not None or not self.fine_tune,
+            "fine_tune goes on from a file: give it as weights.",
+        )
         require(
             self.negatives > 0 or self.in_batch_negatives,
             "There are no negatives: set negatives above 0, or in_batch_negatives to true.",
@@ -79,3 +107,18 @@ class ModelSettings:
             not (self.tanh_scores and self.loss == "cross-entropy"),
             "tanh_scores is for the TOP1 and BPR losses: turn it off for cross-entropy.",
         )
+
+
+def _normalised(backbone: Any) -> str | dict[str, Any]:
+    """One spelling, as JSON gives it back, so that training and loading build the same model."""
+    given = dict(backbone) if isinstance(backbone, Mapping) else {"class_path": backbone}
+    require("class_path" in given, "backbone lacks its class: give it as backbone.class_path.")
+    if isinstance(path := given.pop("class_path"), type):
+        path = f"{path.__module__}.{path.__qualname__}"
+    require_import_path(path)
+    try:
+        # The parser leaves a flag such as --model.backbone.init_args.layers beside class_path.
+        arguments = json.loads(json.dumps({**(given.pop("init_args", None) or {}), **given}))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"init_args are stored as JSON: give plain values ({error}).") from None
+    return {"class_path": path, "init_args": arguments} if arguments else path

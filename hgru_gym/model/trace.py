@@ -15,6 +15,13 @@ from hgru_gym.ranking import CUTOFF, require_finite
 CHUNK_EVENTS = 1 << 14
 
 
+def bare_log(items: np.ndarray, sessions: np.ndarray, users: np.ndarray, n_items: int) -> Log:
+    """All that a backbone is shown: items, and the offsets of sessions and users. Times and ids
+    could not be given in service, and an event's outcome lies in its future."""
+    blank = np.zeros(len(sessions) - 1)
+    return Log(items, sessions, users, blank, blank, [], [""] * n_items)
+
+
 class Trace:
     """The unperturbed states of a log's sessions. Each user is run once, when first needed.
 
@@ -35,7 +42,9 @@ class Trace:
         """The first session state and the user state [sessions, H] of each session."""
         network = self.model.network
         if not isinstance(network, Recurrent):
-            return (network.encode(self.log, sessions)[0],) * 2
+            parts = chunks(self.log.session_lengths[sessions], self._chunk)
+            states = [network.encode(self._shown, sessions[part])[0] for part in parts]
+            return (torch.cat([self.user_states[:0], *states]),) * 2
         self._catch_up(network, sessions)
         firsts, stops = self.log.past(sessions)
         users = self.user_states.index_select(0, self.model.tensor(stops))
@@ -73,23 +82,37 @@ class Trace:
         return self.model.catalogue.rank(self.starts(sessions)[0], items, cutoff)
 
     def _run(self, sessions: np.ndarray) -> Tensor:
-        log, network = self.log, self.model.network
-        if not isinstance(network, Recurrent):
-            return network.encode(log, sessions)[1]
+        log, network, tensor = self.log, self.model.network, self.model.tensor
         items, lengths = log.items[log.events(sessions)], log.session_lengths[sessions]
-        first, user = self.starts(sessions)
-        known, tensor = items < self.model.n_items, self.model.tensor
-        if known.all():
-            return network.run_sessions(items, lengths, first, user)
-        # Each event takes the row of the latest known event, or else its session's first state.
+        known = items < self.model.n_items
         bounds = offsets(known)[offsets(lengths)]
+        if not isinstance(network, Recurrent):
+            first, states = network.encode(self._shown, sessions)
+        else:
+            first, user = self.starts(sessions)
+            some = np.flatnonzero(np.diff(bounds))
+            starts = [first, user]
+            if len(some) < len(sessions):
+                starts = [one[tensor(some)] for one in starts]
+            states = (
+                network.run_sessions(items[known], np.diff(bounds)[some], *starts)
+                if len(some)
+                else first[:0]
+            )
+        if known.all():
+            return states
+        # Each event takes the row of the latest known event, or else its session's first state.
         rows, owners = np.cumsum(known), np.repeat(np.arange(len(lengths)), lengths)
         rows = np.where(rows > bounds[owners], len(lengths) + rows - 1, owners)
-        if len(some := np.flatnonzero(np.diff(bounds))):
-            starts = first[tensor(some)], user[tensor(some)]
-            states = network.run_sessions(items[known], np.diff(bounds)[some], *starts)
-            first = torch.cat([first, states])
-        return first.index_select(0, tensor(rows))
+        return torch.cat([first, states]).index_select(0, tensor(rows))
+
+    @cached_property
+    def _shown(self) -> Log:
+        log, n_items = self.log, self.model.n_items
+        items = log.items[log.items < n_items]
+        shown = bare_log(items, self._known_before, log.user_offsets, n_items)
+        shown.past_counts[:] = log.past_counts
+        return shown
 
     @cached_property
     def _known_before(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from hgru_gym._support.files import write_bytes
 from hgru_gym.envs.faces.render import printable
 from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.evaluation.exposure import LIST_METRICS
-from hgru_gym.evaluation.results import SPLIT_TEXTS, base_of, verdict_text
+from hgru_gym.evaluation.results import base_of, split_text, verdict_text
 from hgru_gym.evaluation.sample import Sample
 from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS
 from hgru_gym.evaluation.targets import LATE_POSITION, TYPE_PREFIX, Targets
@@ -71,7 +71,7 @@ def write_report(
         seeds=results.get("seeds"),
         verdict=verdict_text(results),
         forward=run.log.is_forward,
-        split_text=SPLIT_TEXTS[results["split"]],
+        split_text=split_text(results),
         comparisons=comparisons,
         data=data,
         detailed=detailed,

@@ -1,4 +1,5 @@
-"""A run. Everything in it is loaded as JSON or safetensors, which execute nothing."""
+"""A run. Everything in it is loaded as JSON or safetensors, which execute nothing. A
+backbone's class is imported only if the user has allowed it."""
 
 import hashlib
 import json
@@ -17,7 +18,8 @@ from hgru_gym._support.files import local_path, write_bytes, write_json
 from hgru_gym.data.log import Log
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError, require
-from hgru_gym.runs.methods import FINAL
+from hgru_gym.model.settings import ModelSettings
+from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 from hgru_gym.runs.ownership import RUN, STAGES, own_files
 from hgru_gym.runs.settings import parse_settings
 
@@ -216,13 +218,25 @@ class Run:
         return self._read_arrays(name, facts_only=True)[1]
 
     def save_model(self, name: str, model: "FrozenModel", facts: Mapping[str, Any]) -> None:
-        settings = asdict(model.network.settings)
-        self.save(f"models/{name}", model.state(), {**facts, "settings": settings})
+        own = {"settings": asdict(model.network.settings), "hidden_size": model.hidden_size}
+        self.save(f"models/{name}", model.state(), {**facts, **own})
+
+    @property
+    def hidden_size(self) -> int:
+        """The size of the states that agents act on."""
+        facts = self.facts(f"models/{ENVIRONMENT}")
+        return facts.get("hidden_size", facts["settings"]["hidden_size"])
+
+    def backbone(self) -> dict[str, Any]:
+        """The scored models' `class_path`, and whether any came `pretrained` from elsewhere."""
+        facts = {name: self.facts(f"models/{name}") for name in self.names("models")}
+        settings = parse_settings(ModelSettings, facts.get(FINAL, facts[ENVIRONMENT])["settings"])
+        pretrained = any(one.get("pretrained") for one in facts.values())
+        return {"class_path": settings.class_path, "pretrained": pretrained}
 
     def load_model(self, name: str, device: "str | torch.device") -> "FrozenModel":
         # Imported here so that `hgru prepare` starts without torch.
         from hgru_gym.model.frozen import FrozenModel
-        from hgru_gym.model.settings import ModelSettings
 
         arrays, facts = self.load(f"models/{name}")
         try:

@@ -72,9 +72,8 @@ class DDPGModule(StageModule):
             )
         self.settings = settings
         self.steps_per_epoch = settings.rounds // settings.epochs
-        hidden_size = self.run.facts("models/environment")["settings"]["hidden_size"]
         with seeded_init(seed):
-            self.networks = DDPG(make_actor(settings, hidden_size), settings)
+            self.networks = DDPG(make_actor(settings, self.run.hidden_size), settings)
         self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
         self._stored: StoredAgent | None = None
         self._valid_replays: list[Replay] = []

@@ -23,6 +23,15 @@ def average_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         sum_dense(grads, 1 / dist.get_world_size())
 
 
+def sum_gradients(network: torch.nn.Module) -> None:
+    """Replace each gradient, dense or row-sparse, by its sum over the ranks."""
+    grads = {weight: weight.grad for weight in network.parameters() if weight.grad is not None}
+    sum_dense([grad for grad in grads.values() if not grad.is_sparse])
+    for weight, grad in grads.items():
+        if grad.is_sparse:
+            weight.grad = sum_rows(grad)
+
+
 def sum_rows(grad: Tensor) -> Tensor:
     """The sum over the ranks of a row-sparse gradient. Only touched rows travel."""
     rows, values = grad.indices()[0], grad.values()

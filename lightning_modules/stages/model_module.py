@@ -1,6 +1,7 @@
-"""Trains HGRU4REC."""
+"""Trains a backbone."""
 
 import copy
+import warnings
 from typing import Any, Literal
 
 import numpy as np
@@ -8,18 +9,17 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.graphs import require_one_gpu
-from hgru_gym._support.seeding import derive_seed
+from hgru_gym._support.imports import allow_imports
 from hgru_gym.errors import require
-from hgru_gym.model.backbone import Backbone
+from hgru_gym.model.backbone import Backbone, backbone_class
+from hgru_gym.model.carrying import carry, load_weights
+from hgru_gym.model.checker import check_backbone
 from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.hgru4rec.batches import Batches
-from hgru_gym.model.hgru4rec.network import HGRU4REC
-from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adagrad
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
-from lightning_modules.stages.distributed import sum_dense, sum_rows
+from lightning_modules.stages.distributed import sum_gradients
 from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.stage import StageModule
 
@@ -28,7 +28,7 @@ _LEAST_GAIN = 3e-4
 
 
 class HGRU4RECModule(StageModule):
-    """Trains HGRU4REC user-parallel, with sampled negatives and row-sparse updates.
+    """Trains HGRU4REC, or the backbone that the settings name, with sampled negatives.
 
     Args:
         run: The run folder.
@@ -38,7 +38,7 @@ class HGRU4RECModule(StageModule):
         name: The stored model's name. Null is `environment`, or `hgru4rec` for `train`.
         seed: Seeds the weights, the order of users, the negatives and dropout.
         store: Save the best weights in the run folder when training ends.
-        cuda_graphs: On one GPU, replay the step as a CUDA graph.
+        cuda_graphs: On one GPU, replay HGRU4REC's step as a CUDA graph.
     """
 
     folder = "models"
@@ -54,14 +54,15 @@ class HGRU4RECModule(StageModule):
         cuda_graphs: bool = False,
     ) -> None:
         name = name or (FINAL if sessions == "train" else ENVIRONMENT)
-        super().__init__(run, name, settings.epochs, seed, store)
+        super().__init__(run, name, settings.epochs if settings.trains else 1, seed, store)
         require(
             {ENVIRONMENT: "environment", FINAL: "train"}.get(name, sessions) == sessions,
             f"The name {name} is kept for the model of other sessions: choose another name.",
         )
         self.settings, self.split, self.cuda_graphs = settings, sessions, cuda_graphs
         self.learnt, self.sessions = self.run.log.learnt(sessions)
-        self.network = HGRU4REC(self.learnt.n_items, settings, seed)
+        allow_imports(settings.class_path)
+        self.network = backbone_class(settings).build(self.learnt.n_items, settings, seed)
         self.averaged = copy.deepcopy(self.network).requires_grad_(False)
         self.best: Backbone = copy.deepcopy(self.averaged)
 
@@ -77,61 +78,82 @@ class HGRU4RECModule(StageModule):
                 self.targets > 0 and len(sessions) >= trainer.world_size,
                 f"The {self.split} split has too few sessions to train on: bring a larger log.",
             )
-            self.batches = Batches(
-                log, sessions, self.settings, self.seed, self.global_rank, trainer.world_size
+            self.scheme = self.network.training_scheme()(
+                self.network, log, sessions, self.seed, self.global_rank, trainer.world_size
             )
-            self.steps_per_epoch = self.batches.steps
+            # Weights that are brought get one idle step, so that they are judged and stored.
+            self.steps_per_epoch = self.scheme.steps if self.settings.trains else 1
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        settings, network, usual = self.settings, self.network, ModelSettings()
+        if idle := [x for x in self.scheme.ignores if getattr(settings, x) != getattr(usual, x)]:
+            warnings.warn(
+                f"{settings.class_path} ignores {', '.join(idle)}: give it init_args.",
+                stacklevel=1,
+            )
+        check_backbone(network)
+        require(
+            len(network.output_bias) == self.learnt.n_items,
+            f"The backbone was built for {self.learnt.n_items} items and scores "
+            f"{len(network.output_bias)}: leave padding out of its outputs.",
+        )
+        twin = network.build(self.learnt.n_items, settings, self.seed + 1).to(self.device)
+        # An item table that no seed changes was not drawn: the constructor loaded it.
+        table = twin.output_embeddings
+        loaded = table.equal(network.output_embeddings) and bool((table != table[0]).any())
+        self.pretrained = loaded or settings.weights is not None
+        carry(network, twin)  # finds now what storing it would lose
+        if not self.restored:
+            self.take_weights()
+
+    def take_weights(self) -> None:
+        """Replace the drawn weights with any that training goes on from."""
+        if self.settings.weights is not None:
+            load_weights(self.network, self.settings.weights, self.learnt)
 
     def training_sessions(self) -> np.ndarray:
         return self.sessions
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return make_adagrad(self.network)
+        return self.network.make_optimizer()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         for saved in checkpoint.get("optimizer_states", ()):
             # Format 1's checkpoints have Adagrad's sums under another name, and nothing else.
-            saved["param_groups"] = make_adagrad(self.network).state_dict()["param_groups"]
             for state in (state for state in saved["state"].values() if "squares" in state):
                 state.update(sum=state.pop("squares"), step=torch.zeros(()))
+                saved["param_groups"] = self.configure_optimizers().state_dict()["param_groups"]
 
     def on_train_start(self) -> None:
-        shape = (self.batches.lanes, 2, self.settings.hidden_size)
-        self._lanes = torch.zeros(shape, device=self.device)
         self._loss = torch.zeros((), device=self.device)
-        self._generator = torch.Generator(self.device)
-        self._generator.manual_seed(derive_seed(self.seed, self.global_rank))
         if saved := self.restored_rank_state():
-            self._lanes.copy_(saved["lanes"])
             self._loss.copy_(saved["loss"])
-            self._generator.set_state(saved["generator"].cpu())
         if self.cuda_graphs:
             require_one_gpu(self.device, self.trainer.world_size)
-        self._backward = Backward(self.network, self._lanes, self._generator, self.cuda_graphs)
+        self.scheme.start(self.cuda_graphs, saved)
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         network, optimizer = self.network, self.optimizers()
         assert not isinstance(optimizer, list)
-        if step := self.batches.get(self.current_epoch, batch_idx, self.device, self.cuda_graphs):
-            self._loss += self._backward(step)
-        else:
-            self._backward.zero()
-        if self.trainer.world_size > 1:
-            grads = [weight.grad for weight in network.parameters() if weight.grad is not None]
-            sum_dense([grad for grad in grads if not grad.is_sparse])
-            network.items.grad = sum_rows(grads[0])
-        decay_and_step(network, optimizer.step)
-        network.zero_grad()
+        if self.settings.trains:
+            self._loss += self.scheme.backward(self.current_epoch, batch_idx)
+            if self.trainer.world_size > 1:
+                sum_gradients(network)
+            self.scheme.update(optimizer.step)
+            network.zero_grad()
         if self.trainer.is_last_batch:
             share = 1 - self.settings.averaging if self.current_epoch else 1.0
             for mean, weight in zip(self.averaged.parameters(), network.parameters(), strict=True):
                 mean.lerp_(weight.detach(), share)
+            for kept, buffer in zip(self.averaged.buffers(), network.buffers(), strict=True):
+                kept.copy_(buffer)
 
     def epoch_figures(self) -> dict[str, float]:
         loss = float(self.trainer.strategy.reduce(self._loss, reduce_op="sum")) / self.targets
         self._loss.zero_()
-        return {"train/loss": loss}
+        return {"train/loss": loss} if self.settings.trains else {}
 
     def finished(self) -> bool:
         patience = self.settings.patience
@@ -148,8 +170,9 @@ class HGRU4RECModule(StageModule):
         self.best.load_state_dict(self.averaged.state_dict())
 
     def save_to_run(self) -> None:
-        rules = RuleTables.of(self.learnt, self.sessions)
-        self.run.save_model(self.name, FrozenModel(self.best, rules), self.facts())
+        check_backbone(self.best)  # a weight that began at zero may have opened a leak since
+        model = FrozenModel(self.best, RuleTables.of(self.learnt, self.sessions))
+        self.run.save_model(self.name, model, self.facts() | {"pretrained": self.pretrained})
 
     def load_from_run(self) -> None:
         on_valid = self.trainer.validating
@@ -160,4 +183,4 @@ class HGRU4RECModule(StageModule):
         )
 
     def rank_state(self) -> dict[str, Any]:
-        return {"lanes": self._lanes, "loss": self._loss, "generator": self._generator.get_state()}
+        return {"loss": self._loss, **self.scheme.state()}

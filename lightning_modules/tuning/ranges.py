@@ -12,6 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hgru_gym._support.seeding import derive_seed
 from hgru_gym.errors import require, require_choice
+from hgru_gym.model.backbone import backbone_class
 from lightning_modules.presets import RunSettings
 
 Ranges = Mapping[str, OneOf | Between]
@@ -72,6 +73,8 @@ def ranges_of(name: str, target: str, settings: RunSettings, fixed: Collection[s
         fixed = (*fixed, "gamma", "tau")
     if name == "default":
         fixed = (*fixed, *(_PLAIN_ONLY if settings.agent.group_size > 1 else _GROUPS_ONLY))
+    if target == "model":
+        fixed = (*fixed, *backbone_class(settings.model).training_scheme().ignores)
     ranges = {field: values for field, values in ranges.items() if field not in fixed}
     require(bool(ranges), "--fixed leaves nothing to search: name fewer settings.")
     return ranges

@@ -27,7 +27,7 @@ from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.run import Run, log_digest
 from hgru_gym.runs.settings import differences
 from lightning_modules.fitting.fitter import Fitter
-from lightning_modules.pipeline import Stages, require_trainable
+from lightning_modules.pipeline import Stages, require_buildable, require_trainable
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.judging import CHOICE_METRIC, REWARD_METRIC
@@ -86,6 +86,7 @@ def tune(
         fitter: Where to train.
     """
     settings, fitter, out = settings or RunSettings(), fitter or Fitter(), free_folder(out, TUNING)
+    require_buildable(settings.model, [settings.agent])
     name, space = name or target, ranges_of(ranges, target, settings, fixed)
     require(trials >= 1, f"--trials must be at least 1; it is {trials}.")
     require(

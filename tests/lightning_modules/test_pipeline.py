@@ -204,6 +204,7 @@ SMALL_THESIS = replace(
 )
 def test_every_setting_has_an_effect(tiny_run, module_class, base, changes):
     untested = set(vars(base)) - set(changes) - {"group", "group_noise", "group_rate"}
+    untested -= {"backbone", "weights", "fine_tune"}  # see test_own_backbone.py
     assert untested <= {"patience", "env", "buffer_passes", "cuda_graphs"}  # each has its own test
     plain = outcome(module_class, tiny_run, base)
     assert plain == outcome(module_class, tiny_run, base)

@@ -1,1 +1,1 @@
-"""HGRU4REC, its losses and its batches."""
+"""HGRU4REC, its batches and its training step."""

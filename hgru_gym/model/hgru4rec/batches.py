@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log, offsets, ranges
-from hgru_gym.model.hgru4rec.negatives import NegativeSampler
 from hgru_gym.model.hgru4rec.packing import Packing
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.model.training.negatives import NegativeSampler, distinct_rows
 
 _STEP_EVENTS = 600
 _MOST_PADDED_EVENTS = 16 * _STEP_EVENTS  # the default pieces fit, however short the sessions
@@ -101,7 +101,7 @@ class Batches:
         inputs, targets = self._items[events], self._items[events[scored] + 1]
         rng = np.random.default_rng([self._seed, epoch, step, self._rank])
         negatives, counts, expected = self._sampler.draw(targets, rng)
-        rows, indices = _distinct_rows(negatives, np.concatenate([inputs, targets]))
+        rows, indices = distinct_rows(negatives, np.concatenate([inputs, targets]))
         arrays = {
             "rows": rows,
             "lanes": lanes,
@@ -149,12 +149,3 @@ class Batches:
 
 def _filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
     return np.concatenate([values, np.full(size - len(values), filler, values.dtype)])
-
-
-def _distinct_rows(negatives: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted, distinct `negatives` and then the other `items`; and where each item is."""
-    indices = np.searchsorted(negatives, items)
-    other = np.append(negatives, -1)[indices] != items
-    others, inverse = np.unique(items[other], return_inverse=True)
-    indices[other] = len(negatives) + inverse
-    return np.concatenate([negatives, others]), indices

@@ -1,6 +1,8 @@
 """HGRU4REC (Quadrana et al., 2017): a session GRU under a user GRU."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -8,10 +10,12 @@ from torch import Tensor, nn
 
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import offsets
+from hgru_gym.errors import require
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.hgru4rec.packed_gru import run_gru
 from hgru_gym.model.hgru4rec.packing import Packing
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.model.training.base import Training
 
 
 class HGRU4REC(Recurrent):
@@ -40,6 +44,32 @@ class HGRU4REC(Recurrent):
             if settings.hierarchical:
                 self.user_gru = nn.GRUCell(size, size)
                 self.session_init = nn.Linear(size, size)
+
+    @classmethod
+    def build(cls, n_items: int, settings: ModelSettings, seed: int) -> Self:
+        require(
+            not settings.init_args,
+            "HGRU4REC takes no init_args: give its shape as the model's own settings.",
+        )
+        return cls(n_items, settings, seed)
+
+    @classmethod
+    def restore(cls, n_items: int, settings: ModelSettings, weights: Mapping[str, Tensor]) -> Self:
+        # Drawing a large table only to replace it would take longer than reading the run.
+        table = weights.get("items", torch.empty(0))
+        network = super().restore(0, settings, {**weights, "items": table[:0]})
+        network.items.data = table
+        return network
+
+    @classmethod
+    def training_scheme(cls) -> type[Training]:
+        from hgru_gym.model.hgru4rec.training import LaneTraining  # which runs this class
+
+        return LaneTraining
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        rate = self.settings.learning_rate
+        return torch.optim.Adagrad(self.parameters(), rate, initial_accumulator_value=1e-10, eps=0)
 
     @property
     def output_embeddings(self) -> Tensor:  # type: ignore[override]

@@ -1,14 +1,19 @@
-"""One training step of HGRU4REC."""
+"""How HGRU4REC trains."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hgru_gym._support.graphs import graphed
-from hgru_gym.model.hgru4rec.batches import Batch
-from hgru_gym.model.hgru4rec.losses import sampled_loss
+from hgru_gym._support.seeding import derive_seed
+from hgru_gym.data.log import Log
+from hgru_gym.model.hgru4rec.batches import Batch, Batches
 from hgru_gym.model.hgru4rec.network import HGRU4REC
+from hgru_gym.model.training.base import Training
+from hgru_gym.model.training.losses import sampled_loss
 
 
 def forward_lanes(
@@ -53,6 +58,7 @@ class Backward:
         self, model: HGRU4REC, lanes: Tensor, generator: torch.Generator, graphs: bool = False
     ) -> None:
         self._model, self._lanes, self._generator = model, lanes, generator
+        model.train()  # cuDNN's GRU has no backward pass in eval mode
         self._dense = [weight for weight in model.parameters() if weight is not model.items]
         self._padded = graphed(self._gradients, generator, graphs)
 
@@ -90,9 +96,53 @@ class Backward:
             return loss.detach(), *torch.autograd.grad(loss, [rows, *self._dense])
 
 
-def make_adagrad(model: HGRU4REC) -> torch.optim.Optimizer:
-    rate = model.settings.learning_rate
-    return torch.optim.Adagrad(model.parameters(), rate, initial_accumulator_value=1e-10, eps=0)
+class LaneTraining(Training):
+    """User-parallel lanes that hand their states from step to step, and row-sparse updates."""
+
+    network: HGRU4REC
+
+    def __init__(
+        self, network: HGRU4REC, log: Log, sessions: np.ndarray, seed: int, rank: int, ranks: int
+    ) -> None:
+        super().__init__(network, log, sessions, seed, rank, ranks)
+        self.batches = Batches(log, sessions, network.settings, seed, rank, ranks)
+        self.steps = self.batches.steps
+
+    def start(self, graphs: bool, saved: Mapping[str, Any] | None) -> None:
+        items = self.network.items
+        self._lanes = items.new_zeros(self.batches.lanes, 2, self.network.hidden_size)
+        self._generator = torch.Generator(items.device)
+        self._generator.manual_seed(derive_seed(self.seed, self.rank))
+        if saved:
+            self._lanes.copy_(saved["lanes"])
+            self._generator.set_state(saved["generator"].cpu())
+        self._graphs = graphs
+        self._backward = Backward(self.network, self._lanes, self._generator, graphs)
+
+    def state(self) -> dict[str, Any]:
+        return {"lanes": self._lanes, "generator": self._generator.get_state()}
+
+    def backward(self, epoch: int, step: int) -> Tensor:
+        if batch := self.batches.get(epoch, step, self._lanes.device, self._graphs):
+            return self._backward(batch)
+        self._backward.zero()
+        return self._lanes.new_zeros(())
+
+    def update(self, optimizer_step: Callable[[], object]) -> None:
+        decay_and_step(self.network, optimizer_step)
+
+    def settle(self, optimizer: torch.optim.Optimizer, known: int, passes: float) -> None:
+        """A run stores no Adagrad sums, and from zero every weight would take a full step,
+        however little is new. So estimate them from one pass. New items keep the full rate."""
+        sums = optimizer.state[self.network.items]["sum"]
+        fresh = sums[known:].clone()
+        for step in range(self.steps):
+            self.backward(self.network.settings.epochs, step)
+            for weight in self.network.parameters():
+                assert weight.grad is not None
+                optimizer.state[weight]["sum"].add_(weight.grad.square(), alpha=passes)
+        sums[known:] = fresh
+        self.network.zero_grad()
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +12,11 @@ import torch
 
 from hgru_gym.runs import Run
 from lightning_modules.stages.model_module import HGRU4RECModule
-from tests.support import BOOST, TINY
+from tests.backbones import TRANSFORMER
+from tests.support import BOOST, QUIET, TINY
 
 # Lightning starts the second process by running this script again.
+ROOT = Path(__file__).parents[3]
 SCRIPT = """
 import sys, torch
 from lightning_modules.cli import main
@@ -30,10 +33,18 @@ sys.exit(main())
 """
 
 
+@pytest.fixture
+def own_backbone_run(tiny_run, tmp_path):
+    run = Run(shutil.copytree(tiny_run.path, tmp_path / "own"))
+    QUIET.fit(HGRU4RECModule(str(run.path), TRANSFORMER, name="alone"))
+    return run
+
+
 @pytest.mark.parametrize(
     ("run", "module", "name", "settings"),
     [
         ("tiny_run", "HGRU4RECModule", "models/environment", replace(TINY.model, lanes=8)),
+        ("own_backbone_run", "HGRU4RECModule", "models/alone", TRANSFORMER),
         (
             "tiny_run",
             "DDPGModule",
@@ -66,7 +77,12 @@ def test_two_processes_end_with_the_same_weights_and_one_processs_accuracy(
     subprocess.run(
         [sys.executable, "train.py", "fit", *(f"--{key}={value}" for key, value in flags.items())],
         cwd=tmp_path,
-        env={**os.environ, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"},
+        env={
+            **os.environ,
+            "MASTER_ADDR": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": str(ROOT),
+        },
         check=True,
         timeout=300,
     )

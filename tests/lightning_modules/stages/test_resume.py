@@ -11,6 +11,7 @@ from lightning_modules.cli import main
 from lightning_modules.presets import thesis_agent
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.model_module import HGRU4RECModule
+from tests.backbones import TRANSFORMER
 from tests.support import BOOST, QUIET, TINY, write_tiny_inputs
 
 # Runs `hgru`, and kills it just before the nth write of a file whose name holds some text.
@@ -58,6 +59,7 @@ def test_a_run_killed_in_every_stage_ends_with_the_same_results(tiny_run, tmp_pa
     ("module_class", "settings"),
     [
         (HGRU4RECModule, TINY.model),
+        (HGRU4RECModule, TRANSFORMER),
         (DDPGModule, replace(thesis_agent("gate"), epochs=3, steps=600, rows=50, updates=3)),
         (DDPGModule, replace(thesis_agent("noise"), epochs=3, schedule="thesis", buffer_passes=2)),
         (DDPGModule, replace(BOOST.agent, epochs=3)),

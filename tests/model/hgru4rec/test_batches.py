@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from hgru_gym.model.hgru4rec.batches import Batches
-from hgru_gym.model.hgru4rec.negatives import NegativeSampler
 from hgru_gym.model.hgru4rec.network import HGRU4REC
-from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, make_adagrad, sparse_rows
+from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, sparse_rows
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.model.training.negatives import NegativeSampler
 from tests.support import NO_DROPOUT, log_of, random_users
 
 
@@ -48,7 +48,7 @@ def test_negatives_come_up_as_often_as_the_correction_assumes():
 def test_a_step_is_dense_adagrad_on_the_rows_that_it_touches():
     ours = HGRU4REC(6, ModelSettings(hidden_size=2, learning_rate=0.1, weight_decay=0.3))
     theirs, rows, start = copy.deepcopy(ours), torch.tensor([4, 0, 3]), ours.items.clone()
-    adagrad = make_adagrad(ours)
+    adagrad = ours.make_optimizer()
     plain = torch.optim.Adagrad(theirs.parameters(), 0.1, 0, 0.3, 1e-10, 0)
     for _ in range(5):
         for weight, twin in zip(ours.parameters(), theirs.parameters(), strict=True):
@@ -68,7 +68,7 @@ def test_a_step_trains_every_layer_and_only_the_rows_it_touches(bf16):
     network, lanes = HGRU4REC(500, settings), torch.zeros(2, 2, 8)
     before = {name: value.clone() for name, value in network.state_dict().items()}
     batches, touched = Batches(log, log.sessions("train"), settings, 0), set()
-    adagrad = make_adagrad(network)
+    adagrad = network.make_optimizer()
     for step in range(4):
         batch = batches.get(0, step, "cpu")
         with torch.autocast("cpu", enabled=bf16):
@@ -106,7 +106,7 @@ def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
     Backward(network, torch.zeros(1, 2, 4), None).zero()
     assert not any(weight.grad.to_dense().any() for weight in network.parameters())
     items = network.items.clone()
-    decay_and_step(network, make_adagrad(network).step)
+    decay_and_step(network, network.make_optimizer().step)
     assert network.items.equal(items)
 
 

@@ -28,3 +28,12 @@ class NegativeSampler:
         items, counts = np.unique(drawn, return_counts=True)
         expected = self._expected[items] + self._in_batch * len(targets) * self._shares[items]
         return items, counts.astype(np.float32), expected.astype(np.float32)
+
+
+def distinct_rows(negatives: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted, distinct `negatives` and then the other `items`; and where each item is."""
+    indices = np.searchsorted(negatives, items)
+    other = np.append(negatives, -1)[indices] != items
+    others, inverse = np.unique(items[other], return_inverse=True)
+    indices[other] = len(negatives) + inverse
+    return np.concatenate([negatives, others]), indices

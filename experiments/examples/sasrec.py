@@ -1,0 +1,64 @@
+"""A SASRec-style transformer (Kang and McAuley, 2018) as the backbone.
+
+hgru run LOG --out runs/sasrec --model.backbone experiments.examples.sasrec.SASRec
+"""
+
+import torch
+from torch import Tensor, nn
+
+import hgru_gym
+
+
+class SASRec(hgru_gym.Windowed):
+    """Causal self-attention over a user's latest events, with tied item embeddings."""
+
+    def __init__(
+        self,
+        n_items: int,
+        hidden_size: int = 192,
+        layers: int = 1,
+        heads: int = 4,
+        context: int = 64,
+        dropout: float = 0.35,
+        learning_rate: float = 1e-3,
+        item_rate: float = 3e-3,
+        weight_decay: float = 0.05,
+    ) -> None:
+        super().__init__()
+        self.hidden_size, self.context = hidden_size, context
+        self.learning_rate, self.item_rate = learning_rate, item_rate
+        self.weight_decay = weight_decay
+        self.output_embeddings = nn.Parameter(0.05 * torch.randn(n_items, hidden_size))
+        self.output_bias = nn.Parameter(torch.zeros(n_items))
+        self.positions = nn.Parameter(0.02 * torch.randn(context, hidden_size))
+        # Added to a session's first event, so that attention can tell where the past ends.
+        self.opening = nn.Parameter(0.02 * torch.randn(hidden_size))
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                hidden_size, heads, hidden_size, dropout=0, batch_first=True, norm_first=True
+            )
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(hidden_size)
+        # Without it, the residual stream would rank the item that was just seen first.
+        self.project = nn.Linear(hidden_size, hidden_size)
+
+    def forward(self, items: Tensor, opens: Tensor) -> Tensor:
+        length = items.shape[1]
+        states = nn.functional.embedding(items, self.output_embeddings)
+        states = states + self.positions[:length] + opens[..., None] * self.opening
+        states = self.dropout(states * self.hidden_size**0.5)
+        mask = nn.Transformer.generate_square_subsequent_mask(length, device=items.device)
+        for block in self.blocks:
+            states = block(states, mask, is_causal=True)
+        return self.dropout(self.project(self.norm(states)))
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        # An item's row has a gradient in few steps, so it takes larger ones.
+        table = [self.output_embeddings, self.output_bias]
+        body = [x for name, x in self.named_parameters() if not name.startswith("output_")]
+        groups = [{"params": table, "lr": self.item_rate}, {"params": body}]
+        return torch.optim.AdamW(
+            groups, self.learning_rate, weight_decay=self.weight_decay, fused=True
+        )

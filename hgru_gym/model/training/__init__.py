@@ -1,0 +1,1 @@
+"""Training a backbone: the losses, the negatives, and the steps."""

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+
+from hgru_gym import HGRU4REC, Backbone, InputError, Windowed, check_backbone
+from hgru_gym.model.settings import ModelSettings
+from tests.backbones import SMALL, Decay, Lstm, Transformer
+
+
+class Plain(Backbone):
+    hidden_size, context = 4, 8
+
+    def __init__(self, n_items):
+        super().__init__()
+        self.output_embeddings, self.output_bias = torch.randn(n_items, 4), torch.zeros(n_items)
+
+    def sums(self, log, firsts, stops):
+        bounds = zip(log.session_offsets[firsts], log.session_offsets[stops], strict=True)
+        return torch.stack([self.output_embeddings[log.items[a:b]].sum(0) for a, b in bounds])
+
+    def first(self, log, sessions):
+        return self.sums(log, *log.past(sessions))
+
+    def events(self, log, sessions):
+        return self.output_embeddings[log.items[log.events(sessions)]]
+
+    def encode(self, log, sessions):
+        return self.first(log, sessions), self.events(log, sessions)
+
+
+def changed(base, method, change):
+    """`base`, with `change(self, result, *arguments)` over one of its methods."""
+
+    def wrong(self, *arguments):
+        return change(self, getattr(base, method)(self, *arguments), *arguments)
+
+    return type("Wrong", (base,), {method: wrong})
+
+
+def with_first(bounds):
+    return changed(Plain, "first", lambda self, _, log, s: self.sums(log, *bounds(log, s)))
+
+
+def one_ahead(self, _, log, sessions):
+    return self.output_embeddings[log.items.take(log.events(sessions) + 1, mode="clip")]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Plain, Lstm, Decay, Transformer, lambda n: HGRU4REC(n, ModelSettings(propagation="all"))],
+)
+def test_a_sound_backbone_passes_and_is_left_as_it_was(make):
+    network = make(30)
+    weights = {name: x.clone() for name, x in network.state_dict().items()}
+    draws = torch.get_rng_state()
+    check_backbone(network)
+    torch.testing.assert_close(dict(network.state_dict()), weights, rtol=0, atol=0)
+    assert network.training and all(weight.requires_grad for weight in network.parameters())
+    assert torch.get_rng_state().equal(draws)
+
+
+def lengths_of(log, sessions):
+    return torch.tensor(np.repeat(*[log.session_lengths[sessions]] * 2))[:, None]
+
+
+FAULTS = [
+    ("its later events", changed(Plain, "events", one_ahead)),
+    ("its later events", changed(Lstm, "forward", lambda _, x, *a: x + x.roll(-1, 1) / 100)),
+    ("its later events", changed(Plain, "events", lambda _, x, *a: x / lengths_of(*a))),
+    ("before a session", with_first(lambda log, s: (s, s + 1))),
+    (
+        "later sessions",
+        with_first(lambda log, s: (s + 1, log.user_offsets[log.session_users[s] + 1])),
+    ),
+    ("had not ended", with_first(lambda log, s: (log.past(s)[0], s))),
+    ("mixes users", with_first(lambda log, s: (0 * s, s))),
+    ("mixes users", changed(Decay, "step", lambda _, x, *a: x - x.mean(0))),
+    ("asked for", changed(Plain, "first", lambda _, x, log, s: x * bool(s[0] == 0))),
+    ("each time", changed(Lstm, "forward", lambda _, x, *a: torch.dropout(x, 0.1, True))),
+    ("each time", changed(Decay, "step", lambda _, x, *a: torch.dropout(x, 0.1, True))),
+    ("NaN", changed(Lstm, "forward", lambda _, x, *a: x.log())),
+    ("forward gave", changed(Lstm, "forward", lambda _, x, *a: x[:, -1])),
+    ("encode gave", changed(Plain, "events", lambda _, x, *a: x[1:])),
+    ("two tensors", changed(Plain, "encode", lambda _, x, *a: x[1])),
+    ("float32", changed(Plain, "events", lambda _, x, *a: x.double())),
+    ("start_session gave", changed(Decay, "start_session", lambda _, x, *a: x[:, :3])),
+    ("empty session", changed(Plain, "events", lambda _, x, *a: x + 0 * x[0])),
+    ("run_sessions gives", changed(Decay, "run_sessions", lambda _, x, *a: x.roll(-1, 0))),
+    (
+        "disagrees",
+        type("Wrong", (Decay,), {"encode": lambda *_: (torch.ones(8, 12), torch.ones(26, 12))}),
+    ),
+    ("state_bound", type("Wrong", (Plain,), {"state_bound": 0.5})),
+    ("hidden_size", type("Wrong", (Plain,), {"hidden_size": None})),
+    ("output_embeddings gave", type("Wrong", (Plain,), {"hidden_size": 5})),
+    ("lacks a method", type("Wrong", (Lstm,), {"forward": Windowed.forward})),
+    ("no backbone", lambda n: torch.nn.Linear(n, 2)),
+]
+
+
+@pytest.mark.parametrize(("message", "make"), FAULTS, ids=[message for message, _ in FAULTS])
+def test_each_fault_is_named(message, make):
+    torch.manual_seed(0)
+    with pytest.raises(InputError, match=message):
+        check_backbone(make(30))
+
+
+def test_a_transformer_without_its_mask_is_caught():
+    network = Transformer(30, **SMALL)
+    network.blocks[0].forward = lambda x, *_, run=network.blocks[0].forward, **__: run(x)
+    with pytest.raises(InputError, match="sees the future"):
+        check_backbone(network)
