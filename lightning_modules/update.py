@@ -21,6 +21,11 @@ from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.update_module import UpdateModule
 
+_HELD_BACK = (
+    " Its agent is due to be trained again, but an update imports no reward function: make a new "
+    "run from the whole log for that."
+)
+
 
 def run_update(
     run: Run,
@@ -61,7 +66,8 @@ def run_update(
             print(update.prepared.describe(), file=sys.stderr)
         copy_config(run, updated)
         carry_over(run, updated, f"models/{ENVIRONMENT}")
-        if not update.renews_agent or _has_own_reward(run):
+        held_back = update.renews_agent and _has_own_reward(run)
+        if held_back or not update.renews_agent:
             carry_over(run, updated, agent)
         elif not updated.has(agent):
             settings = parse_settings(AgentSettings, run.facts(agent)["settings"])
@@ -78,7 +84,7 @@ def run_update(
         f"{updated} serves {served(updated)}, {fitted} all that it holds: "
         f"{len(updated.log.items):,} events of {updated.log.n_users:,} users. Nothing is held out, "
         "so it has no test results."
-    )
+    ) + _HELD_BACK * held_back
 
 
 def _has_own_reward(run: Run) -> bool:

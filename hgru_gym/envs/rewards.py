@@ -184,7 +184,13 @@ def _call(name: str, outcome: Outcome) -> Tensor:
         f"The reward {name} returned {given}: return a tensor of shape {tuple(shape)}, with a "
         "number for each row of the outcome.",
     )
-    return torch.as_tensor(earned, dtype=torch.float32, device=device)
+    if isinstance(earned, np.ndarray):
+        require(
+            earned.dtype.kind in "biuf",
+            f"The reward {name} returned {earned.dtype} values: return numbers.",
+        )
+        earned = torch.from_numpy(earned.astype(np.float32))
+    return earned.detach().to(device, torch.float32)
 
 
 def _imported(path: str) -> Any:

@@ -40,7 +40,8 @@ def reward_results(
     """By method, for those under an agent. One whose function was not at hand has only a name."""
     results, agents = {}, runs[0].names("agents")
     for method in methods:
-        if (agent := Method.parse(method).policy) in agents:
+        _, agent, last = Method.parse(method)
+        if agent in agents and not last:
             name = runs[0].facts(f"agents/{agent}")["settings"]["env"]["reward"]
             earned: list[Any] = [run.load(f"ranks/{method}")[0].get(EARNED) for run in runs]
             scored = all(one is not None for one in earned)

@@ -58,7 +58,7 @@ def novelty(log, event):
         (lambda o: (o.rank <= 5) * o.value, lambda log, e: np.nan_to_num(log.event_values[e])),
         ("novelty", novelty),
         (lambda o: o.hit & o.is_type("buy"), lambda log, event: log.event_outcomes[event]),
-        (lambda o: o.hit * o.target, lambda log, event: log.items[event]),
+        (lambda o: (o.hit * o.target).numpy(), lambda log, event: log.items[event]),
         (in_slate, lambda log, event: 1),
     ],
 )
@@ -123,6 +123,7 @@ def broken(outcome, fault):
     ("fault", "message"),
     [
         (lambda o: o.rank[:, None], r"broken returned shape \(5, 1\).*shape \(5,\)"),
+        (lambda o: np.array(o.item_ids[:5]), "broken returned <U.* values"),
         (lambda o: None, "broken returned a NoneType"),
         (lambda o: o.rank / 0, "broken returned NaN or infinity"),
         (lambda o: o.rank * torch.nan, "broken returned NaN or infinity"),

@@ -11,6 +11,8 @@ from hgru_gym.runs import Run
 from lightning_modules.cli import main
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.judging import CHOICE_METRIC, REWARD_METRIC
+from lightning_modules.tuning import tune
+from tests.lightning_modules.test_update import new_log
 from tests.support import BOOST, QUIET, write_tiny_inputs
 
 SOURCE = "def popular(outcome):\n    return WORTH * (outcome.slate < 20).sum(1)\nWORTH = {}\n"
@@ -48,6 +50,9 @@ def test_an_imported_reward_is_trained_for_reported_and_never_imported_again(
     run = hgru_gym.Run("run")
     assert run.recommender("cpu").recommend("user-1") and len(run.results())
     assert run.read_json("results.json")["rewards"] == results["rewards"]
+    run.update(new_log(), "later", accelerator="cpu")
+    assert "imports no reward function" in capsys.readouterr().out
+    assert Run("later").digest("agents/agent") == run.digest("agents/agent")
     assert "shop" not in sys.modules
     assert main(command)
     assert "same name that returned other values" in capsys.readouterr().err
@@ -91,3 +96,15 @@ def test_a_log_without_values_is_refused_before_any_training(boost_run, tmp_path
     with pytest.raises(InputError, match=r"no values.*value_column"):
         hgru_gym.train(boost_run.path, tmp_path / "new", data=BOOST.data, agent=agent, quiet=True)
     assert not (tmp_path / "new" / "models").exists()
+
+
+def test_a_search_goes_by_the_reward_and_refuses_another_function(boost_run, tmp_path):
+    def search(worth):
+        env = EnvSettings(reward=lambda outcome: worth * outcome.hit)
+        settings = replace(BOOST, agent=replace(BOOST.agent, env=env, epochs=2, steps=512))
+        return tune(boost_run.path, tmp_path, settings, target="agent", trials=1, fitter=QUIET)
+
+    result = search(1000)
+    assert result.best.value > 100 and REWARD_METRIC in result.describe()
+    with pytest.raises(InputError, match="reward_digest"):
+        search(2000)

@@ -18,10 +18,12 @@ from hgru_gym.envs.replay.rollout import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.evaluation.targets import OPENING
+from hgru_gym.model.trace import Trace
 from hgru_gym.recommender import Query
 from hgru_gym.runs import DEMO_RUN
 from hgru_gym.signals.candidates import CANDIDATES
 from lightning_modules.cli import main
+from tests.envs.test_rewards import priced
 from tests.signals.small_worlds import model_of, random_sessions, small_trace, timed_log
 
 SESSION = ["i0", "i7", "i1"]
@@ -111,6 +113,21 @@ def test_at_gives_the_evaluators_ranks_wherever_the_users_past_is_the_same(env, 
     assert settled.all() or (overlap and settled.mean() > 0.3)
     served = served_ranks(Recommender(log, trace.model, agent), events[settled])
     assert served == torch.cat([played.policy, openings])[settled].tolist()
+
+
+def test_the_value_signal_is_served_as_scored_and_explained():
+    trace, env = (
+        small_trace(3, 60, 40, split="train", overlap=False),
+        EnvSettings(value_signal=True),
+    )
+    log, agent = priced(trace.log), random_agent(env)
+    sessions, recommender = log.sessions("test"), Recommender(log, trace.model, agent)
+    played = rollout(replays(Trace(trace.model, log), sessions, env), actor_policy(agent))
+    assert served_ranks(recommender, log.targets(sessions)) == played.policy.tolist()
+    recommender.observe("u1", "brand-new", datetime.now(UTC))
+    item, score = recommender.recommend("u1", ["brand-new"])[0]
+    parts = recommender.explain("u1", ["brand-new"], item=item)
+    assert parts["item_value"] and sum(parts.values()) == pytest.approx(score)
 
 
 def test_sessions_that_overlapped_in_the_past_leave_the_evaluators_state():
