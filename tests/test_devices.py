@@ -291,6 +291,7 @@ def test_user_episodes_and_a_reward_function_agree_with_the_cpu():
     assert torch.isclose(*earned).float().mean() > 0.98
 
 
+@needs_gpu
 @pytest.mark.parametrize("backbone", ["Transformer", "Lstm", "Decay"])
 def test_an_own_backbone_trains_on_a_gpu_and_ranks_as_on_the_cpu(run_copy, backbone):
     settings = ModelSettings(backbone=f"tests.backbones.{backbone}", epochs=2)
