@@ -6,15 +6,13 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = [
     *("experiments", "lightning_modules.cli", "lightning_modules.commands"),
-    *("lightning_modules.calls", "lightning_modules.update"),
+    *("lightning_modules.calls", "lightning_modules.update", "lightning_modules.simulate"),
     *("lightning_modules.tuning", "lightning_modules.study", "lightning_modules.pipeline"),
     "lightning_modules.presets",
     *("lightning_modules.baseline_search", "lightning_modules.tracking"),
     *("lightning_modules.fitting", "lightning_modules.stages", "hgru_gym.api"),
-    *(
-        f"hgru_gym.{name}"
-        for name in ["added", "sb3", "recommender", "report", "evaluation", "agent"]
-    ),
+    *(f"hgru_gym.{name}" for name in ["added", "sb3", "recommender", "report", "simulation"]),
+    *(f"hgru_gym.{name}" for name in ["evaluation", "agent"]),
     *(
         f"hgru_gym.{name}"
         for name in ["baselines", "envs", "signals", "runs", "model", "ranking", "data"]

@@ -5,6 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
+
+_FLOAT_BITS = 24
 
 
 def derive_seed(*keys: int) -> int:
@@ -21,3 +24,25 @@ def seeded_init(seed: int, device: torch.device | None = None) -> Iterator[None]
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)
         yield
+
+
+def drawn_index(seeds: Tensor, episodes: Tensor, count: int) -> Tensor:
+    """The index below `count` that each (seed, episode's number) stands for."""
+    return _scramble(_scramble(seeds) + episodes) % count
+
+
+def uniforms(seeds: Tensor, episodes: Tensor, steps: Tensor, count: int) -> Tensor:
+    """The draws [rows, count] in [0, 1) that each (seed, episode's number, step) stands for."""
+    keys = _scramble(_scramble(seeds) + episodes) + steps * count
+    words = _scramble(keys[:, None] + torch.arange(count, device=keys.device))
+    return (words & (1 << _FLOAT_BITS) - 1) / (1 << _FLOAT_BITS)
+
+
+def _scramble(values: Tensor) -> Tensor:
+    """SplitMix64's mixing function, in wrapping int64 arithmetic."""
+
+    def fold(values: Tensor, bits: int) -> Tensor:
+        return values ^ ((values >> bits) & ((1 << 64 - bits) - 1))
+
+    values = fold(values + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    return fold(fold(values, 27) * (0x94D049BB133111EB - 2**64), 31)

@@ -91,6 +91,10 @@ class Log:
         return self.event_times  # type: ignore[return-value]
 
     @property
+    def has_values(self) -> bool:
+        return self.event_values is not None or self.item_values is not None
+
+    @property
     def n_items(self) -> int:
         return len(self.item_ids)
 

@@ -28,7 +28,7 @@ def usual_values(log: Log, split: str) -> np.ndarray:
 
 
 def item_values(log: Log) -> np.ndarray:
-    require(log.event_values is not None or log.item_values is not None, NO_VALUES)
+    require(log.has_values, NO_VALUES)
     return np.nan_to_num(usual_values(log, "train"))
 
 

@@ -113,6 +113,11 @@ REWARDS: dict[str, Reward] = {
     "value": lambda outcome: outcome.hit * outcome.value,
     "novelty": lambda outcome: outcome.hit * outcome.item_novelty[outcome.target],
 }
+# Only a simulated user can be made to click, or to stay.
+SIMULATED = REWARDS | {
+    "clicks": REWARDS["hit"],
+    "events": lambda outcome: torch.ones_like(outcome.rank, dtype=torch.float32),
+}
 
 
 class NamedFunction(str):
@@ -145,11 +150,11 @@ def checked(reward: str | Reward, outcome: Outcome, real: Tensor | None = None) 
 
     A user's function is checked, which waits for the device. A built-in one never waits.
     """
-    name = named(reward)
-    earned = REWARDS[name](outcome) if name in REWARDS else _call(name, outcome)
+    name = named(reward, SIMULATED)
+    earned = SIMULATED[name](outcome) if name in SIMULATED else _call(name, outcome)
     earned = earned if real is None else earned.where(real, 0)
     require(
-        name in REWARDS or bool(earned.isfinite().all()),
+        name in SIMULATED or bool(earned.isfinite().all()),
         f"The reward {name} returned NaN or infinity: make it finite for every outcome.",
     )
     return earned
@@ -157,7 +162,7 @@ def checked(reward: str | Reward, outcome: Outcome, real: Tensor | None = None) 
 
 def require_usable(reward: str, log: Log) -> None:
     """Refuse now a path that does not import, or a built-in reward that `log` cannot give."""
-    if reward in REWARDS:
+    if reward in SIMULATED:
         none = torch.zeros(0, dtype=torch.long)
         checked(reward, Outcome(log, none, none, 1, none[:, None]))
     elif not isinstance(reward, NamedFunction):

@@ -1,12 +1,14 @@
-"""The Gymnasium env: the replay with one row."""
+"""The Gymnasium envs: the replay or the simulator, with one row."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from hgru_gym.envs.faces.numpy_episodes import Info, NumpyEpisodes, checked_actions
+from hgru_gym.envs.faces.numpy_episodes import NumpyEpisodes
 from hgru_gym.envs.faces.options import EnvOptions
+from hgru_gym.envs.faces.rows import Info, Rows
+from hgru_gym.envs.faces.simulated import SimOptions, SimulatedRows
 
 METADATA = {"render_modes": ["ansi"], "render_fps": 4}
 
@@ -43,19 +45,23 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     metadata = METADATA
 
     def __init__(self, **options: Any) -> None:
-        self.options = EnvOptions.parse(**options)
-        self._rows = rows = NumpyEpisodes(self.options, 1)
+        self._rows = rows = self.make_rows(1, options)
+        self.options = rows.options
         self.observation_space, self.action_space = rows.observation_space, rows.action_space
         self.observation_slices, self.render_mode = rows.slices, self.options.render_mode
+
+    @staticmethod
+    def make_rows(count: int, options: dict[str, Any]) -> Rows:
+        return NumpyEpisodes(EnvOptions.parse(**options), count)
 
     @property
     def item_ids(self) -> list[str]:
         """The log's id of each item index."""
-        return self._rows.item_ids
+        return self._rows.log.item_ids
 
     @property
     def neutral_action(self) -> np.ndarray:
-        return np.zeros(self._rows.action_space.shape, np.float32)
+        return self._rows.neutral_actions()[0]
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -70,7 +76,7 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         rows = self._rows
         rows.require_running()
-        reward, info = rows.step(checked_actions(action, rows.action_space.shape)[None])
+        reward, info = rows.step(rows.checked(action)[None])
         return rows.observe()[0], float(reward[0]), bool(rows.ended[0]), False, _only_row(info)
 
     def render(self) -> Any:
@@ -78,6 +84,35 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def close(self) -> None:
         self._rows.close()
+
+
+class SimulatorEnv(HGRU4RECEnv):
+    """Shows slates to a user who is fitted on the log, and who reacts to them.
+
+    ## Action Space
+    For `slate`, `Box(-1, 1)` with a score for each candidate; for `item`, `Discrete`: the
+    candidate to put first; for `boost`, as in the replay. Zero shows the model's best items.
+
+    ## Observation Space
+    The recommender's states and log t, as in the replay; then a few features of each candidate
+    or, for `boost`, the replay's. The user's own state is hidden.
+
+    ## Rewards
+    `events`, `clicks`, `value`, `novelty`, or a function of an `Outcome`.
+
+    ## Starting State
+    A real session's user, past and first item, chosen as in the replay.
+
+    ## Episode End
+    `terminated` when the user leaves, by a chance that is fitted on the log.
+
+    ## Arguments
+    `run`, `split`, `user`, `observation`, `device`, `render_mode`, and the fields of `SimSettings`.
+    """
+
+    @staticmethod
+    def make_rows(count: int, options: dict[str, Any]) -> Rows:
+        return SimulatedRows(SimOptions.parse(**options), count)
 
 
 def _only_row(info: Info) -> dict[str, Any]:

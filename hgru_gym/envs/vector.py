@@ -1,4 +1,4 @@
-"""The native Gymnasium vector env: the replay with many rows."""
+"""The native Gymnasium vector envs: the replay or the simulator, with many rows."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,14 +8,15 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from hgru_gym.envs.faces.numpy_episodes import Info, NumpyEpisodes, checked_actions
-from hgru_gym.envs.faces.options import EnvOptions
-from hgru_gym.envs.single import METADATA
+from hgru_gym.envs.faces.rows import Info
+from hgru_gym.envs.single import METADATA, HGRU4RECEnv, SimulatorEnv
 from hgru_gym.errors import require, require_choice
 
 
 class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     """`num_envs` of `HGRU4RECEnv`, stepped as one batch. It gives what `SyncVectorEnv` would."""
+
+    single = HGRU4RECEnv
 
     def __init__(
         self,
@@ -35,8 +36,8 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
         self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
         self.metadata = {**METADATA, "autoreset_mode": self.autoreset_mode}
-        self.options = EnvOptions.parse(**options)
-        self._rows = rows = NumpyEpisodes(self.options, num_envs)
+        self._rows = rows = self.single.make_rows(num_envs, options)
+        self.options = rows.options
         self.single_observation_space = rows.observation_space
         self.single_action_space = rows.action_space
         self.observation_space = batch_space(rows.observation_space, num_envs)
@@ -46,11 +47,11 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     @property
     def item_ids(self) -> list[str]:
         """The log's id of each item index."""
-        return self._rows.item_ids
+        return self._rows.log.item_ids
 
     @property
     def neutral_action(self) -> np.ndarray:
-        return np.zeros((self.num_envs, *self._rows.action_space.shape), np.float32)
+        return self._rows.neutral_actions()
 
     def reset(
         self,
@@ -77,7 +78,7 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         rows, mode = self._rows, self.autoreset_mode
         rows.require_running(ended_ok=mode is AutoresetMode.NEXT_STEP)
         restarting = rows.ended
-        rewards, info = rows.step(checked_actions(actions, self.neutral_action.shape))
+        rewards, info = rows.step(rows.checked(actions, self.num_envs))
         self._steps += 1
         terminated, final = rows.ended & ~restarting, {}
         truncated = (self._steps >= self._step_limit) & ~restarting
@@ -117,6 +118,12 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             f"Give one whole, non-negative seed, or a list of {self.num_envs}.",
         )
         return [None if one is None else int(one) for one in seeds]
+
+
+class SimulatorVectorEnv(HGRU4RECVectorEnv):
+    """`num_envs` of `SimulatorEnv`, stepped as one batch."""
+
+    single = SimulatorEnv
 
 
 def _masked(info: Info, rows: np.ndarray) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from hgru_gym.evaluation.targets import training_of
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF, DEPTH
 from hgru_gym.runs import Run
-from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, Method
+from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, SECOND_USER, Method
 
 Choices = Mapping[str, Any]
 _LISTED_ROWS = 8192
@@ -82,7 +82,7 @@ class Scorer:
         run = self.run
         self._stale = set(run.names("ranks") if afresh else ())
         agents = {name: StoredAgent.load(run, name, self.device) for name in run.names("agents")}
-        for model in sorted(set(run.names("models")) - {FLAT_CHOOSER}):
+        for model in sorted(set(run.names("models")) - {FLAT_CHOOSER, SECOND_USER}):
             for name in (name for name in agents if model in models_for(run, name)):
                 agent, env = agents[name], agents[name].settings.env
                 given = (envs or {}).get(name, None if env.has_own_reward else env)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from hgru_gym._support.compiled import compiled
 from hgru_gym.signals.evidence import Evidence
@@ -33,6 +35,15 @@ def choose(
     packed, own = _pack_mixture(chances, leaders, *parts, weights, n_items)
     items, mixed = _largest(packed, CANDIDATES - own.shape[1])
     return np.hstack([leaders[:, :FROM_MODEL], items]), np.hstack([own, mixed])
+
+
+def likeliest(chances: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Up to `FROM_MODEL` items [rows, count], and their chances. On the CPU this takes half the
+    time of `topk`, which is an eighth of a simulated step."""
+    if not chances.is_cpu:
+        return chances.topk(count)[::-1]  # type: ignore[return-value]
+    items, values = _largest(_pack_likely(chances.numpy()), count)
+    return torch.from_numpy(items), torch.from_numpy(values)
 
 
 def _largest(packed: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

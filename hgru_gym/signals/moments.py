@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from hgru_gym.data.log import Log
+from hgru_gym.data.log import Log, offsets
+from hgru_gym.signals.stream import Stream
 
 CONTEXT = 8  # the latest items of a session that signals start from
 
@@ -26,9 +27,13 @@ class Moments:
     def __getitem__(self, rows: slice) -> "Moments":
         return Moments(self.log, self.sessions[rows], self.seen[rows])
 
+    def present(self, own: Stream) -> Stream:
+        """The stream that holds the sessions under way, given that of the log."""
+        return own
+
     @cached_property
     def stops(self) -> np.ndarray:
-        """The event after the latest, as an index into the log."""
+        """The event after the latest, as a key of the `present` stream."""
         return self.log.session_offsets[self.sessions] + self.seen
 
     @cached_property
@@ -42,3 +47,31 @@ class Moments:
         lags = np.arange(1, CONTEXT + 1)
         items = self.log.items[(self.stops[:, None] - lags).clip(min=0)]
         return np.where(lags <= self.seen[:, None], items, -1).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class Imagined(Moments):
+    """Sessions that began as the log's did, and went on otherwise while time stood still."""
+
+    latest: np.ndarray  # [rows, at least CONTEXT] their items, latest first, and then -1
+
+    def __getitem__(self, rows: slice) -> "Imagined":
+        return Imagined(self.log, self.sessions[rows], self.seen[rows], self.latest[rows])
+
+    def present(self, own: Stream) -> Stream:
+        items, bounds = self.latest[:, ::-1], np.append(0, self.stops)
+        items, blank = items[items >= 0], np.zeros(len(self.seen))
+        log = Log(items, bounds, np.arange(len(bounds)), blank, blank, [], self.log.item_ids)
+        return Stream(log, np.arange(len(items)))
+
+    @cached_property
+    def stops(self) -> np.ndarray:
+        return offsets(self.seen.clip(max=self.latest.shape[1]))[1:]
+
+    @cached_property
+    def times(self) -> np.ndarray:
+        return self.log.times[self.log.session_offsets[self.sessions]]
+
+    @cached_property
+    def context(self) -> np.ndarray:
+        return np.ascontiguousarray(self.latest[:, :CONTEXT])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, normalize, pad
 
-from hgru_gym.data.log import Log
+from hgru_gym.data.log import Log, Split
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL, choose
 from hgru_gym.signals.crowd import Archive, Crowd
@@ -39,7 +39,7 @@ HIGHEST_SIGNAL, HIGHEST_FEATURE = 2, 4
 LEVELS = 127  # per unit: a signal is stored in one byte
 _LEAST_CHANCE = 1e-12
 _DOUBT_UNIT = 5
-_BLOCK_ROWS, _BLOCK_SCORES = 125, 1 << 24
+_BLOCK_ROWS, _BLOCK_SCORES = 124, 1 << 24
 
 
 class Table(NamedTuple):
@@ -47,6 +47,12 @@ class Table(NamedTuple):
     logp: Tensor  # [rows, CANDIDATES] the model's log-probabilities
     signals: Tensor  # [rows, SIGNALS, CANDIDATES] uint8, in `LEVELS`
     features: Tensor  # [rows, FEATURES]
+
+
+def readable(log: Log, sessions: np.ndarray) -> Log:
+    """Everyone's events, for `sessions`. Under `last-session`, test events can be earlier than
+    those that an agent learns from."""
+    return log if log.is_forward or Split.TEST in log.session_splits[sessions] else log.without_test
 
 
 class Signals:
@@ -85,7 +91,7 @@ class Signals:
         n_items, archive = moments.log.n_items, self.archive
         families = (
             Past(own, moments),
-            Session(own, moments),
+            Session(moments.present(own), moments),
             Crowd(archive, moments),
             Live(archive.timetable, moments),
         )

@@ -48,6 +48,13 @@ def data_settings(options: Namespace) -> DataSettings:
     return replace(options.data, format=options.format) if options.format else options.data
 
 
+def add_fitter_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--accelerator", default="auto", help="Lightning's. `auto` takes a GPU if there is one."
+    )
+    parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+
+
 def add_show_ids_flag(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--show-ids",
@@ -70,10 +77,7 @@ def parse_run(
             "--preset", choices=list(PRESETS), default="boost", help="The defaults."
         )
         parser.add_argument("--seed", type=int, default=0, help="Seeds every stage.")
-        parser.add_argument(
-            "--accelerator", default="auto", help="Lightning's. `auto` takes a GPU if there is one."
-        )
-        parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+        add_fitter_flags(parser)
         add_own_flags(parser)
         parser.add_argument("--model", type=type(preset.model), default=preset.model)
         parser.add_argument("--agent", type=type(preset.agent), default=preset.agent)

@@ -6,7 +6,7 @@ from jsonargparse import ArgumentParser
 
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.runs import Run
-from lightning_modules.commands.parsing import new_parser
+from lightning_modules.commands.parsing import add_fitter_flags, new_parser
 
 
 def _parser(command: str, data: DataSettings) -> ArgumentParser:
@@ -20,10 +20,7 @@ def _parser(command: str, data: DataSettings) -> ArgumentParser:
     )
     parser.add_argument("--out", required=True, help="The folder to write.")
     parser.add_argument("--items", help="A catalogue that replaces the run's.")
-    parser.add_argument(
-        "--accelerator", default="auto", help="Lightning's. `auto` takes a GPU if there is one."
-    )
-    parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+    add_fitter_flags(parser)
     parser.add_argument("--overwrite", action="store_true", help="Replace a run in --out.")
     parser.add_argument("--data", type=DataSettings, default=data)
     return parser

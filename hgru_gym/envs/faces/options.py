@@ -1,16 +1,16 @@
 """An env's keyword arguments, and the states that envs with the same ones share."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 import torch
 
 from hgru_gym._support.devices import resolve_device
-from hgru_gym.envs.observations import observation_slices
 from hgru_gym.envs.replay.episodes import SessionPool
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError, require, require_choice, require_range
@@ -32,35 +32,71 @@ class OptionError(InputError, TypeError):
 
 
 @dataclass(frozen=True)
-class EnvOptions:
+class Options:
+    """Those of either dynamics. The fields of `settings` are keyword arguments too."""
+
     run: Path
-    settings: EnvSettings
+    settings: Any
     split: str = "agent"
-    model: str = ENVIRONMENT
     observation: str = "all"
     device: str = "cpu"
     render_mode: str | None = None
-    top_k: int = 0  # above zero, infos hold the targets and as many top items
 
     @classmethod
-    def parse(cls, run: str | Path | None = None, **options: Any) -> "EnvOptions":
+    def parse(cls, run: str | Path | None = None, **options: Any) -> Self:
+        defaults = cls.default_settings(options)
         own = [field.name for field in fields(cls) if field.name != "settings"]
-        shared = [field.name for field in fields(EnvSettings)]
+        shared = [field.name for field in fields(defaults)]
         if unknown := sorted(set(options) - {*own, *shared}):
             raise OptionError(f"Unknown option {unknown[0]!r}: use {', '.join(own + shared)}.")
         chosen = {name: options.pop(name) for name in shared if name in options}
-        if chosen.get("episode") == "user":  # without carry, no action would reach a later session
-            chosen.setdefault("carry", True)
-        settings = replace(default_settings(chosen.get("strategy", "noise")), **chosen)
+        settings = replace(defaults, **chosen)
         stored = Run(run or os.environ.get("HGRU_GYM_RUN") or DEMO_RUN)
         if options.get("split") == "test" or options.get("model") == FINAL:
             stored.require_held_out()
         return cls(stored.path, settings, **options)
 
+    @staticmethod
+    def default_settings(options: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
     def __post_init__(self) -> None:
         require_choice("split", self.split, ("agent", "valid", "test"))
-        require_choice("model", self.model, (ENVIRONMENT, FINAL))
         require_choice("observation", self.observation, ("all", "features"))
+        if self.render_mode not in (None, "ansi"):
+            raise OptionError(f"Unknown render_mode {self.render_mode!r}: use 'ansi' or None.")
+
+    def identity(self) -> tuple[str, ...]:
+        """Digests of the log and the weights that the run folder holds now."""
+        run = Run(self.run)
+        return run.manifest["log"], *(run.digest(f"models/{name}") for name in self.models)
+
+
+@dataclass(frozen=True)
+class EnvOptions(Options):
+    """The replay's."""
+
+    settings: EnvSettings
+    model: str = ENVIRONMENT
+    top_k: int = 0  # above zero, infos hold the targets and as many top items
+
+    @staticmethod
+    def default_settings(options: Mapping[str, Any]) -> EnvSettings:
+        settings = default_settings(options.get("strategy", "noise"))
+        # Without carry, no action would reach a later session.
+        return replace(settings, carry=True) if options.get("episode") == "user" else settings
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (self.model,)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("model", self.model, (ENVIRONMENT, FINAL))
         require(
             self.model == ENVIRONMENT or self.split == "test",
             f"hgru4rec was trained on the {self.split} sessions: use it with split='test'.",
@@ -71,13 +107,6 @@ class EnvOptions:
         )
         require(isinstance(self.top_k, Integral), "top_k must be a whole number.")
         require_range(self, "top_k", 0, self.settings.acting.deepest_cutoff)
-        if self.render_mode not in (None, "ansi"):
-            raise OptionError(f"Unknown render_mode {self.render_mode!r}: use 'ansi' or None.")
-
-    def identity(self) -> tuple[str, str]:
-        """Digests of the log and the weights that the run folder holds now."""
-        run = Run(self.run)
-        return run.manifest["log"], run.digest(f"models/{self.model}")
 
     def trace(self) -> Trace:
         device = resolve_device(self.device)
@@ -94,9 +123,3 @@ class EnvOptions:
         if (pool := _pools.get(key)) is None:
             pool = _pools[key] = SessionPool.of(*key[:3])
         return pool
-
-    def slices(self, hidden_size: int) -> dict[str, slice]:
-        slices = observation_slices(self.settings.acting, hidden_size)
-        if self.observation == "features":
-            return {"features": slice(0, slices["features"].stop - slices["features"].start)}
-        return slices

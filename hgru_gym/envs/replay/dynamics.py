@@ -87,7 +87,9 @@ class Replay:
 
     @cached_property
     def observation_bounds(self) -> Tensor:
-        return self.model.tensor(observation_bounds(self.strategy, self.model.network))
+        return self.model.tensor(
+            observation_bounds(self.strategy.features.values(), self.model.network)
+        )
 
     def event(self, cursor: Cursor) -> Tensor:
         """The table row of each cursor's latest event."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.seeding import drawn_index
 from hgru_gym.envs.replay.dynamics import Cursor, Replay, Step
 from hgru_gym.envs.replay.spans import Spans
 from hgru_gym.envs.settings import EnvSettings
@@ -55,7 +56,7 @@ class SessionPool:
 
     def draw(self, seeds: Tensor, episodes: Tensor) -> Tensor:
         """The index in `spans` that each (row seed, episode number) stands for."""
-        return _scramble(_scramble(seeds) + episodes) % len(self.spans)
+        return drawn_index(seeds, episodes, len(self.spans))
 
 
 class Episodes:
@@ -150,13 +151,3 @@ class Episodes:
         vars(self).pop("replay", None)  # frees the old tables before the new ones are built
         self.replay = Replay(pool.trace, pool.spans.take(window.numpy(force=True)), pool.settings)
         self._firsts = self.replay.model.tensor(self.replay.spans.firsts)
-
-
-def _scramble(values: Tensor) -> Tensor:
-    """SplitMix64's mixing function, in wrapping int64 arithmetic."""
-
-    def fold(values: Tensor, bits: int) -> Tensor:
-        return values ^ ((values >> bits) & ((1 << 64 - bits) - 1))
-
-    values = fold(values + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
-    return fold(fold(values, 27) * (0x94D049BB133111EB - 2**64), 31)

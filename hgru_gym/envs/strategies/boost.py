@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.data.log import Split, ranges
+from hgru_gym.data.log import ranges
 from hgru_gym.envs.strategies.base import ActionFamily, Strategy
 from hgru_gym.model.trace import Trace
 from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL
 from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.table import FEATURES, HIGHEST_FEATURE, LEVELS, SIGNALS, Signals
+from hgru_gym.signals.table import FEATURES, HIGHEST_FEATURE, LEVELS, SIGNALS, Signals, readable
 
 if TYPE_CHECKING:
     from hgru_gym.envs.replay.dynamics import Cursor, Replay
@@ -53,14 +53,7 @@ class Boost(Strategy):
         states = super().precompute(trace, sessions, skipped)["states"]
         counts = trace.log.session_lengths[sessions] - skipped
         moments = Moments(trace.log, np.repeat(sessions, counts), ranges(skipped + 1, counts))
-        everyone, log = trace.everyone, trace.log
-        # Under `last-session`, test events can be earlier than those that an agent learns from.
-        if (
-            everyone is log
-            and not log.is_forward
-            and Split.TEST not in log.session_splits[sessions]
-        ):
-            everyone = log.without_test
+        everyone = readable(trace.log, sessions) if trace.everyone is trace.log else trace.everyone
         table = trace.model.derived(Signals, everyone).read(moments, states)
         return {"states": states, **table._asdict()}
 
@@ -90,10 +83,10 @@ class Boost(Strategy):
     def scores(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         """The model's other items follow the candidates, in its own order."""
         plain = super().scores(replay, cursor, action)
-        boosted = self._candidates(replay, cursor, action[:, None])[0][:, 0]
-        lowest = boosted.where(boosted.isfinite(), torch.inf).amin(1, True)
+        own = self._candidates(replay, cursor, action[:, None])[0][:, 0]
+        lowest = own.where(own.isfinite(), torch.inf).amin(1, True)
         scores = torch.cat([plain - plain.amax(1, True) + lowest - 1, lowest], 1)
-        scores.scatter_(1, replay.table("candidates", cursor).long() % scores.shape[1], boosted)
+        scores.scatter_(1, replay.table("candidates", cursor).long() % scores.shape[1], own)
         return scores[:, :-1].where(action.any(1, True), plain)
 
     def leaders(
@@ -101,8 +94,8 @@ class Boost(Strategy):
     ) -> tuple[Tensor, Tensor] | None:
         if not action.any(1).all():
             return None
-        boosted = self._candidates(replay, cursor, action[:, None])[0][:, 0]
-        return replay.table("candidates", cursor).long().clamp_(min=0), boosted
+        own = self._candidates(replay, cursor, action[:, None])[0][:, 0]
+        return replay.table("candidates", cursor).long().clamp_(min=0), own
 
     def parts(
         self, replay: "Replay", cursor: "Cursor", action: Tensor, item: int
@@ -134,14 +127,18 @@ class Boost(Strategy):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Their scores [rows, actions, candidates]; whether they hold the target, and where."""
         items, logp = replay.table("candidates", cursor), replay.table("logp", cursor)
-        padding = torch.zeros_like(logp).masked_fill_(items < 0, -torch.inf)
-        plain = torch.addcmul(padding[:, None], 1 + actions[..., :1], logp[:, None])
-        whole = plain, actions[..., 1:], replay.table("signals", cursor)
-        rows = _CACHED_ROWS if plain.is_cpu else len(plain)
-        scores = torch.cat(
-            [
-                torch.baddbmm(base, weights, signals.float(), alpha=SIGNAL_GAIN / LEVELS)
-                for base, weights, signals in zip(*(x.split(rows) for x in whole), strict=True)
-            ]
-        )
+        scores = boosted(items, logp, replay.table("signals", cursor), actions)
         return scores, *(items == replay.next_items(cursor)[:, None]).max(1)
+
+
+def boosted(items: Tensor, logp: Tensor, signals: Tensor, actions: Tensor) -> Tensor:
+    """The scores [rows, actions, candidates] of a `Table`'s candidates."""
+    padding = torch.zeros_like(logp).masked_fill_(items < 0, -torch.inf)
+    plain = torch.addcmul(padding[:, None], 1 + actions[..., :1], logp[:, None])
+    whole, rows = (plain, actions[..., 1:], signals), _CACHED_ROWS if plain.is_cpu else len(plain)
+    return torch.cat(
+        [
+            torch.baddbmm(base, weights, values.float(), alpha=SIGNAL_GAIN / LEVELS)
+            for base, weights, values in zip(*(x.split(rows) for x in whole), strict=True)
+        ]
+    )

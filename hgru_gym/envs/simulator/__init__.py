@@ -1,0 +1,1 @@
+"""The dynamics of a user who is fitted on the log, and who reacts to a slate."""

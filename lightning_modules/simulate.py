@@ -1,0 +1,69 @@
+"""What `hgru simulate` does: train a second user, hold the trial, and add it to the report."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from hgru_gym._support.files import require_unused, write_json
+from hgru_gym._support.threads import sharing_cores
+from hgru_gym.data.log import NO_TIMES
+from hgru_gym.envs.rewards import require_usable
+from hgru_gym.errors import require
+from hgru_gym.model.settings import ModelSettings
+from hgru_gym.runs import Run
+from hgru_gym.runs.claim import locked
+from hgru_gym.runs.methods import ENVIRONMENT, FINAL, SECOND_USER
+from hgru_gym.runs.settings import parse_settings
+from hgru_gym.simulation.settings import SimulationSettings
+from hgru_gym.simulation.trial import FILE, run_trial
+from lightning_modules.fitting.fitter import Fitter
+from lightning_modules.outputs import write_outputs
+from lightning_modules.stages.model_module import HGRU4RECModule
+
+_SECOND_EPOCHS = 4  # at most: it has to be another plausible user, and not the best
+
+
+def run_simulation(
+    run: Run,
+    settings: SimulationSettings | None = None,
+    *,
+    fitter: Fitter | None = None,
+    show_ids: bool = False,
+) -> dict[str, Any]:
+    """Returns `simulation.json`. The users are stored in the run, and reused.
+
+    Args:
+        run: A finished run.
+        settings: What is assumed, and how much is trained and played.
+        fitter: Where to train.
+        show_ids: As for `run_pipeline`.
+    """
+    settings, fitter = settings or SimulationSettings(), fitter or Fitter()
+    run.require_held_out()
+    run.require_finished()
+    run.require(f"models/{FINAL}")
+    require(not settings.signals or run.log.event_times is not None, NO_TIMES)
+    require_usable(settings.env(settings.pull).reward, run.log)
+
+    def say(text: str) -> None:
+        if fitter.progress:
+            print(text, file=sys.stderr)
+
+    with locked(run.path), sharing_cores():
+        require_unused(run.path / FILE)
+        if not run.has(f"models/{SECOND_USER}"):
+            _train_second_user(run, fitter)
+        results = run_trial(run, settings, fitter.device, say)
+        write_json(run.path / FILE, results)
+        if (run.path / "results.json").exists():
+            write_outputs(run, show_ids)
+    return results
+
+
+def _train_second_user(run: Run, fitter: Fitter) -> None:
+    """The run's kind of model, on the same sessions, from other random weights."""
+    facts = run.facts(f"models/{ENVIRONMENT}")
+    settings = parse_settings(ModelSettings, facts["settings"])
+    settings = replace(settings, epochs=min(facts["best_epoch"], _SECOND_EPOCHS))
+    seed = facts["seed"] + 1
+    fitter.fit(HGRU4RECModule(str(run.path), settings, "train", SECOND_USER, seed))
