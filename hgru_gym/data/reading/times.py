@@ -129,7 +129,7 @@ class TimeParser:
         if (sample % (MINUTE / per_unit) != 0).any() or unit == "spreadsheet":
             _refuse_single_floats(is_single and (high >= 2**24 or unit == "spreadsheet"))
             if self.settings.time_unit is None and low >= EARLIEST_SECOND:
-                _refuse_rounded(sample, numbers.head(SAMPLE_ROWS), per_unit)
+                _refuse_rounded(sample, numbers, per_unit)
         if unit == "spreadsheet":  # whose fractions of a day are too coarse for less than a second
             return ((numbers - SPREADSHEET_EPOCH) * 86_400).round().cast(pl.Int64) * SECOND
         return (numbers // 1000 if unit == "ns" else numbers * per_unit).round().cast(pl.Int64)
@@ -244,15 +244,18 @@ def _refuse_single_floats(are_too_coarse: bool) -> None:
         )
 
 
-def _refuse_rounded(sample: pl.Series, head: pl.Series, per_unit: float) -> None:
+def _refuse_rounded(sample: pl.Series, numbers: pl.Series, per_unit: float) -> None:
     """Refuses epoch times with no more digits than a Float32 or a spreadsheet's cell keeps."""
     singles = sample.cast(pl.Float32)
     is_short = (singles.cast(pl.String).cast(pl.Float64) == sample).all()
     is_single = (singles.cast(pl.Float64) == sample).all()
-    on_steps = sample.filter(sample % round(CELL_STEP / per_unit) == 0)
+    step = round(CELL_STEP / per_unit)
+    on_steps = sample.filter(sample % step == 0)
     are_some = len(on_steps) >= max(TELLING_ROWS, ROUNDED_SHARE * len(sample))
     are_some &= on_steps.n_unique() > 1  # a single one may be a batch's true time
-    are_all = is_single or (is_short and head.is_duplicated().any())
+    # Rounding ties a session's times. Sessions that only start on a round time have no such ties.
+    are_some = are_some and numbers.filter(numbers % step == 0).is_duplicated().any()
+    are_all = is_single or (is_short and numbers.head(SAMPLE_ROWS).is_duplicated().any())
     if are_some or (are_all and len(sample) >= TELLING_ROWS):
         example = (on_steps if are_some else sample)[0]
         raise InputError(

@@ -236,6 +236,11 @@ def test_times_that_are_rounded_in_some_rows_are_refused():
     assert "rounded" in refusal(LOG.with_columns(time=times))
 
 
+def test_sessions_that_only_start_on_round_times_are_read():
+    times = [1_700_000_000 + 10**4 * (row // 4) + row % 4 for row in range(400)]
+    assert len(read(pl.DataFrame({"user": "u", "item": range(400), "time": times}))) == 400
+
+
 def test_milliseconds_from_an_unknown_start_need_their_unit():
     log = shop(days=2).drop("session")
     counted = log.with_columns((TIME - TIME.min()) * 1000)
