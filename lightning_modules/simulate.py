@@ -10,6 +10,7 @@ from hgru_gym.data.log import NO_TIMES
 from hgru_gym.envs.rewards import require_usable
 from hgru_gym.errors import require
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import locked
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL, SECOND_USER
@@ -17,7 +18,6 @@ from hgru_gym.runs.settings import parse_settings
 from hgru_gym.simulation.settings import SimulationSettings
 from hgru_gym.simulation.trial import FILE, run_trial
 from lightning_modules.fitting.fitter import Fitter
-from lightning_modules.outputs import write_outputs
 from lightning_modules.stages.model_module import HGRU4RECModule
 
 _SECOND_EPOCHS = 4  # at most: it has to be another plausible user, and not the best

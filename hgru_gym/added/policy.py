@@ -1,21 +1,28 @@
 """Scoring anyone's policy as our own agent is scored."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from torch import Tensor
 
 from hgru_gym.added.entry import Entry
 from hgru_gym.added.wrappers import Wrapped
-from hgru_gym.envs.faces.numpy_episodes import checked_actions, observe
-from hgru_gym.envs.faces.options import EnvOptions
+from hgru_gym.envs.faces.numpy_episodes import observe
+from hgru_gym.envs.faces.options import EnvOptions, Options
+from hgru_gym.envs.faces.rows import checked_actions, checked_for
+from hgru_gym.envs.faces.simulated import SimOptions
 from hgru_gym.envs.replay.dynamics import Cursor, Replay
+from hgru_gym.envs.simulator.dynamics import Simulation
 from hgru_gym.errors import InputError, require
 from hgru_gym.evaluation.earnings import compare_earnings
 from hgru_gym.evaluation.scoring import score_policy
 from hgru_gym.evaluation.statistics import compare, verdict
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.runs import Run
+from hgru_gym.simulation.comparing import NEUTRAL, compare_policies, neutral_policy
+from hgru_gym.simulation.settings import SimulationSettings
 
 
 def evaluate_policy(
@@ -27,6 +34,8 @@ def evaluate_policy(
     each by subset of targets, and a `verdict`. Under `reward` is what both earn of the env's
     reward. It names the `run` that was scored, and says if that is `synthetic`, as the demo is.
 
+    In the simulator it plays 4,000 episodes, and `policies` holds the simulated gains of `policy`.
+
     Args:
         policy: A function from observations [rows, observation] to actions [rows, action], whose
             number of rows varies, or a Stable-Baselines3 model.
@@ -37,18 +46,13 @@ def evaluate_policy(
         options: Those of `gym.make`. They go over an env's own.
     """
     if isinstance(env_id, str):
-        defaults = gym.spec(env_id.removeprefix("hgru_gym:")).kwargs
+        spec = gym.spec(env_id.removeprefix("hgru_gym:"))
+        defaults, kind = spec.kwargs, load_env_creator(str(spec.entry_point)).options_type  # type: ignore[attr-defined]
         wrapped = Wrapped(policy.get_env() if hasattr(policy, "get_env") else None)
     else:
         wrapped = Wrapped(env_id)
-        defaults = _options_of(wrapped.base)
-    env = EnvOptions.parse(**{**defaults, **options, "split": split})
-    require(name is None or split == "test", f"A run's results are on test, and not on {split}.")
-    run = Run(env.run)
-    entry = None if name is None else Entry(run, name, env.model)
-    trace = env.trace()
-    log, sessions = trace.log, trace.log.sessions(split)
-    env.settings.playable(log, split)
+        defaults, kind = _options_of(wrapped.base), type(wrapped.base.options)
+    env = kind.parse(**{**defaults, **options, "split": split})
 
     def decide(observations: Any) -> Any:
         if hasattr(policy, "predict"):
@@ -56,20 +60,47 @@ def evaluate_policy(
         actions = policy(observations)
         return actions.numpy(force=True) if isinstance(actions, Tensor) else actions
 
+    run = Run(env.run)
+    about = {"run": str(env.run), "synthetic": bool(run.read_json("data.json").get("synthetic"))}
     with wrapped.around(decide) as whole:
+        if isinstance(env, SimOptions):
+            require(name is None, "A simulated gain is no result on test: leave `name` out.")
+            return about | _simulated(whole, env)
+        return about | _replayed(whole, env, run, name)
 
-        def act(replay: Replay, cursor: Cursor) -> Tensor:
-            shape = len(cursor.slot), replay.action_size
-            return replay.model.tensor(checked_actions(whole(observe(env, replay, cursor)), shape))
 
-        own, neutral = score_policy(trace, sessions, env.settings, act, rewarded=True)
+def _simulated(decide: Callable, env: SimOptions) -> dict[str, Any]:
+    world = env.world()
+    space = env.settings.acting.action_space(world.lister.candidates)
+
+    def act(rows: Simulation) -> Tensor:
+        actions = checked_for(
+            space, decide(rows.observe(env.observation).numpy(force=True)), len(rows.seeds)
+        )
+        return rows.slate(world.lister.model.tensor(actions))
+
+    policies, episodes = {NEUTRAL: neutral_policy, "policy": act}, SimulationSettings.episodes
+    return {"simulated": True, **compare_policies(world, env.settings, policies, episodes, 0)}
+
+
+def _replayed(decide: Callable, env: EnvOptions, run: Run, name: str | None) -> dict[str, Any]:
+    split = env.split
+    require(name is None or split == "test", f"A run's results are on test, and not on {split}.")
+    entry = None if name is None else Entry(run, name, env.model)
+    trace = env.trace()
+    log, sessions = trace.log, trace.log.sessions(split)
+    env.settings.playable(log, split)
+
+    def act(replay: Replay, cursor: Cursor) -> Tensor:
+        shape = len(cursor.slot), replay.action_size
+        return replay.model.tensor(checked_actions(decide(observe(env, replay, cursor)), shape))
+
+    own, neutral = score_policy(trace, sessions, env.settings, act, rewarded=True)
     assert own.opening is not None and neutral.opening is not None and own.earned is not None
     targets = Targets.of(log, sessions)
     comparison = compare(own.ranks, neutral.ranks, targets)
     comparison |= compare(own.opening, neutral.opening, Targets.openings(log, sessions))
     result = {
-        "run": str(env.run),
-        "synthetic": bool(run.read_json("data.json").get("synthetic")),
         "policy": own.summary(log, sessions),
         "neutral": neutral.summary(log, sessions),
         "paired": comparison,
@@ -81,9 +112,9 @@ def evaluate_policy(
 
 def _options_of(env: Any) -> dict[str, Any]:
     """The keywords that would make `env` again."""
-    if not isinstance(options := getattr(env, "options", None), EnvOptions):
+    if not isinstance(options := getattr(env, "options", None), Options):
         raise InputError(
-            f"A {type(env).__name__} is not a replay env of hgru_gym's in this process: give an id "
+            f"A {type(env).__name__} is not an env of hgru_gym's in this process: give an id "
             "such as 'HGRU4REC-Boost-v0', or one env with the same wrappers."
         )
     given = dict(vars(options))

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 
 from hgru_gym.envs.faces.numpy_episodes import NumpyEpisodes
-from hgru_gym.envs.faces.options import EnvOptions
-from hgru_gym.envs.faces.rows import Info, Rows
+from hgru_gym.envs.faces.options import EnvOptions, Options
+from hgru_gym.envs.faces.rows import Info, Rows, checked_for
 from hgru_gym.envs.faces.simulated import SimOptions, SimulatedRows
 
 METADATA = {"render_modes": ["ansi"], "render_fps": 4}
@@ -43,16 +43,14 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     """
 
     metadata = METADATA
+    options_type: type[Options] = EnvOptions
+    rows_type: type[Rows] = NumpyEpisodes
 
     def __init__(self, **options: Any) -> None:
-        self._rows = rows = self.make_rows(1, options)
-        self.options = rows.options
+        self.options = self.options_type.parse(**options)
+        self._rows = rows = self.rows_type(self.options, 1)
         self.observation_space, self.action_space = rows.observation_space, rows.action_space
         self.observation_slices, self.render_mode = rows.slices, self.options.render_mode
-
-    @staticmethod
-    def make_rows(count: int, options: dict[str, Any]) -> Rows:
-        return NumpyEpisodes(EnvOptions.parse(**options), count)
 
     @property
     def item_ids(self) -> list[str]:
@@ -76,7 +74,7 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         rows = self._rows
         rows.require_running()
-        reward, info = rows.step(rows.checked(action)[None])
+        reward, info = rows.step(checked_for(rows.action_space, action)[None])
         return rows.observe()[0], float(reward[0]), bool(rows.ended[0]), False, _only_row(info)
 
     def render(self) -> Any:
@@ -110,9 +108,7 @@ class SimulatorEnv(HGRU4RECEnv):
     `run`, `split`, `user`, `observation`, `device`, `render_mode`, and the fields of `SimSettings`.
     """
 
-    @staticmethod
-    def make_rows(count: int, options: dict[str, Any]) -> Rows:
-        return SimulatedRows(SimOptions.parse(**options), count)
+    options_type, rows_type = SimOptions, SimulatedRows
 
 
 def _only_row(info: Info) -> dict[str, Any]:

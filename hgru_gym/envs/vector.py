@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from hgru_gym.envs.faces.rows import Info
+from hgru_gym.envs.faces.rows import Info, checked_for
 from hgru_gym.envs.single import METADATA, HGRU4RECEnv, SimulatorEnv
 from hgru_gym.errors import require, require_choice
 
@@ -36,8 +36,8 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
         self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
         self.metadata = {**METADATA, "autoreset_mode": self.autoreset_mode}
-        self._rows = rows = self.single.make_rows(num_envs, options)
-        self.options = rows.options
+        self.options = self.single.options_type.parse(**options)
+        self._rows = rows = self.single.rows_type(self.options, num_envs)
         self.single_observation_space = rows.observation_space
         self.single_action_space = rows.action_space
         self.observation_space = batch_space(rows.observation_space, num_envs)
@@ -78,7 +78,7 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         rows, mode = self._rows, self.autoreset_mode
         rows.require_running(ended_ok=mode is AutoresetMode.NEXT_STEP)
         restarting = rows.ended
-        rewards, info = rows.step(rows.checked(actions, self.num_envs))
+        rewards, info = rows.step(checked_for(rows.action_space, actions, self.num_envs))
         self._steps += 1
         terminated, final = rows.ended & ~restarting, {}
         truncated = (self._steps >= self._step_limit) & ~restarting

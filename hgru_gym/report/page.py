@@ -107,7 +107,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(
-shown=_shown, printable=printable, base_of=base_of, metric_title=title, scenarios=scenarios
+        shown=_shown, printable=printable, base_of=base_of, metric_title=title, scenarios=scenarios
     )
     environment.globals.update(
         ACCURACY=ACCURACY,

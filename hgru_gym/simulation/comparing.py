@@ -45,7 +45,7 @@ def compare_policies(
     world: World, settings: SimSettings, policies: Mapping[str, Policy], episodes: int, seed: int
 ) -> dict[str, Any]:
     """By measure, each policy's mean over the episodes and its gain over the neutral one, and
-    the agent's `lead` over the myopic one. Gains are shares of the neutral policy's mean."""
+    the agent's `lead` over any myopic one. Gains are shares of the neutral policy's mean."""
     totals: dict[str, list[dict[str, np.ndarray]]] = {name: [] for name in policies}
     starts = []
     for first in range(0, episodes, _ROWS):
@@ -79,7 +79,8 @@ def compare_policies(
             )
         }
 
-    return {"policies": {name: gains(name, NEUTRAL) for name in sums}, "lead": gains(AGENT, MYOPIC)}
+    lead = {"lead": gains(AGENT, MYOPIC)} if MYOPIC in sums else {}
+    return {"policies": {name: gains(name, NEUTRAL) for name in sums}, **lead}
 
 
 def _totals(

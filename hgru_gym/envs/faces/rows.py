@@ -44,6 +44,10 @@ def checked_actions(actions: Any, shape: tuple[int, ...], choices: int = 0) -> n
     return values.clip(-1, 1).astype(np.float32)
 
 
+def checked_for(space: Any, actions: Any, *rows: int) -> np.ndarray:
+    return checked_actions(actions, (*rows, *space.shape), int(getattr(space, "n", 0)))
+
+
 class Rows:
     """Some episodes, with checked inputs and NumPy outputs. A refused call changes nothing.
 
@@ -116,10 +120,6 @@ class Rows:
 
     def neutral_actions(self) -> np.ndarray:
         return np.zeros((self.count, *self.action_space.shape), self.action_space.dtype)
-
-    def checked(self, actions: Any, *rows: int) -> np.ndarray:
-        space = self.action_space
-        return checked_actions(actions, (*rows, *space.shape), int(getattr(space, "n", 0)))
 
     def starts(self, options: dict[str, Any], rows: np.ndarray) -> np.ndarray:
         """Each row's index in the pool that the `options` of a reset ask for, or -1 for any."""

@@ -92,9 +92,7 @@ class SimulatedRows(Rows):
         return event.reward, event.terminated, info
 
     def observe(self) -> np.ndarray:
-        rows = self._episodes
-        seen = rows.observe() if self.options.observation == "all" else rows.features()
-        return seen.numpy(force=True)
+        return self._episodes.observe(self.options.observation).numpy(force=True).copy()
 
     def info(self) -> Info:
         rows, log = self._episodes, self.log

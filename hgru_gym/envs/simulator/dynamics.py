@@ -114,16 +114,16 @@ class Simulation:
     def neutral_slate(self) -> Tensor:
         return self.shortlist.items[:, : self.slate_size]
 
-    def features(self) -> Tensor:
-        return self.settings.acting.features(self.shortlist)
-
-    def observe(self) -> Tensor:
+    def observe(self, shown: str = "all") -> Tensor:
         """As in the replay: [H_init, H_pred, H_sess, log t], and then the strategy's features."""
+        features = self.settings.acting.features(self.shortlist)
+        if shown == "features":
+            return features
         lister, (visits, states, _) = self.world.lister, self.position
         bound = lister.model.network.state_bound
         seen = visits.seen[:, None].float().log().clamp_(max=MAX_LOG_STEP)
         parts = lister.first_states[visits.slot], lister.predicted(visits, states), states
-        return torch.cat([*(x.clamp(-bound, bound) for x in parts), seen, self.features()], 1)
+        return torch.cat([*(x.clamp(-bound, bound) for x in parts), seen, features], 1)
 
     def slate(self, actions: Tensor) -> Tensor:
         return self.settings.acting.slate(self.shortlist, actions, self.slate_size)

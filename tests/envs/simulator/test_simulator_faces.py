@@ -9,7 +9,7 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode
 
-from hgru_gym import InputError
+from hgru_gym import InputError, evaluate_policy
 from hgru_gym.agent.stored import StoredAgent
 from hgru_gym.runs import DEMO_RUN, Run
 
@@ -152,3 +152,16 @@ def test_it_pickles_replays_a_start_and_renders():
     assert_same(step := env.step(env.neutral_action), copy.step(env.neutral_action))
     assert f"took:    {env.item_ids[step[4]['target']]} " in env.render()
     assert env.reset(seed=9, options={"session": info["session"]})[1]["user"] == info["user"]
+
+
+def test_a_policy_is_scored_against_neutral_on_the_same_draws():
+    def gains(place, env=ID, **options):
+        scores = evaluate_policy(lambda seen: np.full(len(seen), place), env, **options)
+        assert scores["simulated"]
+        return scores["policies"]["policy"]["clicks"]
+
+    options = {"strategy": "item", "slate_size": 1}
+    assert gains(0, **options)["gain"] == 0
+    assert gains(31, gym.make(ID, **options))["high"] < -0.5
+    with pytest.raises(InputError, match="no result on test"):
+        gains(0, name="mine", **options)
