@@ -47,7 +47,8 @@ def evaluate_policy(
     """
     if isinstance(env_id, str):
         spec = gym.spec(env_id.removeprefix("hgru_gym:"))
-        defaults, kind = spec.kwargs, load_env_creator(str(spec.entry_point)).options_type  # type: ignore[attr-defined]
+        kind = getattr(load_env_creator(str(spec.entry_point)), "options_type", EnvOptions)
+        defaults = spec.kwargs
         wrapped = Wrapped(policy.get_env() if hasattr(policy, "get_env") else None)
     else:
         wrapped = Wrapped(env_id)

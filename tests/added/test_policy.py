@@ -102,7 +102,7 @@ def test_a_wrapper_that_remembers_and_a_foreign_env_are_refused(tiny_run):
             "TimeAware",
         ),
         (VecFrameStack(hgru_gym.sb3.make_vec_env(MEMORY, run=tiny_run.path), 2), "VecFrameStack"),
-        (gym.make("CartPole-v1"), "not a replay env"),
+        (gym.make("CartPole-v1"), "not an env of"),
     ):
         with pytest.raises(InputError, match=message):
             evaluate_policy(np.zeros_like, env)

@@ -65,7 +65,9 @@ def test_candidates_signals_and_features_follow_the_plain_loops(
     cursors = cursors.take(torch.from_numpy(rng.permutation(len(cursors.slot))[:30]))
     tables = (replay.table(name, cursors).numpy() for name in table.Table._fields)
     used = set()
-    for number, seen, state, items, logp, levels, features in zip(*cursors, *tables, strict=True):
+    for number, seen, state, items, logp, levels, features in zip(
+        *cursors[:3], *tables, strict=True
+    ):
         plain = Plain(Moment(log, int(number), int(seen), split), trace.model.network, state)
         real = items >= 0
         items = items[real].tolist()
