@@ -64,6 +64,7 @@ def _train_second_user(run: Run, fitter: Fitter) -> None:
     """The run's kind of model, on the same sessions, from other random weights."""
     facts = run.facts(f"models/{ENVIRONMENT}")
     settings = parse_settings(ModelSettings, facts["settings"])
-    settings = replace(settings, epochs=min(facts["best_epoch"], _SECOND_EPOCHS))
+    epochs = facts["best_epoch"] if settings.weights is None else _SECOND_EPOCHS
+    settings = replace(settings, epochs=min(epochs, _SECOND_EPOCHS), weights=None, fine_tune=False)
     seed = facts["seed"] + 1
     fitter.fit(HGRU4RECModule(str(run.path), settings, "train", SECOND_USER, seed))

@@ -43,7 +43,7 @@ class Trace:
         network = self.model.network
         if not isinstance(network, Recurrent):
             parts = chunks(self.log.session_lengths[sessions], self._chunk)
-            states = [network.encode(self._shown, sessions[part])[0] for part in parts]
+            states = [network.encode(self.shown, sessions[part])[0] for part in parts]
             return (torch.cat([self.user_states[:0], *states]),) * 2
         self._catch_up(network, sessions)
         firsts, stops = self.log.past(sessions)
@@ -87,7 +87,7 @@ class Trace:
         known = items < self.model.n_items
         bounds = offsets(known)[offsets(lengths)]
         if not isinstance(network, Recurrent):
-            first, states = network.encode(self._shown, sessions)
+            first, states = network.encode(self.shown, sessions)
         else:
             first, user = self.starts(sessions)
             some = np.flatnonzero(np.diff(bounds))
@@ -107,7 +107,8 @@ class Trace:
         return torch.cat([first, states]).index_select(0, tensor(rows))
 
     @cached_property
-    def _shown(self) -> Log:
+    def shown(self) -> Log:
+        """What a backbone is given of the log."""
         log, n_items = self.log, self.model.n_items
         items = log.items[log.items < n_items]
         shown = bare_log(items, self._known_before, log.user_offsets, n_items)

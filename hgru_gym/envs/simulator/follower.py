@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.errors import require
+from hgru_gym.data.log import offsets, ranges
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.trace import Trace
+from hgru_gym.model.trace import Trace, bare_log
 from hgru_gym.signals.session import WINDOW
 
 _BLOCK_SCORES = 1 << 19  # these stay in a core's cache
@@ -35,28 +35,46 @@ class Visits(NamedTuple):
 
 
 class Follower:
+    """A `Recurrent` model is stepped. Any other reads each session again, which is far slower."""
+
     def __init__(self, trace: Trace, sessions: np.ndarray) -> None:
-        self.model = model = trace.model
-        require(
-            isinstance(model.network, Recurrent),
-            "The simulator steps a model one event at a time: use a `Recurrent` backbone.",
-        )
+        self.model, self._sessions = trace.model, sessions
+        self._shown = None if isinstance(trace.model.network, Recurrent) else trace.shown
         self.first_states, self._users = trace.starts(sessions)
 
     def after(self, visits: Visits, states: Tensor) -> Tensor:
         """The states after each latest item. One that the model lacks leaves its state as it is."""
         network, items, last = self.model.network, visits.items[:, 0].long(), self.model.n_items - 1
-        assert isinstance(network, Recurrent)
-        stepped = network.step(items.clamp(max=last), states, self._users[visits.slot])
+        if isinstance(network, Recurrent):
+            stepped = network.step(items.clamp(max=last), states, self._users[visits.slot])
+        else:
+            stepped = self._read_again(*(x.numpy(force=True) for x in (visits.slot, visits.items)))
         return torch.where((items > last)[:, None], states, stepped)
 
     def opened(self, visits: Visits) -> Tensor:
         return self.after(visits, self.first_states[visits.slot])
 
     def predicted(self, visits: Visits, states: Tensor) -> Tensor:
-        network = self.model.network
-        assert isinstance(network, Recurrent)
+        """As `Replay.predicted`."""
+        if not isinstance(network := self.model.network, Recurrent):
+            return states
         return network.start_session(network.end_session(states, self._users[visits.slot]))
+
+    def _read_again(self, slots: np.ndarray, latest: np.ndarray) -> Tensor:
+        """In a log whose users are the rows: each has a real past, and then their session."""
+        real = self._shown
+        assert real is not None
+        firsts, stops = real.past(self._sessions[slots])
+        known = (latest >= 0) & (latest < real.n_items)
+        starts, ends = real.session_offsets[firsts], real.session_offsets[stops]
+        lines = zip(starts, ends, latest, known, strict=True)
+        items = [x for a, b, now, kept in lines for x in (real.items[a:b], now[kept][::-1])]
+        pasts = real.session_lengths[ranges(firsts, stops - firsts)]
+        lengths = np.insert(pasts, np.cumsum(stops - firsts), known.sum(1))
+        users = offsets(stops - firsts + 1)
+        log = bare_log(np.concatenate(items), offsets(lengths), users, real.n_items)
+        states = torch.cat(self.model.network.encode(log, users[1:] - 1))
+        return states[self.model.tensor(len(slots) - 1 + known.sum(1).cumsum())]
 
 
 def over_chances(

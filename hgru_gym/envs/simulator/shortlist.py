@@ -40,7 +40,7 @@ class Lister(Follower):
 
     def __init__(self, trace: Trace, sessions: np.ndarray, signals: bool) -> None:
         super().__init__(trace, sessions)
-        self._log, self._sessions = log, _ = trace.log, sessions
+        self._log = log = trace.log
         self._signals = self.model.derived(Signals, readable(log, sessions)) if signals else None
         self.candidates = CANDIDATES if signals else min(FROM_MODEL, self.model.n_items)
         facts = np.stack([_end_ratios(log), _scaled_values(log)], 1, dtype=np.float32)

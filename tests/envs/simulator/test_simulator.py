@@ -7,15 +7,20 @@ import pytest
 import torch
 
 from hgru_gym._support.seeding import uniforms
+from hgru_gym.data.log import offsets
 from hgru_gym.envs.simulator.dynamics import Simulation
 from hgru_gym.envs.simulator.ends import Ends, fit_ends
+from hgru_gym.envs.simulator.follower import Follower, Visits
 from hgru_gym.envs.simulator.settings import SimSettings
 from hgru_gym.envs.simulator.user import Habits, fit_repeats
 from hgru_gym.envs.simulator.world import World
+from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.trace import Trace
 from hgru_gym.signals.candidates import likeliest
 from hgru_gym.signals.moments import Imagined, Moments
 from hgru_gym.signals.table import Signals
+from tests.backbones import Transformer
 from tests.support import log_of, random_model, random_trace
 
 SHAPE = {"users": 12, "sessions": (3, 6), "lengths": (2, 14)}
@@ -137,3 +142,19 @@ def test_the_repeat_factor_follows_the_log():
         trace.model.network.items.data[:] = 0
     assert fit_repeats(by_chance) == pytest.approx(1, abs=0.15)
     assert fit_repeats(never) < 0.01
+
+
+def test_a_backbone_that_cannot_step_has_the_states_of_a_logged_session():
+    log = random_trace(0, **SHAPE).log
+    network = Transformer.build(35, ModelSettings(backbone="tests.backbones.Transformer"), 0).eval()
+    trace = Trace(FrozenModel(network), log)
+    sessions = np.flatnonzero(log.session_lengths >= 5)
+    follower, starts = Follower(trace, sessions), log.session_offsets[sessions]
+    visits = Visits.opened(torch.arange(len(sessions)), torch.from_numpy(log.items[starts]))
+    states, logged = follower.opened(visits), trace.states(sessions)
+    for step in range(5):
+        if step:
+            visits = visits.then(torch.from_numpy(log.items[starts + step]))
+            states = follower.after(visits, states)
+        expected = logged[offsets(log.session_lengths[sessions])[:-1] + step]
+        torch.testing.assert_close(states, expected, atol=1e-4, rtol=1e-4)
