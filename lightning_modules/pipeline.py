@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hgru_gym._support.files import write_json
-from hgru_gym._support.graphs import require_one_gpu
+from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.controls import CONTROL_NAMES
@@ -68,8 +68,8 @@ def run_pipeline(
     for method in methods:
         require_choice("method", method, OPTIONAL_METHODS)
     device = fitter.device
-    if any(agent.cuda_graphs for agent in agents.values()):
-        require_one_gpu(device)
+    for agent in agents.values():
+        use_graphs(agent.cuda_graphs, device)
     require_buildable(settings.model, agents.values())
     prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)

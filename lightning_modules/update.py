@@ -59,7 +59,7 @@ def run_update(
         f"{run} serves {served(run)}, whose agent reads that model's states and can act on no "
         "other: make a new run from the whole log, or use the preset boost or memory.",
     )
-    device, start = fitter.device, run.load_model(FINAL, "cpu")
+    start = run.load_model(FINAL, "cpu")
     update = prepare_update(run, start.n_items, source, data or run.data_settings, items)
     with claimed(out, update.prepared, overwrite) as updated, sharing_cores():
         if fitter.progress:
@@ -71,7 +71,7 @@ def run_update(
             carry_over(run, updated, agent)
         elif not updated.has(agent):
             settings = parse_settings(AgentSettings, run.facts(agent)["settings"])
-            settings = replace(settings, cuda_graphs=settings.cuda_graphs and device.type == "cuda")
+            settings = replace(settings, cuda_graphs=None)  # this may be another machine
             fitter.fit(DDPGModule(str(updated.path), settings, seed=run.facts(agent)["seed"]))
         # The final model comes last: it marks the update as finished.
         if not (update.unlearnt.any() and start.network.settings.trains):

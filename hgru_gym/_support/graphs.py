@@ -13,24 +13,24 @@ from hgru_gym.errors import require
 _WARM_UP_CALLS = 3
 
 
-def require_one_gpu(device: torch.device, world_size: int = 1) -> None:
-    require(
-        device.type == "cuda" and world_size == 1,
-        "cuda_graphs needs exactly one CUDA device: turn it off.",
-    )
+def use_graphs(asked: bool | None, device: torch.device, world_size: int = 1) -> bool:
+    """As `asked`, or else wherever they can run: on an H100 they train five times as fast."""
+    can_run = device.type == "cuda" and world_size == 1
+    require(can_run or not asked, "cuda_graphs needs exactly one CUDA device: turn it off.")
+    return can_run if asked is None else asked
 
 
-def graphed(function: Callable, generator: torch.Generator, enabled: bool) -> Callable:
+def graphed(function: Callable, generator: torch.Generator, enabled: bool | None) -> Callable:
     """`function`, which draws from `generator`, as a graph if `enabled`."""
     return _Graphed(function, generator) if enabled else function
 
 
-def set_rate(optimizer: torch.optim.Optimizer, rate: float, in_graph: bool) -> None:
+def set_rate(optimizer: torch.optim.Optimizer, rate: float, in_graph: bool | None) -> None:
     """A graph would freeze a rate that is not a tensor. A checkpoint may hold either kind."""
     group = optimizer.param_groups[0]
     if in_graph and not (isinstance(group["lr"], Tensor) and group["lr"].is_cuda):
         group["lr"] = group["params"][0].new_empty(())
-    group.update(lr=group["lr"].fill_(rate) if in_graph else rate, capturable=in_graph)
+    group.update(lr=group["lr"].fill_(rate) if in_graph else rate, capturable=bool(in_graph))
 
 
 class _Graphed:

@@ -54,7 +54,7 @@ class AgentSettings:
         target_noise: Noise on the target action (TD3 uses 0.2).
         ablate: A part of the thesis's actor to switch off (its Table 5).
         cuda_graphs: On one GPU, replay the update and the env step as CUDA graphs. In a whole run
-            it holds for the models' training too.
+            it holds for the models' training too. Null is on wherever it can be.
     """
 
     env: EnvSettings = field(default_factory=EnvSettings)
@@ -85,7 +85,7 @@ class AgentSettings:
     twin_critics: bool = False
     target_noise: float = 0.0
     ablate: Ablation | None = None
-    cuda_graphs: bool = field(default=False, metadata={"speed_only": True})
+    cuda_graphs: bool | None = field(default=None, metadata={"speed_only": True})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "env", self.env.for_agent())

@@ -29,6 +29,7 @@ class Backbone(nn.Module):
     output_embeddings: Tensor  # [items, H]
     output_bias: Tensor  # [items]
     state_bound: float = math.inf  # no value of a state lies further from zero
+    capturable: bool = False  # no call waits for the device, so a CUDA graph can hold it
     context: int = 64  # training cuts a user's events into pieces of at most this many
     step_events: int = 1024  # about how many events a training step takes
     settings: ModelSettings  # set as it is built, and stored with the weights

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym._support.graphs import require_one_gpu
+from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.ddpg import DDPG
@@ -105,8 +106,9 @@ class DDPGModule(StageModule):
             assert pool.replay is not None
             self.networks.actor.fit_encoding(pool.replay.actor_inputs(pool.replay.decisions()))
             self._judge_neutral()
-        if self.settings.cuda_graphs:
-            require_one_gpu(self.device, trainer.world_size)
+        graphs = use_graphs(self.settings.cuda_graphs, self.device, trainer.world_size)
+        graphs &= self.trace.model.network.capturable and not self.settings.env.has_own_reward
+        self.networks.settings = replace(self.settings, cuda_graphs=graphs)
         for optimizer in trainer.optimizers * (trainer.world_size > 1):
             optimizer.register_step_pre_hook(average_before_step)
         place = self.global_rank, trainer.world_size

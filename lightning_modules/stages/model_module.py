@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym._support.graphs import require_one_gpu
+from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import allow_imports
 from hgru_gym.errors import require
 from hgru_gym.model.backbone import Backbone, backbone_class
@@ -38,7 +38,7 @@ class HGRU4RECModule(StageModule):
         name: The stored model's name. Null is `environment`, or `hgru4rec` for `train`.
         seed: Seeds the weights, the order of users, the negatives and dropout.
         store: Save the best weights in the run folder when training ends.
-        cuda_graphs: On one GPU, replay HGRU4REC's step as a CUDA graph.
+        cuda_graphs: On one GPU, replay HGRU4REC's step as a CUDA graph. Null is on there.
     """
 
     folder = "models"
@@ -51,7 +51,7 @@ class HGRU4RECModule(StageModule):
         name: str | None = None,
         seed: int = 0,
         store: bool = True,
-        cuda_graphs: bool = False,
+        cuda_graphs: bool | None = None,
     ) -> None:
         name = name or (FINAL if sessions == "train" else ENVIRONMENT)
         super().__init__(run, name, settings.epochs if settings.trains else 1, seed, store)
@@ -130,9 +130,7 @@ class HGRU4RECModule(StageModule):
         self._loss = torch.zeros((), device=self.device)
         if saved := self.restored_rank_state():
             self._loss.copy_(saved["loss"])
-        if self.cuda_graphs:
-            require_one_gpu(self.device, self.trainer.world_size)
-        self.scheme.start(self.cuda_graphs, saved)
+        self.scheme.start(use_graphs(self.cuda_graphs, self.device, self.trainer.world_size), saved)
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         network, optimizer = self.network, self.optimizers()
@@ -141,7 +139,7 @@ class HGRU4RECModule(StageModule):
             self._loss += self.scheme.backward(self.current_epoch, batch_idx)
             if self.trainer.world_size > 1:
                 sum_gradients(network)
-            self.scheme.update(optimizer.step)
+            self.scheme.update(optimizer)
             network.zero_grad()
         if self.trainer.is_last_batch:
             share = 1 - self.settings.averaging if self.current_epoch else 1.0

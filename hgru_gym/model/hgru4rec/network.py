@@ -28,7 +28,7 @@ class HGRU4REC(Recurrent):
     Dropout belongs to the training step, so no train or eval mode changes what this computes.
     """
 
-    state_bound = 1.0
+    state_bound, capturable = 1.0, True
 
     def __init__(self, n_items: int, settings: ModelSettings, seed: int = 0) -> None:
         super().__init__()

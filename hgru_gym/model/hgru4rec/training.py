@@ -61,15 +61,41 @@ class Backward:
         model.train()  # cuDNN's GRU has no backward pass in eval mode
         self._dense = [weight for weight in model.parameters() if weight is not model.items]
         self._padded = graphed(self._gradients, generator, graphs)
+        self._padded_step = graphed(self._adagrad, generator, graphs)
+        self._pending: tuple | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
         gradients = self._gradients if batch.real_targets is None else self._padded
         loss, row_grad, *grads = gradients(batch)
         self._set(batch.rows[: batch.real_rows], row_grad[: batch.real_rows], grads)
+        self._pending = None if batch.real_targets is None else (batch, row_grad, grads)
         return loss
+
+    def step_in_graph(self, state: Mapping[Tensor, Any]) -> bool:
+        """After a padded batch, do what `decay_and_step` does, to Adagrad's `state`. That call
+        has no fixed shapes, and on an H100 it takes half of a step."""
+        if self._pending is None:
+            return False
+        batch, row_grad, grads = self._pending
+        self._sums = [state[weight]["sum"] for weight in (self._model.items, *self._dense)]
+        self._padded_step(batch.rows, batch.rows.new_full((), batch.real_rows), row_grad, grads)
+        self._model.zero_grad()
+        return True
+
+    @torch.no_grad()
+    def _adagrad(self, rows: Tensor, count: Tensor, row_grad: Tensor, grads: list[Tensor]) -> None:
+        settings, items, (row_sums, *all_sums) = self._model.settings, self._model.items, self._sums
+        real = torch.arange(len(rows), device=rows.device)[:, None] < count
+        grad = row_grad.add(items[rows], alpha=settings.weight_decay) * real
+        row_sums.index_add_(0, rows, grad.square())
+        items.index_add_(0, rows, grad / row_sums[rows].sqrt(), alpha=-settings.learning_rate)
+        for weight, grad, sums in zip(self._dense, grads, all_sums, strict=True):
+            grad = grad.add(weight, alpha=settings.weight_decay)
+            weight.addcdiv_(grad, sums.addcmul_(grad, grad).sqrt(), value=-settings.learning_rate)
 
     def zero(self) -> None:
         """Set the gradients of a step with no batch."""
+        self._pending = None
         nothing = self._model.items.detach()[:0]
         self._set(nothing[:, 0].long(), nothing, list(map(torch.zeros_like, self._dense)))
 
@@ -128,8 +154,10 @@ class LaneTraining(Training):
         self._backward.zero()
         return self._lanes.new_zeros(())
 
-    def update(self, optimizer_step: Callable[[], object]) -> None:
-        decay_and_step(self.network, optimizer_step)
+    def update(self, optimizer: Any) -> None:
+        if not self._backward.step_in_graph(optimizer.state):
+            return decay_and_step(self.network, optimizer.step)
+        optimizer.step()  # with no gradients left, it only counts the step
 
     def settle(self, optimizer: torch.optim.Optimizer, known: int, passes: float) -> None:
         """A run stores no Adagrad sums, and from zero every weight would take a full step,
@@ -160,6 +188,8 @@ def decay_and_step(model: HGRU4REC, step: Callable[[], object]) -> None:
 
 
 def sparse_rows(rows: Tensor, values: Tensor, shape: torch.Size, distinct: bool) -> Tensor:
-    return torch.sparse_coo_tensor(
-        rows[None], values, shape, is_coalesced=distinct, check_invariants=False, device=rows.device
-    ).coalesce()
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        made = torch.sparse_coo_tensor(
+            rows[None], values, shape, is_coalesced=distinct, device=rows.device
+        )
+        return made.coalesce()

@@ -1,6 +1,6 @@
 """What the training loop needs from a backbone's way of training."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,8 @@ class Training:
         """Set the gradient of every weight that trains, and return the summed loss."""
         raise NotImplementedError
 
-    def update(self, optimizer_step: Callable[[], object]) -> None:
-        optimizer_step()
+    def update(self, optimizer: Any) -> None:
+        optimizer.step()
 
     def settle(self, optimizer: torch.optim.Optimizer, known: int, passes: float) -> None:
         """Slow down a new optimiser for weights that are trained already, on the first `known`

@@ -101,6 +101,22 @@ def test_padded_steps_have_one_shape_and_the_same_gradients(loss, shape):
     assert len(shapes) == 1
 
 
+def test_the_update_of_a_padded_step_is_adagrads():
+    log = log_of(random_users(0, users=9), 40)
+    settings = ModelSettings(hidden_size=8, negatives=9, lanes=4, piece_length=5, **NO_DROPOUT)
+    batches, results = Batches(log, log.sessions("train"), settings, 0), []
+    for pad in (False, True):
+        network = HGRU4REC(40, settings)
+        backward, adagrad = Backward(network, torch.zeros(4, 2, 8), None), network.make_optimizer()
+        for step in range(4):
+            backward(batches.get(0, step, "cpu", pad))
+            assert backward.step_in_graph(adagrad.state) == pad
+            if not pad:
+                decay_and_step(network, adagrad.step)
+        results.append([[weight, adagrad.state[weight]["sum"]] for weight in network.parameters()])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
 def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
     network = HGRU4REC(5, ModelSettings(hidden_size=4))
     Backward(network, torch.zeros(1, 2, 4), None).zero()
