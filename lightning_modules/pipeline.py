@@ -18,6 +18,7 @@ from hgru_gym.errors import require, require_choice
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.model.backbone import Recurrent, backbone_class
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.recommender.states import store_states
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import SAME_SETTINGS, claimed, free_folder
@@ -97,6 +98,7 @@ def run_pipeline(
             stages.agent(name, agent)
             stored = f"agents/{name}"
             probes[name].require_same(run.facts(stored).get("reward"), str(run.file(stored)))
+        store_states(run, device)
         scorer = Scorer(run, device, say)
         scorer.networks(envs={name: agent.env for name, agent in agents.items()})
         for name in (name for name in CONTROL_NAMES if name in methods):

@@ -12,6 +12,7 @@ from hgru_gym.data.log import NO_TIMES
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.rewards import REWARDS
 from hgru_gym.errors import require
+from hgru_gym.recommender.states import store_states
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed, free_folder
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL
@@ -79,6 +80,7 @@ def run_update(
         elif not updated.has(final):
             seed = run.facts(final)["seed"]
             fitter.fit(UpdateModule(str(updated.path), start, update.unlearnt, seed))
+        store_states(updated, fitter.device)
     fitted = "fitted on" if start.network.settings.trains else "with the same weights, and knows"
     return (
         f"{updated} serves {served(updated)}, {fitted} all that it holds: "

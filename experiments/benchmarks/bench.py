@@ -25,6 +25,7 @@ from hgru_gym.envs.settings import default_settings
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.trace import Trace
 from hgru_gym.recommender import Query
+from hgru_gym.recommender.states import store_states
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed
 from hgru_gym.runs.prepared import Prepared
@@ -151,6 +152,7 @@ def bench_boost(run: Run, device: str) -> None:
 
 
 def bench_recommend(run: Run, device: str) -> None:
+    store_states(run, device)
     log, recommender = run.log, Recommender.load(run.path, device)
     # A real agent acts for every user, which this one was not trained for.
     recommender.agent = replace(

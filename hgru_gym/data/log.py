@@ -32,12 +32,15 @@ SPLITS = {split.name.lower(): (split,) for split in Split} | {
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The concatenation of `range(start, start + length)` over all pairs."""
-    return np.repeat(starts - offsets(lengths)[:-1], lengths) + np.arange(lengths.sum())
+    bounds = offsets(lengths)
+    return (starts - bounds[:-1]).repeat(lengths) + np.arange(bounds[-1])
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
     """Where each of some consecutive groups starts, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, dtype=np.int64, out=bounds[1:])
+    return bounds
 
 
 def chunks(costs: np.ndarray, budget: float) -> Iterator[slice]:
@@ -113,7 +116,7 @@ class Log:
 
     @cached_property
     def session_lengths(self) -> np.ndarray:
-        return np.diff(self.session_offsets)
+        return self.session_offsets[1:] - self.session_offsets[:-1]
 
     @cached_property
     def target_offsets(self) -> np.ndarray:
@@ -126,7 +129,7 @@ class Log:
 
     @cached_property
     def session_users(self) -> np.ndarray:
-        return np.repeat(np.arange(self.n_users), np.diff(self.user_offsets))
+        return np.arange(self.n_users).repeat(self.user_offsets[1:] - self.user_offsets[:-1])
 
     @cached_property
     def session_numbers(self) -> np.ndarray:

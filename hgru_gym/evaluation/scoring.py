@@ -20,7 +20,7 @@ from hgru_gym.envs.replay.rollout import Policy, actor_policy, rewarded_rollout
 from hgru_gym.envs.replay.step import Cursor, Step
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.exposure import Exposure
-from hgru_gym.evaluation.stored import EARNED, Scores, current_facts, stored_facts
+from hgru_gym.evaluation.stored import EARNED, Scores, stored_facts
 from hgru_gym.evaluation.targets import training_of
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF, DEPTH
@@ -115,7 +115,7 @@ class Scorer:
         log, method = self.run.log, Method(name)
         if not self._needs(method):
             return
-        earlier = current_facts(self.run, f"ranks/{name}")
+        earlier = self.run.current_facts(f"ranks/{name}")
         chosen = (earlier["chosen"] or {}) if earlier else choose()
         baseline = fit(chosen)
         shown = Exposure(baseline.log, log.sessions("train"))
@@ -151,10 +151,10 @@ class Scorer:
     def _earned(self, method: Method) -> np.ndarray | None:
         """What was stored of its reward, if the weights are still the same."""
         file = f"ranks/{method}"
-        return self.run.load(file)[0].get(EARNED) if current_facts(self.run, file) else None
+        return self.run.load(file)[0].get(EARNED) if self.run.current_facts(file) else None
 
     def _has(self, method: Method) -> bool:
-        facts = current_facts(self.run, f"ranks/{method}")
+        facts = self.run.current_facts(f"ranks/{method}")
         return str(method) not in self._stale and "depth" in facts
 
     def _needs(self, method: Method) -> bool:

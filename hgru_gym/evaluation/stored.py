@@ -48,17 +48,10 @@ def added_file(name: str) -> str:
     return f"ranks/added-{sha256(name.encode()).hexdigest()[:16]}"
 
 
-def current_facts(run: Run, file: str) -> dict[str, Any]:
-    """Those of a ranks file. There are none unless it came from the weights in the run now."""
-    facts = run.facts(file) if run.has(file) else {}
-    sources = facts.get("sources", {}).items()
-    return facts if all(run.has(name) and run.digest(name) == old for name, old in sources) else {}
-
-
 def stored_facts(run: Run) -> dict[str, dict[str, Any]]:
     """Those of each current method, with its `file`: the models with their policies, then the
     baselines, and then the methods that users `added`."""
-    files = {name: current_facts(run, f"ranks/{name}") for name in run.names("ranks")}
+    files = {name: run.current_facts(f"ranks/{name}") for name in run.names("ranks")}
     files = {name: facts | {"file": f"ranks/{name}"} for name, facts in files.items() if facts}
     methods = [Method.parse(name) for name, facts in files.items() if "added" not in facts]
     methods.sort(key=lambda method: ((*MODELS, method.base).index(method.base), method))

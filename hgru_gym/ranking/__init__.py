@@ -84,6 +84,15 @@ class Catalogue:
             return (_with_one(states) @ rows.mT).masked_fill_(unknown, _UNKNOWN_SCORE)
         return _with_one(states) @ self._weights[items].T
 
+    def chances(self, states: Tensor, out: Tensor) -> Tensor:
+        """The softmax of `scores`, in `out` [rows, items]. With 232k items, getting new memory for
+        each block of rows would take longer than the product."""
+        if len(states) == 1 and states.is_cpu:
+            torch.addmm(self._columns[-1], states, self._columns[:-1], out=out)
+        else:
+            torch.mm(_with_one(states), self._weights.T, out=out)
+        return torch.softmax(out, 1, out=out)
+
     def rank(self, states: Tensor, targets: Tensor, cutoff: int = CUTOFF) -> Tensor:
         """Rank `targets` [rows] from `states` [rows, H]. One beyond the catalogue is a miss."""
         # Screening needs the host to look at each tile, which would stall an accelerator.
@@ -119,6 +128,12 @@ class Catalogue:
             thresholds = self._screens.thresholds(states, targets)
             require_finite(thresholds)
             return self._screens.rivals(states, targets, thresholds, cutoff) + 1
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        """One state's product takes half the time in this layout: a third of a `recommend` call
+        at 232k items."""
+        return self._weights.T.contiguous()
 
     @cached_property
     def _screens(self) -> "Screens":

@@ -1,12 +1,16 @@
 """The best few items of each row, in order."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
-from scipy.sparse import csr_array
 
 from hgru_gym._support.compiled import compiled
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
-def best_listed(scores: csr_array, k: int) -> np.ndarray:
+
+def best_listed(scores: "csr_array", k: int) -> np.ndarray:
     """The `k` best items [rows, k] of those that score above zero, and then -1."""
     return _best_listed(scores.indptr, scores.indices, scores.data.astype(float, copy=False), k)
 
@@ -34,3 +38,12 @@ def insert(items: np.ndarray, scores: np.ndarray, item: int, score: float) -> No
             items[place + 1], scores[place + 1] = items[place], scores[place]
     if place < len(items):
         items[place], scores[place] = item, score
+
+
+@compiled(nogil=True, inline="always")
+def reaches(values: np.ndarray, threshold: float) -> bool:
+    # This loop has no branch, so it compiles to vector instructions.
+    found = False
+    for index in range(len(values)):
+        found |= values[index] >= threshold
+    return found

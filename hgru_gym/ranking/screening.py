@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.compiled import compiled
-from hgru_gym.ranking.lists import insert
+from hgru_gym.ranking.lists import insert, reaches
 
 _TILE_SCORES = 1 << 18  # a tile this size is still in cache when it is scanned
 _BLOCK_ROWS = 512
@@ -126,15 +126,6 @@ def _band_end(start: int, items: int) -> int:
     return end if 3 * end <= items else items
 
 
-@compiled(nogil=True, inline="always")
-def _reaches(bounds: np.ndarray, threshold: float) -> bool:
-    # This loop has no branch, so it compiles to vector instructions.
-    found = False
-    for index in range(len(bounds)):
-        found |= bounds[index] >= threshold
-    return found
-
-
 @compiled(nogil=True, fastmath={"reassoc", "contract"})
 def _count(
     weights: np.ndarray,
@@ -153,7 +144,7 @@ def _count(
         threshold, target, count = thresholds[row], targets[row], counts[row]
         for start in range(0, bounds.shape[1], _RUN):
             run = bounds[place, start : start + _RUN]
-            if not _reaches(run, threshold):
+            if not reaches(run, threshold):
                 continue
             for index in range(len(run)):
                 item = first_item + start + index
@@ -185,7 +176,7 @@ def _keep(
     for place, row in enumerate(rows):
         for start in range(0, bounds.shape[1], _RUN):
             run = bounds[place, start : start + _RUN]
-            if not _reaches(run, thresholds[row]):
+            if not reaches(run, thresholds[row]):
                 continue
             for index in range(len(run)):
                 if run[index] >= thresholds[row]:

@@ -26,15 +26,18 @@ class Decision(NamedTuple):
         """Every item's score [rows, items] as each session's next."""
         return self.replay.scores(self.cursor, self.action)
 
-    def best_of_few(self, k: int, banned: Tensor) -> tuple[Tensor, Tensor] | None:
+    def best_of_few(self, k: int, banned: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """The best `k` scores and their items, if the strategy's leaders hold as many that are not
-        `banned` [rows, items]. That spares a second product: a quarter of a call at 50k items."""
+        `banned` [rows, items]. That spares a second product: a third of a call at 50k items."""
         leaders = self.replay.strategy.leaders(self.replay, self.cursor, self.action.clamp(-1, 1))
         if leaders is None or k > leaders[0].shape[1]:
             return None
-        items, scores = leaders
-        best, places = scores.masked_fill(banned.gather(1, items), -torch.inf).topk(k)
-        return (best, items.gather(1, places)) if best.isfinite().all() else None
+        items, scores = (one.numpy(force=True) for one in leaders)
+        rows = np.arange(len(items))[:, None]
+        scores = np.where(banned[rows, items], -np.inf, scores)
+        places = (-scores).argsort()[:, :k]
+        best = scores[rows, places]
+        return (best, items[rows, places]) if np.isfinite(best).all() else None
 
 
 def decide(
@@ -52,7 +55,7 @@ def decide(
     seen = np.array([len(session) for session in sessions])
     filled = [session if len(session) else np.zeros(1, int) for session in sessions]
     trace = Recalled(model, everyone, pasts, filled, times)
-    stands = seen.clip(min=min(settings.first_step, 1))
+    stands = np.maximum(seen, min(settings.first_step, 1))
     played, carries = trace.current, agent is not None and settings.carry
     if settings.spans_sessions:
         # As in scoring, the agent has acted in every session since its training ended.
@@ -63,17 +66,18 @@ def decide(
         played = ranges(played - since, np.add(since, 1))
     whole = settings.carry or settings.spans_sessions
     replay = Replay(trace, played, settings, None if whole else stands - 1)
-    slots = tensor(np.searchsorted(played, trace.current))
+    slots = tensor(played.searchsorted(trace.current))
     cursor = replay.with_users(replay.at(slots, tensor(stands)))
-    action = model.zeros(len(seen), replay.action_size)
     if agent is not None and carries:  # each earlier decision changes the states after it
         for _, _, step in play(replay, actor_policy(agent)):
             last = step.cursor.take(step.terminated)
             cursor = cursor.put(torch.searchsorted(slots, last.slot), last)
         cursor = cursor._replace(seen=tensor(stands))
-    if agent is not None:
+    if agent is None:
+        action = model.zeros(len(seen), replay.action_size)
+    else:
         due = settings.is_due(seen, trace.log.session_numbers[trace.current])
-        action = agent(replay.actor_inputs(cursor)) * tensor(due)[:, None]
+        action = agent(replay.actor_inputs(cursor)) * tensor(due[:, None])
     if not seen.all():
         first = replay.starts(cursor)[0]
         cursor = cursor._replace(state=cursor.state.where(tensor(seen > 0)[:, None], first))

@@ -1,8 +1,10 @@
 """Who had what and when: the run's log, and what came after it."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +78,9 @@ class Knowledge:
 
     def past(
         self, user: str | None, current: np.ndarray, at: int | None
-    ) -> tuple[list[np.ndarray], list[int]]:
-        """The user's sessions that had ended by `at`, and how many are each one's own past."""
+    ) -> tuple[list[np.ndarray], list[int], int]:
+        """The user's sessions that had ended by `at`, how many are each one's own past, and how
+        many of the first are the log's."""
         log, own = self.log, np.arange(0)
         if user in self.users:
             own = np.arange(*log.user_offsets[self.users[user] :][:2])
@@ -85,18 +88,21 @@ class Knowledge:
             own = own[np.maximum.accumulate(log.times[log.session_offsets[own + 1] - 1]) < at]
         elif log.event_times is None:  # with no `at` to hide them, format 1 leaves them out
             own = own[log.session_splits[own] != Split.TEST]
-        sessions, counts = list(map(log.session_items, own.tolist())), log.past_counts[own].tolist()
+        bounds = zip(
+            log.session_offsets[own].tolist(), log.session_offsets[own + 1].tolist(), strict=True
+        )
+        sessions, counts = [log.items[a:b] for a, b in bounds], log.past_counts[own].tolist()
         visits = self._ended(self.journal.visits.get(user or "", []), current, at)
-        ends = np.maximum.accumulate([visit.end for visit in visits] or [0])
-        counts += [len(own) + int(np.searchsorted(ends, visit.start)) for visit in visits]
-        return sessions + [np.array(visit.items) for visit in visits], counts
+        ends = list(accumulate((visit.end for visit in visits), max))
+        counts += [len(own) + bisect_left(ends, visit.start) for visit in visits]
+        return sessions + [np.array(visit.items) for visit in visits], counts, len(own)
 
     def trained(self, user: str | None) -> int:
         """How many of the user's sessions are in the log's training splits."""
         if user not in self.users:
             return 0
         first, stop = self.log.user_offsets[self.users[user] :][:2]
-        return int(np.searchsorted(self.log.session_splits[first:stop], Split.TEST))
+        return int(self.log.session_splits[first:stop].searchsorted(Split.TEST.value))
 
     def _ended(self, visits: list[Visit], current: np.ndarray, at: int | None) -> list[Visit]:
         """Those before the first that was still going on, or that `current` goes on from."""

@@ -71,8 +71,10 @@ def spelled(value: Any, known: Container[str]) -> str:
         )
         value = int(value)
     text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
+    if text in known:
+        return text
     whole = re.sub(r"^(-?\d+)[.,]0$", r"\1", text)
-    return whole if text not in known and whole in known else text
+    return whole if whole in known else text
 
 
 def is_missing(value: Any) -> bool:

@@ -21,7 +21,7 @@ from hgru_gym.errors import require
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.recommender.deciding import Decision, decide
 from hgru_gym.recommender.knowledge import Knowledge
-from hgru_gym.recommender.pasts import Pasts
+from hgru_gym.recommender.pasts import Past, Pasts
 from hgru_gym.recommender.queries import (
     Id,
     Query,
@@ -32,6 +32,7 @@ from hgru_gym.recommender.queries import (
     microseconds,
     spelled,
 )
+from hgru_gym.recommender.states import StoredStates, suffices
 from hgru_gym.runs import Run
 from hgru_gym.signals.table import Signals
 
@@ -60,6 +61,7 @@ class Recommender:
         self._known, self._pasts = Knowledge(log, idle_minutes * _MINUTE), Pasts()
         self.log, self.model, self.agent = self._known.log, model, agent
         self._reads_everyone = agent is not None and agent.settings.env.acting.needs_times
+        self._stored: StoredStates | None = None
         self._lock = threading.RLock()
 
     @classmethod
@@ -82,6 +84,8 @@ class Recommender:
         agent = StoredAgent.load(stored, method.policy, device) if method.policy else None
         idle_minutes = stored.manifest["data"]["idle_minutes"]
         recommender = cls(log, stored.load_model(method.base, device), agent, idle_minutes)
+        if at is None:
+            recommender._stored = StoredStates(stored, method.base)
         if observed is not None:
             known = recommender._known
             for event in known.read_unknown(local_path(observed).resolve()):
@@ -155,8 +159,9 @@ class Recommender:
                     banned, had if exclude_seen or exclude_history else (), strict=False
                 ):
                     row[np.concatenate(sessions if exclude_history else sessions[-1:])] = True
-                mask = self.model.tensor(banned)
-                if (top := decision.best_of_few(k, mask)) is None:
+                top: Any = decision.best_of_few(k, banned)
+                if top is None:
+                    mask = self.model.tensor(banned)
                     scores = self._scores(decision, batch, agent).masked_fill_(mask, -torch.inf)
                     top = scores.topk(min(k, scores.shape[1]))
             for values, items in zip(top[0].tolist(), top[1].tolist(), strict=True):
@@ -269,15 +274,27 @@ class Recommender:
             user = None if is_missing(query.user) else spelled(query.user, known.users)
             at = None if query.at is None else microseconds(query.at)
             sessions.append(known.encode(query.items, unknown))
-            own, counts = known.past(user, sessions[-1], at)
+            own, counts, logged = known.past(user, sessions[-1], at)
             trained.append(min(known.trained(user), len(own)))
             own += [*known.added.get(user, ()), *known.encode_all(query.history, unknown)]
-            pasts.append(self._pasts.get(user, own, [*counts, *range(len(counts), len(own))]))
+            pasts.append(self._past(user, own, [*counts, *range(len(counts), len(own))], logged))
             times.append(known.now if at is None else at)
         decision = decide(
             self.model, self.agent if use_agent else None, self.log, pasts, sessions, times, trained
         )
         return decision, [[*past.sessions, now] for past, now in zip(pasts, sessions, strict=True)]
+
+    def _past(
+        self, user: str | None, own: list[np.ndarray], counts: list[int], logged: int
+    ) -> Past:
+        """It starts from a stored state, if one follows the first `logged` sessions."""
+        state = None
+        if self._stored and logged and suffices(self.agent):
+            state = self._stored.after(self._known.users[user or ""], logged)
+        past = self._pasts.get(user, own, counts, 0 if state is None else logged)
+        if state is not None and past.user_states is None:
+            past.user_states = self.model.tensor(state)
+        return past
 
     def _scores(self, decision: Decision, queries: list[Query], use_agent: bool) -> Tensor:
         """If the agent reads everyone, an item that was seen but has no score comes last."""

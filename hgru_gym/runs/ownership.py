@@ -45,6 +45,7 @@ def _of_run(folder: Path) -> Iterator[Path]:
         yield folder / "config.json"
     if ranks := [file for file in folder.glob("ranks/*") if "sources" in _header(file)[1]]:
         yield from (*ranks, *(folder / name for name in RESULT_FILES))
+    yield from (file for file in folder.glob("states/*") if "sources" in _header(file)[1])
     logged = {
         file.parents[1].name
         for file in folder.glob("logs/*/version_*/hparams.yaml")

@@ -217,6 +217,15 @@ class Run:
         self.require(name)
         return self._read_arrays(name, facts_only=True)[1]
 
+    def current_facts(self, name: str) -> dict[str, Any]:
+        """Those of a file that was computed from weights, its `sources`. There are none if it is
+        missing, or if the run holds other weights now."""
+        facts = self.facts(name) if self.has(name) else {}
+        sources = facts.get("sources", {}).items()
+        return (
+            facts if all(self.has(one) and self.digest(one) == old for one, old in sources) else {}
+        )
+
     def save_model(self, name: str, model: "FrozenModel", facts: Mapping[str, Any]) -> None:
         own = {"settings": asdict(model.network.settings), "hidden_size": model.hidden_size}
         self.save(f"models/{name}", model.state(), {**facts, **own})

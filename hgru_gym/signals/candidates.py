@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym.ranking.lists import reaches
+from hgru_gym.signals import scratch
 from hgru_gym.signals.evidence import Evidence
 
 CANDIDATES = 96
 FROM_MODEL = 32  # more than the cut-off, so that the model's own ranks are among them
 _CONTENDERS = 48  # of the model's best, those that may get in with no evidence
 _LANES = 64  # at least `_CONTENDERS`
+_RUN = 32  # items that are passed over together
 _TRACE = np.float32(1e-30)  # marks an item as listed, though its evidence may weigh nothing
 
 
@@ -32,9 +35,9 @@ def choose(
     parts = (tuple(evidence[part] for evidence, _ in votes) for part in range(3))
     weights = tuple(weights for _, weights in votes)
     leaders = _largest(_pack_likely(chances), min(chances.shape[1], _CONTENDERS))[0]
-    packed, own = _pack_mixture(chances, leaders, *parts, weights, n_items)
+    packed, own = _pack_mixture(chances, leaders, *parts, weights, scratch.zeros(n_items)[1])
     items, mixed = _largest(packed, CANDIDATES - own.shape[1])
-    return np.hstack([leaders[:, :FROM_MODEL], items]), np.hstack([own, mixed])
+    return np.concatenate([leaders[:, :FROM_MODEL], items], 1), np.concatenate([own, mixed], 1)
 
 
 def likeliest(chances: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -79,10 +82,14 @@ def _pack_likely(chances: np.ndarray) -> np.ndarray:
                 peaks[lane] = max(peaks[lane], run[lane])
         # Each lane holds an item that is at least this likely.
         least = peaks.min()
-        for item in range(known):
-            if own[item] >= least:
-                words[row, counts[row]] = _word(own[item], item)
-                counts[row] += 1
+        count = 0
+        for start in range(0, known, _RUN):
+            run = own[start : start + _RUN]
+            if reaches(run, least):
+                for index in range(len(run)):
+                    words[row, np.uint64(count)] = _word(run[index], start + index)
+                    count += run[index] >= least
+        counts[row] = count
     return _padded(words, counts, _CONTENDERS)
 
 
@@ -94,7 +101,7 @@ def _pack_mixture(
     items: tuple,
     values: tuple,
     weights: tuple,
-    n_items: int,
+    sums: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Words for the other leaders and all items with evidence, and the mixed chances of the
     model's best."""
@@ -104,7 +111,7 @@ def _pack_mixture(
         room += np.diff(offsets[source]).max()
     words, counts = np.empty((rows, room), np.int64), np.zeros(rows, np.int64)
     own = np.empty((rows, top), np.float32)
-    sums, listed = np.zeros(n_items, np.float32), np.empty(room, np.uint32)
+    listed = np.empty(room, np.uint32)
     for row in range(rows):
         count = leaders.shape[1]
         for place in range(count):

@@ -1,6 +1,7 @@
 """What the four families of signals share."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -31,12 +32,12 @@ def scaled_count(counts: np.ndarray) -> np.ndarray:
 
 def scaled_chance(chances: np.ndarray) -> np.ndarray:
     """2 for certainty, falling with the log to 0 at about six in a million."""
-    return (2 + np.log(chances) / (2 * _LOG_UNIT)).clip(min=0)
+    return np.maximum(2 + np.log(chances) / (2 * _LOG_UNIT), 0)
 
 
 def scaled_share(values: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """`values` [rows, n] over one more than `totals` [rows], so that little evidence is weak."""
-    return scaled_count(values * (_PERCENT / (totals + 1))[:, None])
+    """`values` [..., n] over one more than `totals` [...], so that little evidence is weak."""
+    return scaled_count(values * (_PERCENT / (totals + 1))[..., None])
 
 
 class Family:
@@ -49,6 +50,7 @@ class Family:
     neighbours: Evidence
     tally: Evidence | None = None
 
+    @cached_property
     def votes(self) -> list[tuple[Evidence, np.ndarray]]:
         """Its evidence, with the weights [rows, columns] by which that joins the mixture."""
         parts = zip(
@@ -63,14 +65,12 @@ class Family:
         self, items: np.ndarray, mixed: np.ndarray, n_items: int
     ) -> tuple[Columns, Columns]:
         """Its signals [rows, n] for `items`, whose chances in the mixture are `mixed`, and its
-        features [rows]."""
+        features [rows]. Those that it does not declare are left unread."""
         values, totals = self.neighbours.at(items, n_items), self.neighbours.totals
-        shown = {name: column for name, column in NEIGHBOURS.items() if name in self.signals}
-        signals = {name: scaled_share(values[c], totals[:, c]) for name, c in shown.items()}
-        signals["part"] = np.einsum("crn,rc->rn", values, self.votes()[0][1]) / mixed
-        return signals, {
-            f"{name}_evidence": scaled_count(totals[:, c]) for name, c in shown.items()
-        }
+        shares, behind = scaled_share(values, totals.T), scaled_count(totals.T)
+        signals = {name: shares[column] for name, column in NEIGHBOURS.items()}
+        signals["part"] = (self.votes[0][1][:, None] @ values.swapaxes(0, 1))[:, 0] / mixed
+        return signals, {f"{name}_evidence": behind[column] for name, column in NEIGHBOURS.items()}
 
     @classmethod
     def feature_names(cls) -> list[str]:

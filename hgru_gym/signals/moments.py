@@ -45,7 +45,7 @@ class Moments:
     def context(self) -> np.ndarray:
         """[rows, CONTEXT] The session's items, latest first, and then -1."""
         lags = np.arange(1, CONTEXT + 1)
-        items = self.log.items[(self.stops[:, None] - lags).clip(min=0)]
+        items = self.log.items[np.maximum(self.stops[:, None] - lags, 0)]
         return np.where(lags <= self.seen[:, None], items, -1).astype(np.int32)
 
 

@@ -44,21 +44,21 @@ class Past(Family):
     ) -> tuple[Columns, Columns]:
         signals, features = super().measure(items, mixed, n_items)
         context, log, totals = self._moments.context, self._moments.log, self.tally.totals
-        found = self.tally.at(np.hstack([items, context]), n_items)
+        found = self.tally.at(np.concatenate([items, context], 1), n_items)
         counts, faded, latest = found[..., : items.shape[1]]
         had, held = counts > 0, found[COUNT, :, items.shape[1] :] > 0
-        latest = log.session_offsets[self._stops, None] - latest.astype(np.int32).clip(min=1)
+        latest = log.session_offsets[self._stops, None] - np.maximum(latest, 1).astype(np.int32)
         since = self._stops[:, None] - log.session_of_event[latest]
         return signals | {
             "had": had,
             "count": scaled_count(counts),
             "faded": scaled_share(faded, totals[:, FADED]),
-            "since": had / since.clip(min=1).astype(np.float32),
+            "since": had / np.maximum(since, 1, dtype=np.float32),
             "likely": had * scaled_chance(mixed),
         }, features | {
             "sessions": scaled_count(self._stops - self._firsts),
             "events": scaled_count(totals[:, COUNT]),
-            "variety": np.diff(self.tally.offsets) / totals[:, COUNT].clip(min=1),
+            "variety": self.tally.variety,
             "holds_last": held[:, 0],
-            "holds_context": held.sum(1) / (context >= 0).sum(1).clip(min=1),
+            "holds_context": held.sum(1) / np.maximum((context >= 0).sum(1), 1),
         }

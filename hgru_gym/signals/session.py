@@ -40,7 +40,7 @@ class Session(Family):
     ) -> tuple[Columns, Columns]:
         signals, features = super().measure(items, mixed, n_items)
         context, seen, totals = self._moments.context, self._moments.seen, self.tally.totals
-        found = self.tally.at(np.hstack([context[:, :1], items]), n_items)
+        found = self.tally.at(np.concatenate([context[:, :1], items], 1), n_items)
         counts = found[COUNT, :, 1:]
         return signals | {
             "had": counts > 0,
@@ -50,7 +50,7 @@ class Session(Family):
         }, features | {
             "events": scaled_count(seen),
             "opening": seen == 0,
-            "variety": np.diff(self.tally.offsets) / totals[:, COUNT].clip(min=1),
+            "variety": self.tally.variety,
             "last_is_repeat": found[COUNT, :, 0] > 1,
             "last_two_equal": (seen > 1) & (context[:, 0] == context[:, 1]),
         }

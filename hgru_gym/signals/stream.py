@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hgru_gym.data.log import Log, offsets
-from hgru_gym.signals import loops
+from hgru_gym.data.log import Log
+from hgru_gym.signals import loops, scratch
 from hgru_gym.signals.evidence import Evidence
 from hgru_gym.signals.loops import REACH
 
@@ -21,20 +21,18 @@ class Stream:
 
     def __init__(self, log: Log, order: np.ndarray) -> None:
         self.n_items, self._items = log.n_items, log.items[order].astype(np.int32)
-        places = (order + log.session_of_event[order] + 1).astype(np.int32)
-        # An (item, key) pair for each event, and between sessions one that is never visible.
-        self._events = np.full(
-            (len(log.items) + len(log.session_lengths) + 1, 2), _BOUNDARY, np.int32
-        )
-        self._events[places, 0], self._events[places, 1] = self._items, np.arange(len(order))
+        places = (order + log.session_of_event[order] + REACH).astype(np.int32)
+        # An (item, key) pair for each event. Between sessions is one that is never visible, and at
+        # either end are as many as a reading reaches.
+        size = len(log.items) + len(log.session_lengths) + 2 * REACH
+        self._events = np.full((size, 2), _BOUNDARY, np.int32)
         # Sorting words that hold both is several times faster than a stable argsort.
-        words = np.sort(self._items.astype(np.int64) << 32 | np.arange(len(order)))
+        words = self._items.astype(np.int64) << 32 | np.arange(len(order))
+        words.sort()
         self._keys = words.astype(np.int32)
-        self._places, bounds = (
-            places[self._keys],
-            offsets(np.bincount(self._items, minlength=log.n_items)),
-        )
-        self._spans = np.column_stack([bounds[:-1], bounds[1:]])  # of each item, in those two
+        self._places = places[self._keys]
+        self._spans = np.zeros((log.n_items, 2), np.int32)  # of each item, in those two
+        loops.lay_out(self._items, places, words, self._events, self._spans)
         self.length = self._used = self._first_appended = len(order)
         self._first_place = len(self._events) + REACH
         self._limits: dict[int, int] = {}
@@ -42,7 +40,9 @@ class Stream:
     def tally(self, lows: np.ndarray, highs: np.ndarray, scale: float) -> Evidence:
         """Each item's `COUNT`; its `FADED` count, in which an event n keys ago weighs
         (1 + n / scale) ** -2; and how many keys ago its `LATEST` event was, which has no total."""
-        return Evidence(*loops.tally(self._items, lows, highs, scale, self.n_items))
+        return Evidence(
+            *loops.tally(self._items, lows, highs, scale, scratch.zeros(self.n_items)[0])
+        )
 
     def neighbours(
         self, context: np.ndarray, lows: np.ndarray, highs: np.ndarray, most: int, scale: float
@@ -70,6 +70,7 @@ class Stream:
                 highs,
                 most,
                 scale,
+                *scratch.zeros(self.n_items),
             )
         )
 

@@ -23,6 +23,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     from hgru_gym._support.threads import sharing_cores
     from hgru_gym.evaluation.results import results_table
     from hgru_gym.evaluation.scoring import Scorer
+    from hgru_gym.recommender.states import store_states
     from hgru_gym.report.outputs import write_outputs
     from lightning_modules.baseline_search import CHEAP, score_baselines
 
@@ -30,4 +31,5 @@ def main(command: str, arguments: Sequence[str]) -> None:
         scorer = Scorer(run, resolve_device(options.device), partial(print, file=sys.stderr))
         scorer.networks(afresh=True)
         score_baselines(scorer, CHEAP, seed=0)
+        store_states(run, scorer.device)
         print(results_table(write_outputs(run, options.show_ids)))

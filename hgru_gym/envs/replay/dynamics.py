@@ -4,6 +4,7 @@ an episode spans sessions.
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,14 @@ from hgru_gym.errors import require
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF
+
+
+class _Rows(NamedTuple):
+    slots: Tensor  # of each table row, as are the next two
+    next_events: Tensor
+    next_items: Tensor
+    scored: Tensor
+    openings: Tensor
 
 
 class Replay:
@@ -60,29 +69,44 @@ class Replay:
         )
         self._first_states, self._users = trace.starts(sessions)
         self._tables = self.strategy.precompute(trace, sessions, skipped)
-        self.spans = Spans(log, sessions, settings)
         self.crossing = Crossing(trace, self.spans) if settings.spans_sessions else None
-        self._states = self._tables["states"]
-        seen, owners = (
-            ranges(skipped + 1, lengths - skipped),
-            np.repeat(sessions, lengths - skipped),
-        )
+        self._states, self._skipped = self._tables["states"], skipped
+
+    @cached_property
+    def spans(self) -> Spans:
+        return Spans(self.log, self.sessions, self.settings)
+
+    @cached_property
+    def _rows(self) -> _Rows:
+        """Made when first needed, as serving ranks no target."""
+        log, skipped = self.log, self._skipped
+        counts = log.session_lengths[self.sessions] - skipped
+        seen, slots = ranges(skipped + 1, counts), np.repeat(np.arange(len(counts)), counts)
+        owners = self.sessions[slots]
         following = (log.session_offsets[owners] + seen).clip(max=len(log.items) - 1)
-        self._next_events = model.tensor(following)
-        self._next_items = model.tensor(log.items[following]).long()
-        self._slots = model.tensor(np.repeat(np.arange(len(sessions)), lengths - skipped))
-        goes_on = seen < log.session_lengths[owners]
-        # The rows that rank a next item, and those that rank a session's first.
-        self.scored_events = model.tensor(np.flatnonzero(goes_on & (seen > 0)))
-        self.openings = model.tensor(np.flatnonzero(seen == 0))
+        scored = np.flatnonzero((seen < log.session_lengths[owners]) & (seen > 0))
+        items = log.items[following].astype(np.int64)
+        return _Rows(
+            *map(self.model.tensor, (slots, following, items, scored, np.flatnonzero(seen == 0)))
+        )
+
+    @property
+    def scored_events(self) -> Tensor:
+        """The table rows that rank a next item."""
+        return self._rows.scored
+
+    @property
+    def openings(self) -> Tensor:
+        """Those that rank a session's first."""
+        return self._rows.openings
 
     @cached_property
     def neutral_ranks(self) -> Tensor:
         ranks, scored = (
-            torch.zeros_like(self._next_items),
+            torch.zeros_like(self._rows.next_items),
             torch.cat([self.scored_events, self.openings]),
         )
-        states, targets = self._states[scored], self._next_items[scored]
+        states, targets = self._states[scored], self._rows.next_items[scored]
         return ranks.index_copy_(0, scored, self.model.catalogue.rank(states, targets, self.cutoff))
 
     @cached_property
@@ -96,14 +120,18 @@ class Replay:
         return self._first_events[cursor.slot] + cursor.seen - 1
 
     def table(self, name: str, cursor: Cursor) -> Tensor:
-        return self._tables[name].index_select(0, self.event(cursor))
+        return self.tables(cursor, name)[0]
+
+    def tables(self, cursor: Cursor, *names: str) -> list[Tensor]:
+        events = self.event(cursor)
+        return [self._tables[name].index_select(0, events) for name in names]
 
     def next_items(self, cursor: Cursor) -> Tensor:
         return self.targets(self.event(cursor))
 
     def targets(self, events: Tensor) -> Tensor:
         """The items that follow these table rows."""
-        return self._next_items[events]
+        return self._rows.next_items[events]
 
     def at(self, slot: Tensor, seen: Tensor) -> Cursor:
         """Unperturbed sessions, after `seen` events."""
@@ -125,7 +153,7 @@ class Replay:
 
     def after(self, events: Tensor) -> Cursor:
         """Unperturbed sessions, whose latest events are these table rows."""
-        slot = self._slots[events]
+        slot = self._rows.slots[events]
         return self.at(slot, events - self._first_events[slot] + 1)
 
     def begin(self, slot: Tensor) -> Cursor:
@@ -166,7 +194,7 @@ class Replay:
 
     def rank(self, states: Tensor, events: Tensor) -> Tensor:
         """The rank of the item after each of `events`, from `states` [events, H]."""
-        ranks = self.model.catalogue.rank(states, self._next_items[events], self.cutoff)
+        ranks = self.model.catalogue.rank(states, self._rows.next_items[events], self.cutoff)
         # On an accelerator another batch shape could move a score's last bit, and with it a rank.
         return self.neutral_ranks[events].where((states == self._states[events]).all(1), ranks)
 
@@ -214,10 +242,10 @@ class Replay:
         outcome = Outcome(
             self.log,
             ranks.flatten().where(real, miss).clamp_(max=miss),
-            self._next_items[rows],
+            self._rows.next_items[rows],
             k,
             lambda: slates(min(k, self.model.n_items)).flatten(0, -2),
-            self._next_events[rows],
+            self._rows.next_events[rows],
         )
         return checked(self.settings.reward, outcome, real).view(ranks.shape)
 
@@ -229,7 +257,7 @@ class Replay:
 
     @cached_property
     def _earnings(self) -> Tensor:
-        events = torch.arange(len(self._slots), device=self.model.device)
+        events = torch.arange(len(self._rows.slots), device=self.model.device)
         return self.earn(events, self.neutral_ranks, partial(self.neutral_slates, events))
 
     def neutral_slates(self, events: Tensor, k: int) -> Tensor:
@@ -239,7 +267,7 @@ class Replay:
     def carry(self, cursor: Cursor, users: Tensor, now: Tensor, after: Tensor) -> Tensor:
         """The cursor's state, stepped from the table row `now` to `after`: the next or the same."""
         assert isinstance(self.model.network, Recurrent)
-        state, items, last = cursor.state, self._next_items[now], self.model.n_items - 1
+        state, items, last = cursor.state, self._rows.next_items[now], self.model.n_items - 1
         stepped = self.model.network.step(items.clamp(max=last), state, users)
         # Another kernel could move an unperturbed state's last bit, and with it a rank.
         unperturbed = (state == self._states.index_select(0, now)).all(1, keepdim=True)

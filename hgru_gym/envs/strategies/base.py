@@ -34,6 +34,7 @@ class Strategy:
     features: Mapping[str, tuple[float, float]] = {}
     one_sided = False  # a negative action is neutral too
     needs_recurrent = needs_times = False
+    reads_past_states = True  # it may ask for the model's states in the user's earlier sessions
     opens = False  # it also decides before a session's first item
     group = 1  # how many actions an agent should try on each decision
     deepest_cutoff: float = math.inf  # of a reward, and of a slate

@@ -43,6 +43,7 @@ class Boost(Strategy):
     )
     features = dict.fromkeys(FEATURES, (0.0, HIGHEST_FEATURE))
     opens, needs_times, group, deepest_cutoff = True, True, 32, FROM_MODEL
+    reads_past_states = False
 
     def row_floats(self, hidden_size: int) -> int:
         return hidden_size + len(FEATURES) + CANDIDATES * (2 + len(SIGNALS) // 4)
@@ -74,8 +75,9 @@ class Boost(Strategy):
         return ranks.where(actions.any(2), neutral[:, None])
 
     def slates(self, replay: "Replay", cursor: "Cursor", actions: Tensor, k: int) -> Tensor:
-        places = self._candidates(replay, cursor, actions)[0].topk(k).indices
-        return replay.table("candidates", cursor).long()[:, None].take_along_dim(places, 2)
+        items, scores = self._boosted(replay, cursor, actions)
+        places = scores.topk(k).indices
+        return items.long()[:, None].take_along_dim(places, 2)
 
     def candidates(self, replay: "Replay", cursor: "Cursor") -> tuple[Tensor, int]:
         return replay.table("candidates", cursor), min(FROM_MODEL, replay.model.n_items)
@@ -83,10 +85,11 @@ class Boost(Strategy):
     def scores(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
         """The model's other items follow the candidates, in its own order."""
         plain = super().scores(replay, cursor, action)
-        own = self._candidates(replay, cursor, action[:, None])[0][:, 0]
+        items, own = self._boosted(replay, cursor, action[:, None])
+        own = own[:, 0]
         lowest = own.where(own.isfinite(), torch.inf).amin(1, True)
         scores = torch.cat([plain - plain.amax(1, True) + lowest - 1, lowest], 1)
-        scores.scatter_(1, replay.table("candidates", cursor).long() % scores.shape[1], own)
+        scores.scatter_(1, items.long() % scores.shape[1], own)
         return scores[:, :-1].where(action.any(1, True), plain)
 
     def leaders(
@@ -94,8 +97,8 @@ class Boost(Strategy):
     ) -> tuple[Tensor, Tensor] | None:
         if not action.any(1).all():
             return None
-        own = self._candidates(replay, cursor, action[:, None])[0][:, 0]
-        return replay.table("candidates", cursor).long().clamp_(min=0), own
+        items, own = self._boosted(replay, cursor, action[:, None])
+        return items, own[:, 0]
 
     def parts(
         self, replay: "Replay", cursor: "Cursor", action: Tensor, item: int
@@ -126,19 +129,25 @@ class Boost(Strategy):
         self, replay: "Replay", cursor: "Cursor", actions: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Their scores [rows, actions, candidates]; whether they hold the target, and where."""
-        items, logp = replay.table("candidates", cursor), replay.table("logp", cursor)
-        scores = boosted(items, logp, replay.table("signals", cursor), actions)
+        items, scores = self._boosted(replay, cursor, actions)
         return scores, *(items == replay.next_items(cursor)[:, None]).max(1)
+
+    def _boosted(
+        self, replay: "Replay", cursor: "Cursor", actions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The candidates, and their scores under each of `actions`."""
+        items, logp, signals = replay.tables(cursor, "candidates", "logp", "signals")
+        return items, boosted(items, logp, signals, actions)
 
 
 def boosted(items: Tensor, logp: Tensor, signals: Tensor, actions: Tensor) -> Tensor:
     """The scores [rows, actions, candidates] of a `Table`'s candidates."""
-    padding = torch.zeros_like(logp).masked_fill_(items < 0, -torch.inf)
-    plain = torch.addcmul(padding[:, None], 1 + actions[..., :1], logp[:, None])
-    whole, rows = (plain, actions[..., 1:], signals), _CACHED_ROWS if plain.is_cpu else len(plain)
-    return torch.cat(
-        [
-            torch.baddbmm(base, weights, values.float(), alpha=SIGNAL_GAIN / LEVELS)
-            for base, weights, values in zip(*(x.split(rows) for x in whole), strict=True)
-        ]
-    )
+    plain = ((1 + actions[..., :1]) * logp[:, None]).masked_fill_(items[:, None] < 0, -torch.inf)
+    whole = plain, actions[..., 1:], signals
+    if not plain.is_cpu or len(plain) <= _CACHED_ROWS:
+        return _weighed(*whole)
+    return torch.cat(list(map(_weighed, *(x.split(_CACHED_ROWS) for x in whole))))
+
+
+def _weighed(plain: Tensor, weights: Tensor, signals: Tensor) -> Tensor:
+    return torch.baddbmm(plain, weights, signals.float(), alpha=SIGNAL_GAIN / LEVELS)

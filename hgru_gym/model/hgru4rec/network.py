@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from hgru_gym.model.hgru4rec.packed_gru import run_gru
 from hgru_gym.model.hgru4rec.packing import Packing
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.training.base import Training
+
+Rows = TypeVar("Rows", Tensor, np.ndarray)
 
 
 class HGRU4REC(Recurrent):
@@ -79,7 +81,7 @@ class HGRU4REC(Recurrent):
     def output_bias(self) -> Tensor:  # type: ignore[override]
         return self.items[:, self.hidden_size]
 
-    def input_embeddings(self, rows: Tensor) -> Tensor:
+    def input_embeddings(self, rows: Rows) -> Rows:
         """The input part of some `rows` of `items`."""
         size = self.hidden_size
         return rows[:, :size] if self.settings.tied_embeddings else rows[:, size + 1 :]
@@ -106,11 +108,21 @@ class HGRU4REC(Recurrent):
     def run_sessions(
         self, items: np.ndarray, lengths: np.ndarray, first: Tensor, user: Tensor
     ) -> Tensor:
+        if len(lengths) == 1 and first.is_cpu and not self.items.requires_grad:
+            return self._run_lone(items, first, user)
         packing, tensor = Packing.of(lengths), partial(torch.as_tensor, device=first.device)
         places, order = packing.positions(offsets(lengths)), tensor(packing.order)
         embedded, sizes = self.embed(tensor(items[places])), torch.from_numpy(packing.batch_sizes)
         packed = self.run(embedded, sizes, tensor(packing.slots), first[order], user[order])
         return torch.empty_like(packed).index_copy_(0, tensor(places), packed)
+
+    def _run_lone(self, items: np.ndarray, first: Tensor, user: Tensor) -> Tensor:
+        from hgru_gym.model.hgru4rec.lone_gru import run_lone  # numba is slow to import
+
+        inputs = self.input_embeddings(self.items.numpy()[items])
+        if self.feeds_user:
+            inputs = np.hstack([inputs, user.numpy().repeat(len(items), 0)])
+        return run_lone(self.session_gru, inputs, first.to(self.items.dtype))
 
     def step(self, items: Tensor, state: Tensor, user: Tensor) -> Tensor:
         embedded = self.embed(items)
