@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hgru_gym._support.files import write_bytes
 from hgru_gym.errors import InputError, require
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _START = attrgetter("start")
 
@@ -82,16 +85,20 @@ class Journal:
         write_bytes(path, content.getvalue())
         self._held[path] = sha256(content.getvalue()).digest()
 
-    def read(self, path: Path) -> list[tuple[Any, ...]]:
+    def read(self, path: Path) -> "pl.DataFrame":
         """The arguments of each `observe` that `write` stored. The caller takes them all in."""
         import polars as pl
 
+        from hgru_gym.data.extending.new_log import SAVED
+
         try:
             content = path.read_bytes()
-            rows = pl.read_parquet(content).select("user", "item", "time", "session").rows()
+            saved = pl.read_parquet(content).select(*SAVED).cast(SAVED)  # type: ignore[arg-type]
         except (OSError, pl.exceptions.PolarsError) as error:
             raise InputError(
                 f"{path} is not a file that `Recommender.save` wrote: check the path."
             ) from error
+        is_whole = not saved.drop("session").null_count().sum_horizontal().item()
+        require(is_whole, f"{path} has an event with no user, item or time: remove that row.")
         self._held[path] = sha256(content).digest()
-        return rows
+        return saved

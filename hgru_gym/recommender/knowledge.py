@@ -1,19 +1,16 @@
 """Who had what and when: the run's log, and what came after it."""
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from hgru_gym.data.log import Log, Split
 from hgru_gym.errors import require
 from hgru_gym.recommender.journal import Journal, Visit
-from hgru_gym.recommender.queries import Id, is_list, microseconds, spelled
+from hgru_gym.recommender.queries import Id, is_list, spelled
 from hgru_gym.signals.stream import grown
 
 _NEVER = np.iinfo(np.int64).max
@@ -59,22 +56,6 @@ class Knowledge:
         visit.items.append(self.items[item])
         self.now = max(self.now, time + 1)
         return visit
-
-    def read_unknown(self, path: Path) -> Iterator[tuple[Any, ...]]:
-        """A saved file's events, but for those that an update has put in the log."""
-        log, rows, logged = self.log, self.journal.read(path), Counter[tuple[str, str, int]]()
-        times = [microseconds(time) for _, _, time, _ in rows]
-        if log.event_times is not None:
-            events = np.flatnonzero(np.isin(log.times, times))
-            users = log.user_id_array[log.session_users[log.session_of_event[events]]]
-            items = (log.item_ids[item] for item in log.items[events])
-            logged.update(zip(users, items, log.times[events].tolist(), strict=True))
-        for row, time in zip(rows, times, strict=True):
-            if logged[event := (row[0], row[1], time)]:
-                logged[event] -= 1
-                self.journal.record(*event, row[3])
-            else:
-                yield row
 
     def past(
         self, user: str | None, current: np.ndarray, at: int | None

@@ -87,9 +87,16 @@ class Recommender:
         if at is None:
             recommender._stored = StoredStates(stored, method.base)
         if observed is not None:
-            known = recommender._known
-            for event in known.read_unknown(local_path(observed).resolve()):
-                recommender.observe(*event)
+            from hgru_gym.runs.update import already_held  # it brings polars
+
+            journal = recommender._known.journal
+            saved = journal.read(local_path(observed).resolve())
+            rows = zip(saved.iter_rows(), already_held(stored, log, saved), strict=True)
+            for (user, item, time, session), is_held in rows:
+                if is_held:
+                    journal.record(user, item, microseconds(time), session)
+                else:
+                    recommender.observe(user, item, time, session)
         return recommender
 
     def knows(self, user: Id) -> bool:

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from hgru_gym._support.files import write_json
 from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
-from hgru_gym.data.extending.extend import extend, split_bounds
-from hgru_gym.data.extending.new_log import read_new_log
+from hgru_gym.data.extending.extend import extend, lacking, split_bounds
+from hgru_gym.data.extending.new_log import as_observed, read_new_log
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Log, Split
 from hgru_gym.data.prepare import counts_of
@@ -53,8 +54,36 @@ def prepare_update(
     moved = _with_later_agent_sessions(log) if run.has(f"agents/{AGENT}") else None
     log, weights = moved or log, {name: run.digest(name) for name in STAGES if run.has(name)}
     counts = counts_of(log, np.ones(log.n_items, bool), ledger)
+    read = log.times if new is None else new.sessions.columns["event_times"]
+    counts["read_until"] = max(_read_until(run), int(read.max()))
     counts |= {"synthetic": earlier["synthetic"], "update": {"bounds": bounds, "from": weights}}
     return Update(Prepared(log, counts, run.data_settings), unlearnt, moved is not None)
+
+
+def already_held(run: Run, log: Log, saved: pl.DataFrame) -> np.ndarray:
+    """Which `saved` events the run has counted: those that its log has and, if it is an update,
+    those that it merged or left out. `log` is the run's, or the start of it."""
+    held, settings = np.zeros(len(saved), bool), run.data_settings
+    if log.event_times is None:
+        return held
+    is_updated = run.is_update and log is run.log
+    until = _read_until(run) if is_updated else log.times.max()
+    times = saved["time"].dt.epoch("us").to_numpy()
+    if not len(rows := np.flatnonzero(times <= until)):
+        return held
+    bounds = run.read_json("data.json")["update"]["bounds"] if is_updated else None
+    added = lacking(log, as_observed(saved[rows], settings.idle_minutes), settings, bounds)
+    guests = set(map(str, settings.guest_ids or ())) if is_updated else set()
+    # Of equal rows, the first are those that the log has.
+    for row, (user, item) in zip(rows[::-1], saved[rows[::-1], :2].iter_rows(), strict=True):
+        added[event := (user, item, times[row])] -= 1
+        held[row] = added[event] < 0 or user in guests
+    return held
+
+
+def _read_until(run: Run) -> int:
+    """The time of the latest event that the run has read, whether its log kept that or not."""
+    return run.read_json("data.json").get("read_until", int(run.log.times.max()))
 
 
 def _with_later_agent_sessions(log: Log) -> Log | None:

@@ -9,7 +9,7 @@ from hgru_gym.model.hgru4rec.packed_gru import run_gru
 from hgru_gym.model.hgru4rec.training import forward_lanes
 from hgru_gym.model.trace import Trace
 from tests import references
-from tests.support import NO_DROPOUT, log_of, random_model, random_users
+from tests.support import NO_DROPOUT, log_of, random_model, random_trace, random_users
 
 SHAPES = [{}, {"propagation": "all"}, {"hierarchical": False}, {"tied_embeddings": False}]
 
@@ -114,3 +114,12 @@ def test_dropout_zeroes_its_share_of_a_state_and_scales_up_the_rest():
     plain, dropped = found
     assert (dropped == 0).float().mean() == pytest.approx(0.25, abs=0.05)
     torch.testing.assert_close(dropped, plain * (dropped != 0) / 0.75)
+
+
+@pytest.mark.parametrize("settings", [{}, {"propagation": "all"}, {"tied_embeddings": False}])
+def test_one_session_alone_gets_the_states_that_it_gets_among_others(settings):
+    network = random_trace(0, model=settings).model.network
+    items, (first, user) = np.arange(30) % 17, torch.rand(2, 2, 8)
+    together = network.run_sessions(items, np.array([25, 5]), first, user)
+    alone = network.run_sessions(items[:25], np.array([25]), first[:1], user[:1])
+    torch.testing.assert_close(alone, together[:25])

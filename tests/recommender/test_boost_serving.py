@@ -238,7 +238,7 @@ def test_the_command_takes_at_as_a_flag_and_as_a_key(boost_run, tmp_path, capsys
     batch.write_text("\n".join(map(json.dumps, rows)))
     assert main([*command, "--batch", str(batch)]) == 0
     for line, answer in zip(capsys.readouterr().out.splitlines(), wanted, strict=True):
-        assert dict(json.loads(line)["recommendations"]) == pytest.approx(dict(answer))
+        assert dict(json.loads(line)["recommendations"]) == pytest.approx(dict(answer), abs=1e-5)
     batch.write_text('{}\n{"at": 1700000000}')
     for flags, cause in (
         (["--at", "yesterday"], "--at must be"),

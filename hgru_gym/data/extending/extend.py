@@ -1,5 +1,6 @@
 """Adding a new log to a prepared one, so that the models which were fitted on it still fit."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -49,13 +50,7 @@ def extend(
     next. `bounds` are the `split_bounds` of the log as it was first prepared: rows that were left
     out then stay out, so that a log which is given again adds nothing.
     """
-    sessions = _joined(log, new, settings.idle_minutes, bounds)
-    if not log.is_forward:
-        is_later = sessions.columns["event_times"] > bounds[-1]
-        kept = ~sessions.columns["is_new"] | is_later | _passes(sessions, settings)
-        sessions = sessions.keep_events(kept)
-    elif sessions.type_names:
-        sessions = _merged(sessions)
+    sessions = _taken_in(log, new, settings, bounds)
     columns = dict(sessions.columns)
     is_new, splits, before = (columns.pop(name) for name in ("is_new", "split", "event_learners"))
     learners = np.maximum(before, _passes(sessions, settings) if log.is_forward else 1)
@@ -76,6 +71,33 @@ def extend(
     catalogue = _catalogue(sessions, learners > 0, known_items)
     extended = replace(build_log(sessions, splits, catalogue), **_details(log, catalogue))
     return Extended(extended, (learners > 0) & (before == 0))
+
+
+def lacking(
+    log: Log, new: NewLog, settings: DataSettings, bounds: Sequence[int] | None
+) -> Counter[tuple[str, str, int]]:
+    """The user, item and time of each event that `extend` would add. With no `bounds`, also of
+    those that it would merge or leave out, though the log does not have them."""
+    if bounds is None:
+        sessions = _joined(log, new, settings.idle_minutes, [int(log.times.max())])
+    else:
+        sessions = _taken_in(log, new, settings, bounds)
+    is_new = sessions.columns["is_new"]
+    users = sessions.user_ids.gather(np.repeat(sessions.users, sessions.lengths)[is_new])
+    items, times = sessions.item_ids.gather(sessions.items[is_new]), sessions.columns["event_times"]
+    return Counter(zip(users, items, times[is_new].tolist(), strict=True))
+
+
+def _taken_in(
+    log: Log, new: NewLog | None, settings: DataSettings, bounds: Sequence[int]
+) -> Sessions:
+    sessions = _joined(log, new, settings.idle_minutes, bounds)
+    if not log.is_forward:
+        is_later = sessions.columns["event_times"] > bounds[-1]
+        return sessions.keep_events(
+            ~sessions.columns["is_new"] | is_later | _passes(sessions, settings)
+        )
+    return _merged(sessions) if sessions.type_names else sessions
 
 
 def _joined(log: Log, new: NewLog | None, idle_minutes: float, bounds: Sequence[int]) -> Sessions:

@@ -8,13 +8,13 @@ import polars as pl
 
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.dates import SECOND
-from hgru_gym.data.reading.events import read_events
+from hgru_gym.data.reading.events import Events, read_events
 from hgru_gym.data.reading.guests import PLACEHOLDER
 from hgru_gym.data.reading.source import Source
 from hgru_gym.data.sessions import Sessions, cut_sessions
 from hgru_gym.data.settings import DataSettings
 
-_SAVED = {
+SAVED = {
     "user": pl.String,
     "item": pl.String,
     "time": pl.Datetime("us", "UTC"),
@@ -44,10 +44,22 @@ def read_new_log(source: Source, settings: DataSettings, ledger: Ledger) -> NewL
     return NewLog(cut_sessions(events, settings, ledger), events.sessions is not None)
 
 
+def as_observed(saved: pl.DataFrame, idle_minutes: float) -> NewLog:
+    """Saved events, with every row and id as it is."""
+    saved = _named_sessions(saved, idle_minutes)
+    roles = [role for role in ("user", "item", "session") if role in saved]
+    codes = {role: (saved[role].rank("dense") - 1).cast(pl.Int32).to_numpy() for role in roles}
+    users, items = (saved[role].unique().sort() for role in ("user", "item"))
+    times = saved["time"].dt.epoch("us").to_numpy()
+    events = Events(codes["user"], codes["item"], times, codes.get("session"), users, items)
+    settings = DataSettings(idle_minutes=idle_minutes, time_unit="us")
+    return NewLog(cut_sessions(events, settings, Ledger()), "session" in saved)
+
+
 def _saved_events(source: Source) -> pl.DataFrame | None:
     if isinstance(source, str | Path) and (path := Path(source).expanduser()).is_file():
         with suppress(OSError, pl.exceptions.PolarsError):  # reading it as a log names the cause
-            if (frame := pl.scan_parquet(path, glob=False)).collect_schema() == _SAVED:
+            if (frame := pl.scan_parquet(path, glob=False)).collect_schema() == SAVED:
                 return frame.collect()
     return None
 
