@@ -28,7 +28,7 @@ def require_extra(package: str, extra: str) -> None:
     )
 
 
-def add_data_flags(parser: ArgumentParser) -> None:
+def add_data_flags(parser: ArgumentParser, default: DataSettings | None = None) -> None:
     parser.add_argument(
         "log",
         nargs="?",
@@ -41,7 +41,7 @@ def add_data_flags(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--config", action="config", help="A YAML or JSON file of these flags.")
     parser.add_argument("--format", type=FormatName | None, help="Short for --data.format.")
-    parser.add_argument("--data", type=DataSettings, default=DataSettings())
+    parser.add_argument("--data", type=DataSettings, default=default or DataSettings())
 
 
 def data_settings(options: Namespace) -> DataSettings:
@@ -72,7 +72,7 @@ def parse_run(
 
     def build(preset: RunSettings) -> ArgumentParser:
         parser = new_parser(command)
-        add_data_flags(parser)
+        add_data_flags(parser, preset.data)
         parser.add_argument(
             "--preset", choices=list(PRESETS), default="boost", help="The defaults."
         )

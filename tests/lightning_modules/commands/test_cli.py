@@ -11,6 +11,7 @@ from hgru_gym import Recommender
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import locked
 from lightning_modules.cli import main
+from lightning_modules.commands.parsing import parse_run
 from tests.support import TINY, tiny_log, write_tiny_inputs
 
 
@@ -197,3 +198,16 @@ def test_trainer_flags_never_leave_weights_that_pass_for_finished(
     assert "on `test`" in refusal(
         "validate", *flags, "--model.name=hgru4rec", "--model.sessions=train"
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "split"),
+    [
+        ([], "last-session"),
+        (["--data.idle_minutes", "5"], "last-session"),
+        (["--data.split", "time"], "time"),
+    ],
+)
+def test_a_thesis_preset_brings_its_split_and_its_episodes(flags, split):
+    _, settings = parse_run("run", ["--out=x", "--preset=thesis-gate", *flags], lambda _: None)
+    assert (settings.data.split, settings.agent.env.episode) == (split, "user")
