@@ -1,5 +1,5 @@
 """A seeded synthetic log: lasting tastes, repeats, item-to-item habits and changes of interest,
-with new items, short trends and new users as time goes on."""
+with items after which people leave, and new items, trends and users as time goes on."""
 
 import numpy as np
 import polars as pl
@@ -9,6 +9,7 @@ _FIRST_DAY = 1_700_000_000
 _HOURS = (12, 21, 23)  # after a day's start: its first, its busiest and its last
 _NEWCOMERS = 1 / 3  # of the users, who join on some later day
 _TREND_SHARE, _TREND_FADE = 0.2, 0.35  # of the events; of a trend's events, in each day
+_PARTING_STRIDE, _PARTING = 8, 0.5  # one item in so many ends a session, with this chance
 
 
 def demo_log(
@@ -17,7 +18,8 @@ def demo_log(
     """Columns `user`, `item` and `time`. A user has at most one session a day.
 
     Each day starts a trend, on two days in three for a new item beyond the first `items`. A
-    `timeless` log has no trend, new item or newcomer, and a day's sessions all start together.
+    `timeless` log has no trend, new item, newcomer or parting item, and a day's sessions all
+    start together.
     """
     rng, clock = np.random.default_rng(seed), np.random.default_rng([seed, 1])
     by_topic = np.arange(items - items % topics).reshape(topics, -1)
@@ -52,9 +54,11 @@ def demo_log(
             start += 0 if timeless else int(_HOUR * clock.triangular(*_HOURS))
             topic = rng.choice(tastes)
             item = or_trend(from_topic(topic), day)
-            for step in range(2 + rng.geometric(1 / 9)):
+            for step in range(2 + rng.geometric(1 / 9 if timeless else 1 / 25)):
                 rows.append((f"user-{user}", f"item-{item}", start + 45 * step))
                 history.append(item)
+                if step and not (timeless or item % _PARTING_STRIDE) and clock.random() < _PARTING:
+                    break
                 if step >= 4 and rng.random() < 0.1:
                     topic = rng.choice(tastes)
                 draw = rng.random()
