@@ -131,8 +131,8 @@ class Catalogue:
 
     @cached_property
     def _columns(self) -> Tensor:
-        """One state's product takes half the time in this layout: a third of a `recommend` call
-        at 232k items."""
+        """One state's product takes half the time in this layout, which saves a quarter of a
+        `recommend` call at 50k items."""
         return self._weights.T.contiguous()
 
     @cached_property

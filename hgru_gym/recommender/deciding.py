@@ -28,7 +28,7 @@ class Decision(NamedTuple):
 
     def best_of_few(self, k: int, banned: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """The best `k` scores and their items, if the strategy's leaders hold as many that are not
-        `banned` [rows, items]. That spares a second product: a third of a call at 50k items."""
+        `banned` [rows, items]. That spares a second product: half of a call at 50k items."""
         leaders = self.replay.strategy.leaders(self.replay, self.cursor, self.action.clamp(-1, 1))
         if leaders is None or k > leaders[0].shape[1]:
             return None

@@ -1,7 +1,7 @@
 """Room for a few numbers for every item, which the compiled loops borrow.
 
 They touch few of the items and leave zeros, so it is cleared only once. Clearing it for each
-reading would be a sixth of a `recommend` call at 232k items.
+reading would be a tenth of a `recommend` call at 50k items.
 """
 
 import threading

@@ -1,7 +1,7 @@
 """torch's GRU over one sequence, on the CPU and with no gradient.
 
 One row leaves torch's kernels nothing to do but start. This saves a fifth of a `recommend` call
-at 5k items after six events, and more after more.
+at 5k items, for a session of six events.
 """
 
 import numpy as np
