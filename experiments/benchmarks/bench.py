@@ -151,6 +151,15 @@ def bench_boost(run: Run, device: str) -> None:
     show("HGRU4REC-Boost-v0, 1,024 rows", boost, "steps/s", Memory=memory)
 
 
+def bench_simulator(run: Run, device: str) -> None:
+    options = {"run": str(run.path), "split": "valid", "device": device}
+    for strategy in ("slate", "boost"):
+        envs = gym.make_vec("HGRU4REC-Sim-v0", 1024, strategy=strategy, **options)
+        sync = step_rate(gym.make_vec("HGRU4REC-Sim-v0", 32, "sync", strategy=strategy, **options), 5)
+        native = step_rate(envs, 15 if run.log.n_items < 10_000 else 2)
+        show(f"the simulator, {strategy}, 1,024 rows", native, "steps/s", SyncVectorEnv=sync)
+
+
 def bench_recommend(run: Run, device: str) -> None:
     store_states(run, device)
     log, recommender = run.log, Recommender.load(run.path, device)
@@ -221,6 +230,7 @@ def main() -> None:
         bench_rollout(run, device)
         bench_envs(run, device)
         bench_boost(run, device)
+        bench_simulator(run, device)
         bench_recommend(run, device)
     kept = " and ".join(
         f"{last / first:.0%}" for first, last in zip(training[0], training[-1], strict=True)
