@@ -20,7 +20,8 @@ from hgru_gym.simulation.trial import FILE, run_trial
 from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.stages.model_module import HGRU4RECModule
 
-_SECOND_EPOCHS = 4  # at most: it has to be another plausible user, and not the best
+# At most, as it has to be another plausible user, and not the best.
+_SECOND_EPOCHS, _SECOND_EVENTS = 4, 1_500_000
 
 
 def run_simulation(
@@ -65,6 +66,7 @@ def _train_second_user(run: Run, fitter: Fitter) -> None:
     facts = run.facts(f"models/{ENVIRONMENT}")
     settings = parse_settings(ModelSettings, facts["settings"])
     epochs = facts["best_epoch"] if settings.weights is None else _SECOND_EPOCHS
-    settings = replace(settings, epochs=min(epochs, _SECOND_EPOCHS), weights=None, fine_tune=False)
+    epochs = min(epochs, _SECOND_EPOCHS, -(-_SECOND_EVENTS // len(run.log.items)))
+    settings = replace(settings, epochs=epochs, weights=None, fine_tune=False)
     seed = facts["seed"] + 1
     fitter.fit(HGRU4RECModule(str(run.path), settings, "train", SECOND_USER, seed))

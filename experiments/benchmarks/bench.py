@@ -53,6 +53,8 @@ def trained_run(folder: Path, items: int, fitter: Fitter) -> Run:
             fitter.fit(
                 DDPGModule(str(folder), replace(agent, env=replace(agent.env, min_sessions=90)))
             )
+    if not Run(folder).has("models/hgru4rec"):
+        fitter.fit(HGRU4RECModule(str(folder), MODEL, "train"))
     return Run(folder)
 
 
@@ -155,7 +157,9 @@ def bench_simulator(run: Run, device: str) -> None:
     options = {"run": str(run.path), "split": "valid", "device": device}
     for strategy in ("slate", "boost"):
         envs = gym.make_vec("HGRU4REC-Sim-v0", 1024, strategy=strategy, **options)
-        sync = step_rate(gym.make_vec("HGRU4REC-Sim-v0", 32, "sync", strategy=strategy, **options), 5)
+        sync = step_rate(
+            gym.make_vec("HGRU4REC-Sim-v0", 32, "sync", strategy=strategy, **options), 5
+        )
         native = step_rate(envs, 15 if run.log.n_items < 10_000 else 2)
         show(f"the simulator, {strategy}, 1,024 rows", native, "steps/s", SyncVectorEnv=sync)
 

@@ -15,8 +15,9 @@ ENV_ID = "HGRU4REC-Memory-v0"
 STEPS = 30_000
 
 torch.manual_seed(0)
-# TorchRL resets finished rows itself. It refuses Gymnasium's default mode, NEXT_STEP.
-env = GymWrapper(gym.make_vec(ENV_ID, 250, observation="features", autoreset_mode="Disabled"))
+# TorchRL refuses the default mode, NEXT_STEP. In this one it reads infos, and takes no text.
+options = {"observation": "features", "autoreset_mode": "SameStep", "user_ids": False}
+env = GymWrapper(gym.make_vec(ENV_ID, 250, **options))
 env.set_seed(0)
 features, actions = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
 

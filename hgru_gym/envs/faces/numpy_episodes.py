@@ -64,12 +64,12 @@ class NumpyEpisodes(Rows):
 
     def info(self, cursor: Cursor | None = None) -> Info:
         """Where each row stands, before any target is ranked."""
-        cursor, log = cursor or self._episodes.cursor, self._episodes.replay.log
+        cursor = cursor or self._episodes.cursor
         sessions = self._episodes.replay.sessions[cursor.slot.numpy(force=True)]
         ranks = np.zeros((self.count, self.options.settings.interval), np.int64)
         items = {"targets": ranks - 1, "slates": np.full((*ranks.shape, self._top_k), -1)}
         return (items if self._top_k else {}) | {
-            "user": log.user_id_array[log.session_users[sessions]],
+            "user": self.users_of(sessions),
             "session": sessions,
             "position": cursor.seen.numpy(force=True) + 1,
             "ranks": ranks,

@@ -41,6 +41,7 @@ class Options:
     observation: str = "all"
     device: str = "cpu"
     render_mode: str | None = None
+    user_ids: bool = True  # off, `info["user"]` is a number, for libraries that take no text
 
     @classmethod
     def parse(cls, run: str | Path | None = None, **options: Any) -> Self:
@@ -67,6 +68,7 @@ class Options:
     def __post_init__(self) -> None:
         require_choice("split", self.split, ("agent", "valid", "test"))
         require_choice("observation", self.observation, ("all", "features"))
+        require_choice("value of user_ids", self.user_ids, (True, False))
         if self.render_mode not in (None, "ansi"):
             raise OptionError(f"Unknown render_mode {self.render_mode!r}: use 'ansi' or None.")
 

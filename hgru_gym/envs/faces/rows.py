@@ -118,6 +118,10 @@ class Rows:
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(values, device=self._episodes.seeds.device)
 
+    def users_of(self, sessions: np.ndarray) -> np.ndarray:
+        users = self.log.session_users[sessions]
+        return self.log.user_id_array[users] if self.options.user_ids else users
+
     def neutral_actions(self) -> np.ndarray:
         return np.zeros((self.count, *self.action_space.shape), self.action_space.dtype)
 

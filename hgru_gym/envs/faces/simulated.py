@@ -95,10 +95,10 @@ class SimulatedRows(Rows):
         return self._episodes.observe(self.options.observation).numpy(force=True).copy()
 
     def info(self) -> Info:
-        rows, log = self._episodes, self.log
+        rows = self._episodes
         sessions = self.sessions[rows.position.visits.slot.numpy(force=True)]
         return {
-            "user": log.user_id_array[log.session_users[sessions]],
+            "user": self.users_of(sessions),
             "session": sessions,
             "position": rows.position.visits.seen.numpy(force=True) + 1,
             "candidates": rows.shortlist.items.numpy(force=True).copy(),

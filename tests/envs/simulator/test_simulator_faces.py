@@ -165,3 +165,9 @@ def test_a_policy_is_scored_against_neutral_on_the_same_draws():
     assert gains(31, gym.make(ID, **options))["high"] < -0.5
     with pytest.raises(InputError, match="no result on test"):
         gains(0, name="mine", **options)
+
+
+@pytest.mark.parametrize("env_id", [ID, "HGRU4REC-v0"])
+def test_infos_can_be_numbers_alone(env_id):
+    named, numbered = (gym.make(env_id, user_ids=ids).reset(seed=0)[1] for ids in (True, False))
+    assert Run(DEMO_RUN).log.user_ids[numbered["user"]] == named["user"]
