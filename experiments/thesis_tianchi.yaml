@@ -14,12 +14,14 @@ model:
   negatives: 0
   in_batch_negatives: true
   learning_rate: 0.1
+  layer_share: 1.0
   weight_decay: 0.0
   averaging: 0.0
   lanes: 50
   piece_length: 2
   epochs: 10
   patience: null
+  warm_start: false
 thesis:
   env:
     episode: user

@@ -1,15 +1,20 @@
 """The main job: prepare, train the models and the agent, score every method, and report."""
 
-import gc
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+
+import torch
+from lightning import Callback
 
 from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
+from hgru_gym._support.memory import release_memory
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.probe import Probe
@@ -26,6 +31,7 @@ from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, FLAT, FLAT_CHOOSER
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.settings import require_same
 from lightning_modules.baseline_search import CHEAP, TUNED, score_baselines
+from lightning_modules.fitting.beside import beside
 from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
@@ -90,10 +96,15 @@ def run_pipeline(
         stages.require_same("models/environment", settings.model)
         write_json(run.path / "config.json", asdict(settings))
         say(prepared.describe())
-        stages.models(ENVIRONMENT, FINAL, settings.model)
+        stages.model(ENVIRONMENT, settings.model, "environment")
+        # The final model and the agent each need only `environment`.
+        with stages.meanwhile(partial(stages.final_model, ENVIRONMENT, FINAL, settings.model)):
+            stages.agent(AGENT, agents[AGENT])
         if FLAT in methods:
             own: dict[str, Any] = {"backbone": OWN_BACKBONE, "weights": None, "fine_tune": False}
-            stages.models(FLAT_CHOOSER, FLAT, replace(settings.model, hierarchical=False, **own))
+            flat = replace(settings.model, hierarchical=False, **own)
+            stages.model(FLAT_CHOOSER, flat, "environment")
+            stages.final_model(FLAT_CHOOSER, FLAT, flat)
         for name, agent in agents.items():
             stages.agent(name, agent)
             stored = f"agents/{name}"
@@ -145,19 +156,41 @@ class Stages:
     def __init__(self, run: Run, settings: RunSettings, fitter: Fitter, tracker: Tracker) -> None:
         self.run, self.fitter, self.tracker = run, fitter, tracker
         self.seed, self.graphs = settings.seed, settings.agent.cuda_graphs
+        self._model = settings.model
 
     def model(
-        self, name: str, settings: ModelSettings, sessions: Literal["environment", "train"]
+        self,
+        name: str,
+        settings: ModelSettings,
+        sessions: Literal["environment", "train"],
+        **options: Any,
     ) -> None:
         if not self.require_same(f"models/{name}", settings):
-            options = {"sessions": sessions, "cuda_graphs": self.graphs}
+            options |= {"sessions": sessions, "cuda_graphs": self.graphs}
             self._fit(HGRU4RECModule, settings=settings, name=name, **options)
 
-    def models(self, chooser: str, final: str, settings: ModelSettings) -> None:
-        """A model that stops early on `valid`, and then one on all sessions for as many epochs."""
-        self.model(chooser, settings, "environment")
-        settings = replace(settings, epochs=self.run.facts(f"models/{chooser}")["best_epoch"])
-        self.model(final, settings, "train")
+    def final_model(
+        self, chooser: str, name: str, settings: ModelSettings, callbacks: Sequence[Callback] = ()
+    ) -> None:
+        """A model on all sessions, whose epochs follow from `chooser`'s best on `valid`."""
+        epochs, start = self.run.facts(f"models/{chooser}")["best_epoch"], None
+        if settings.warm_start and settings.weights is None:
+            epochs, start = (epochs + 1) // 2, chooser
+        self.model(
+            name, replace(settings, epochs=epochs), "train", start=start, callbacks=callbacks
+        )
+
+    @contextmanager
+    def meanwhile(self, model: Callable[[Sequence[Callback]], None]) -> Iterator[None]:
+        """Train a model beside the block if that pays and is safe, and else before it."""
+        scheme = backbone_class(self._model).training_scheme()
+        has_cores = self.fitter.device.type == "cpu" and torch.get_num_threads() > 1
+        if has_cores and not (scheme.draws_globally or self.tracker.takes_turns):
+            with beside(model):
+                yield
+        else:
+            model(())
+            yield
 
     def agent(self, name: str, settings: AgentSettings) -> None:
         if not self.require_same(f"agents/{name}", settings):
@@ -175,10 +208,11 @@ class Stages:
             )
         return self.run.has(name)
 
-    def _fit(self, make: Callable[..., StageModule], **options: Any) -> None:
-        module = make(str(self.run.path), seed=self.seed, **options)
+    def _fit(
+        self, make: Callable[..., StageModule], callbacks: Sequence[Callback] = (), **options: Any
+    ) -> None:
+        module = make(self.run, seed=self.seed, **options)
         with self.tracker.stage(module) as loggers:
-            self.fitter.fit(module, loggers)
-        # The module and its Trainer hold each other, and with them gigabytes of tables.
+            self.fitter.fit(module, loggers, callbacks)
         del module, loggers
-        gc.collect()
+        release_memory()

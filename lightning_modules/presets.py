@@ -38,12 +38,14 @@ THESIS_MODEL = ModelSettings(
     negatives=0,
     in_batch_negatives=True,
     learning_rate=0.1,
+    layer_share=1.0,
     weight_decay=0.0,
     averaging=0.0,
     lanes=50,
     piece_length=2,
     epochs=10,
     patience=None,
+    warm_start=False,
 )
 
 

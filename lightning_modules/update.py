@@ -78,8 +78,8 @@ def run_update(
         if not (update.unlearnt.any() and start.network.settings.trains):
             carry_over(run, updated, final)
         elif not updated.has(final):
-            seed = run.facts(final)["seed"]
-            fitter.fit(UpdateModule(str(updated.path), start, update.unlearnt, seed))
+            module = UpdateModule(str(updated.path), run, start.network.settings, update.unlearnt)
+            fitter.fit(module)
         store_states(updated, fitter.device)
     fitted = "fitted on" if start.network.settings.trains else "with the same weights, and knows"
     return (

@@ -1,5 +1,6 @@
 """Random numbers that depend on a seed alone, whatever else the process has drawn."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 _FLOAT_BITS = 24
+_DRAWING = threading.RLock()  # all threads share the global generators
 
 
 def derive_seed(*keys: int) -> int:
@@ -19,7 +21,7 @@ def derive_seed(*keys: int) -> int:
 def seeded_init(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Draw from `seed`, on the CPU and `device`, and leave torch's global generators alone."""
     gpus = [device.index] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    with _DRAWING, torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -57,14 +58,19 @@ def sharing_cores() -> Iterator[None]:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """For operations so small that waking another thread costs more than it saves."""
+def using_threads(count: int) -> Iterator[None]:
+    """Set how many threads work for the calling one."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def one_thread() -> Any:
+    """For operations so small that waking another thread costs more than it saves."""
+    return using_threads(1)
 
 
 def _available_cores(done: threading.Event) -> float:

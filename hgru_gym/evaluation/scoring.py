@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.memory import release_memory
 from hgru_gym.agent.controls import CONTROLS, OWN_ENVS
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.agent.stored import StoredAgent, models_for, served
@@ -96,6 +97,7 @@ class Scorer:
                 alone = score_policy(self._trace(model), self.sessions, _NO_AGENT, _neutral)[1]
                 self._store(Method(model), alone, f"models/{model}")
             self._traces.clear()
+            release_memory()
         self._stale.clear()
 
     def control(self, name: str, seed: int) -> None:

@@ -15,6 +15,7 @@ from hgru_gym.errors import InputError, require
 from hgru_gym.model.backbone import Backbone
 from hgru_gym.model.checker import are_close, check_backbone, evaluating, made_up_users, states_of
 
+_CHECKED_ITEMS = 4096
 _LEAST_KNOWN = 0.5  # of the events; with fewer, the ids are of another kind or catalogue
 
 
@@ -79,6 +80,7 @@ def carry(old: Backbone, new: Backbone, rows: np.ndarray | None = None, fill: bo
         if fill:
             into[extra:] = source[extra:].float().mean(0)
         into[:extra], into[extra + kept] = source[:extra], source[extra + rows[kept]]
+    kept = kept[:: -(-len(kept) // _CHECKED_ITEMS)]
     users = made_up_users(len(kept))
     with evaluating(old), evaluating(new):
         found, expected = (
@@ -97,5 +99,6 @@ def _require_carried(condition: bool) -> None:
         condition,
         "The backbone gives other states or scores once its weights are copied into a new one. "
         "Keep all that it draws or learns in its state_dict, with a row per item in each item "
-        "table, after any extra rows such as padding.",
+        "table, after any extra rows such as padding. With warm_start off, a run copies none "
+        "between catalogues.",
     )

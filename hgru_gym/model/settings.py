@@ -32,7 +32,8 @@ class ModelSettings:
         negatives: Size of the shared sample of negatives in a step.
         negative_alpha: The sample is drawn by support to this power.
         in_batch_negatives: Also use the step's other targets as negatives.
-        learning_rate: Adagrad's rate.
+        learning_rate: Adagrad's rate for the item table.
+        layer_share: The other weights' rate, as a share of that.
         weight_decay: L2 penalty on the weights that a step touches, against the summed loss.
         averaging: Weight of the past in the running mean of the epochs' weights; 0 is none.
         lanes: Users in a step, on each device. Null takes as many as give about 600 events.
@@ -40,6 +41,9 @@ class ModelSettings:
         epochs: Most passes over the sessions.
         patience: Stop after this many epochs in which MRR@20 on `valid` gained under 0.0003; null
             never stops.
+        warm_start: A run's final model goes on from its first, for half as many epochs. Off, it
+            starts again, for as many.
+        bfloat16: On a CPU that has it, take training's large products in bfloat16.
         backbone: The import path of the model's class, or a dict of its `class_path` and
             `init_args`. Naming it here allows its import.
         weights: A file from `hgru_gym.save_backbone`, to use in place of training.
@@ -60,13 +64,16 @@ class ModelSettings:
     negatives: int = 512
     negative_alpha: float = 0.5
     in_batch_negatives: bool = False
-    learning_rate: float = 0.08
+    learning_rate: float = 0.2
+    layer_share: float = field(default=0.15, metadata={"if_absent": 1.0})
     weight_decay: float = 0.015
-    averaging: float = 0.6
+    averaging: float = 0.5
     lanes: int | None = None
     piece_length: int = 16
-    epochs: int = 15
+    epochs: int = 8
     patience: int | None = 2
+    warm_start: bool = field(default=True, metadata={"if_absent": False})
+    bfloat16: bool = field(default=True, metadata={"speed_only": True})
     backbone: str | dict[str, Any] = field(default=OWN_BACKBONE, hash=False)
     weights: str | None = None
     fine_tune: bool = False
@@ -88,6 +95,7 @@ class ModelSettings:
         require_choice("propagation", self.propagation, get_args(Propagation))
         require_range(self, "hidden_size piece_length epochs", 1)
         require_range(self, "negatives negative_alpha bpr_penalty learning_rate weight_decay", 0)
+        require_range(self, "layer_share", 0)
         require_range(
             self, "session_dropout user_dropout init_dropout embedding_dropout averaging", 0, 0.99
         )

@@ -61,12 +61,10 @@ class Fitter:
             logger=loggers or False, callbacks=callbacks, enable_checkpointing=module.store
         )
         resumes = module.store and checkpoint.exists()
+        data = RunDataModule(str(run.path))
+        data.run = run  # whose log is loaded already
         with honest_exits(trainer):
-            trainer.fit(
-                module,
-                datamodule=RunDataModule(str(run.path)),
-                ckpt_path=checkpoint if resumes else None,
-            )
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint if resumes else None)
 
     def _trainer(self, **options: object) -> Trainer:
         quiet_lightning()

@@ -23,8 +23,7 @@ class RunDataModule(LightningDataModule):
 
     def __init__(self, run: str, valid_events: int = 50_000) -> None:
         super().__init__()
-        self.run, self.valid_events = run, valid_events
-        self.log = Run(run).log
+        self.run, self.valid_events = Run(run), valid_events
 
     def train_dataloader(self) -> range:
         assert self.trainer is not None
@@ -32,15 +31,15 @@ class RunDataModule(LightningDataModule):
         return range(module.steps_per_epoch)
 
     def val_dataloader(self) -> "_Share":
-        return self._share(self.log.thin(self._scorable("valid"), self.valid_events))
+        return self._share(self.run.log.thin(self._scorable("valid"), self.valid_events))
 
     def test_dataloader(self) -> "_Share":
-        Run(self.run).require_held_out()
+        self.run.require_held_out()
         return self._share(self._scorable("test"))
 
     def _scorable(self, split: str) -> np.ndarray:
-        sessions = self.log.sessions(split)
-        sessions = sessions[self.log.session_lengths[sessions] > 1]
+        sessions = self.run.log.sessions(split)
+        sessions = sessions[self.run.log.session_lengths[sessions] > 1]
         require(len(sessions) > 0, f"The {split} split has no target: bring a larger log.")
         return sessions
 

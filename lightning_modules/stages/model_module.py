@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +26,7 @@ from lightning_modules.stages.stage import StageModule
 
 # A model that is stale on `valid` creeps up by less than this for as long as it trains.
 _LEAST_GAIN = 3e-4
+INERTIA = 2.0  # weights that are gone on from move as slowly as after this many whole epochs
 
 
 class HGRU4RECModule(StageModule):
@@ -39,6 +41,7 @@ class HGRU4RECModule(StageModule):
         seed: Seeds the weights, the order of users, the negatives and dropout.
         store: Save the best weights in the run folder when training ends.
         cuda_graphs: On one GPU, replay HGRU4REC's step as a CUDA graph. Null is on there.
+        start: The name of one of the run's models, to go on from its weights.
     """
 
     folder = "models"
@@ -52,6 +55,7 @@ class HGRU4RECModule(StageModule):
         seed: int = 0,
         store: bool = True,
         cuda_graphs: bool | None = None,
+        start: str | None = None,
     ) -> None:
         name = name or (FINAL if sessions == "train" else ENVIRONMENT)
         super().__init__(run, name, settings.epochs if settings.trains else 1, seed, store)
@@ -60,6 +64,7 @@ class HGRU4RECModule(StageModule):
             f"The name {name} is kept for the model of other sessions: choose another name.",
         )
         self.settings, self.split, self.cuda_graphs = settings, sessions, cuda_graphs
+        self.start, self.origin = start, self.run  # the run that holds `start`
         self.learnt, self.sessions = self.run.log.learnt(sessions)
         allow_imports(settings.class_path)
         self.network = backbone_class(settings).build(self.learnt.n_items, settings, seed)
@@ -103,14 +108,16 @@ class HGRU4RECModule(StageModule):
         table = twin.output_embeddings
         loaded = table.equal(network.output_embeddings) and bool((table != table[0]).any())
         self.pretrained = loaded or settings.weights is not None
+        if self.start is not None:
+            facts = self.origin.facts(f"models/{self.start}")
+            self.pretrained |= facts.get("pretrained", False)
+            require(
+                facts["sessions"] in ("environment", self.split),
+                f"{self.start} was trained on `valid` too: give --model.sessions train.",
+            )
         carry(network, twin)  # finds now what storing it would lose
-        if not self.restored:
-            self.take_weights()
-
-    def take_weights(self) -> None:
-        """Replace the drawn weights with any that training goes on from."""
-        if self.settings.weights is not None:
-            load_weights(self.network, self.settings.weights, self.learnt)
+        if settings.weights is not None and self.start is None and not self.restored:
+            load_weights(network, settings.weights, self.learnt)
 
     def training_sessions(self) -> np.ndarray:
         return self.sessions
@@ -131,14 +138,24 @@ class HGRU4RECModule(StageModule):
         if saved := self.restored_rank_state():
             self._loss.copy_(saved["loss"])
         self.scheme.start(use_graphs(self.cuda_graphs, self.device, self.trainer.world_size), saved)
+        if self.start is not None and not self.restored:
+            earlier = self.origin.load_model(self.start, self.device)
+            carry(earlier.network, self.network)
+            passes = INERTIA * len(self.learnt.targets(self.sessions)) / self.targets
+            backward = partial(self._backward, self.epochs)  # an order that no epoch has
+            self.scheme.settle(self.trainer.optimizers[0], earlier.n_items, passes, backward)
+
+    def _backward(self, epoch: int, step: int) -> Tensor:
+        loss = self.scheme.backward(epoch, step)
+        if self.trainer.world_size > 1:
+            sum_gradients(self.network)
+        return loss
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         network, optimizer = self.network, self.optimizers()
         assert not isinstance(optimizer, list)
         if self.settings.trains:
-            self._loss += self.scheme.backward(self.current_epoch, batch_idx)
-            if self.trainer.world_size > 1:
-                sum_gradients(network)
+            self._loss += self._backward(self.current_epoch, batch_idx)
             self.scheme.update(optimizer)
             network.zero_grad()
         if self.trainer.is_last_batch:

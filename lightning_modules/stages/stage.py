@@ -20,14 +20,16 @@ class StageModule(ResumableModule):
     save_to_run: Callable[[], None]
     load_from_run: Callable[[], None]
 
-    def __init__(self, run: str, name: str, epochs: int, seed: int, store: bool) -> None:
+    def __init__(self, run: str | Run, name: str, epochs: int, seed: int, store: bool) -> None:
         super().__init__(name)
         require(seed >= 0, f"The seed must be at least 0; it is {seed}.")
         require(
             not store or re.fullmatch(r"\w[\w.-]*", name) is not None,
             f"The name {name!r} must be made of letters, digits, dots and dashes.",
         )
-        self.run, self.epochs, self.seed, self.store = Run(run), epochs, seed, store
+        # Stages that are given one `Run` share its log.
+        self.run = run if isinstance(run, Run) else Run(run)
+        self.epochs, self.seed, self.store = epochs, seed, store
         self.automatic_optimization = self._finished = False
 
     def setup(self, stage: str) -> None:

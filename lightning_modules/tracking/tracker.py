@@ -28,6 +28,8 @@ def slice_fields(metric: str) -> dict[str, Any]:
 class Tracker:
     """Tracks nothing. The CSV logs do not depend on a tracker."""
 
+    takes_turns = False  # whether it can follow only one stage at a time
+
     @contextmanager
     def stage(self, module: StageModule) -> Iterator[list[Logger]]:
         """More loggers for as long as `module` trains."""

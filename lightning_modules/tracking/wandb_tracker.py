@@ -86,6 +86,8 @@ class WandbTracker(tracker.Tracker):
     Only with `run_folder` does it send anything that holds an id or an event.
     """
 
+    takes_turns = True
+
     def __init__(self, out: str | Path, quiet: bool = False, run_folder: bool = False) -> None:
         self._run_folder = run_folder
         with wandb_errors(), _staged_in_wandb_dir():

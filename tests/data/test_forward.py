@@ -72,10 +72,9 @@ def test_the_future_changes_no_weight_and_no_rule(split, sessions, model, tmp_pa
     for number, prepared in enumerate(original_and_changed(0, split)):
         with claimed(tmp_path / str(number), prepared) as run:
             stages = Stages(run, TINY, QUIET, Tracker())
-            if model == "environment":
-                stages.model(model, settings, sessions)
-            else:
-                stages.models("environment", model, settings)
+            stages.model("environment", settings, "environment")
+            if model != "environment":
+                stages.final_model("environment", model, settings)
             stored.append(run.load(f"models/{model}")[0])
     assert any("rule" in name for name in stored[0])
     np.testing.assert_equal(*stored)

@@ -129,6 +129,7 @@ MODEL_CHANGES = {
     "negatives": 8,
     "negative_alpha": 0.0,
     "in_batch_negatives": True,
+    "layer_share": 1.0,
     "learning_rate": 0.2,
     "weight_decay": 0.5,
     "averaging": 0.0,
@@ -205,6 +206,7 @@ SMALL_THESIS = replace(
 def test_every_setting_has_an_effect(tiny_run, module_class, base, changes):
     untested = set(vars(base)) - set(changes) - {"group", "group_noise", "group_rate"}
     untested -= {"backbone", "weights", "fine_tune"}  # see test_own_backbone.py
+    untested -= {"warm_start", "bfloat16"}  # see test_going_on.py and test_batches.py
     assert untested <= {"patience", "env", "buffer_passes", "cuda_graphs"}  # each has its own test
     plain = outcome(module_class, tiny_run, base)
     assert plain == outcome(module_class, tiny_run, base)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -70,8 +70,12 @@ class HGRU4REC(Recurrent):
         return LaneTraining
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        rate = self.settings.learning_rate
-        return torch.optim.Adagrad(self.parameters(), rate, initial_accumulator_value=1e-10, eps=0)
+        rate, share = self.settings.learning_rate, self.settings.layer_share
+        items, *layers = self.parameters()
+        groups: Any = [{"params": [items]}, {"params": layers, "lr": rate * share}]
+        # With one rate there is one group, as checkpoints have it from before there were two.
+        groups = [items, *layers] if share == 1 else groups
+        return torch.optim.Adagrad(groups, rate, initial_accumulator_value=1e-10, eps=0)
 
     @property
     def output_embeddings(self) -> Tensor:  # type: ignore[override]

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from hgru_gym.model.training.products import is_rounding, operand
+
 _MOST_FUSED_STEPS = 1 << 15  # cuDNN refuses a sequence of 65,536 steps
 
 
@@ -21,9 +23,9 @@ def run_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> 
     if not inputs.is_cpu:
         return _fused(gru, inputs, batch_sizes, first)
     input_weight, state_weight, input_bias, state_bias = gru.parameters()
-    gates = nn.functional.linear(inputs, input_weight, input_bias)
+    gates = nn.functional.linear(operand(inputs, is_rounding(inputs)), input_weight, input_bias)
     # Under autocast the recurrence keeps the weights' precision, as its rounding would add up.
-    gates, first = gates.to(state_weight.dtype), first.to(state_weight.dtype)
+    gates, first = gates[: len(inputs)].to(state_weight.dtype), first.to(state_weight.dtype)
     return _Recurrence.apply(gates, first, state_weight, state_bias, batch_sizes.tolist())
 
 
@@ -80,7 +82,7 @@ class _Recurrence(torch.autograd.Function):
             state = torch.lerp(candidate, previous[-1], keep, out=out)
         if any(ctx.needs_input_grad):
             ctx.save_for_backward(from_state, candidates, torch.cat(previous), weight)
-            ctx.sizes = sizes
+            ctx.sizes, ctx.rounds = sizes, is_rounding(first)
         return states
 
     @staticmethod
@@ -102,6 +104,7 @@ class _Recurrence(torch.autograd.Function):
         for grad, gate, keep, before in reversed(list(zip(*columns, strict=True))):
             gate.view(-1, 3, size).mul_(grad[:, None])
             before[: len(grad)].addcmul_(grad, keep).addmm_(gate, weight)
-        weight_grad, bias_grad = gate_grad.T @ previous, gate_grad.sum(0)
+        left, right = (operand(x, ctx.rounds) for x in (gate_grad, previous))
+        weight_grad, bias_grad = (left.T @ right).to(weight), gate_grad.sum(0)
         torch.mul(via_candidate, state_grad, out=via_recall)
         return gate_grad, first_grad, weight_grad, bias_grad, None

@@ -1,6 +1,7 @@
 """How HGRU4REC trains."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ from hgru_gym.model.hgru4rec.batches import Batch, Batches
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.training.base import Training
 from hgru_gym.model.training.losses import sampled_loss
+from hgru_gym.model.training.products import has_bfloat16
+
+_BFLOAT16_FROM = 1 << 15  # a step's targets times the hidden size; below it, casts cost more
+_SETTLING_STEPS = 100
 
 
 def forward_lanes(
@@ -89,9 +94,10 @@ class Backward:
         grad = row_grad.add(items[rows], alpha=settings.weight_decay) * real
         row_sums.index_add_(0, rows, grad.square())
         items.index_add_(0, rows, grad / row_sums[rows].sqrt(), alpha=-settings.learning_rate)
+        rate = settings.learning_rate * settings.layer_share
         for weight, grad, sums in zip(self._dense, grads, all_sums, strict=True):
             grad = grad.add(weight, alpha=settings.weight_decay)
-            weight.addcdiv_(grad, sums.addcmul_(grad, grad).sqrt(), value=-settings.learning_rate)
+            weight.addcdiv_(grad, sums.addcmul_(grad, grad).sqrt(), value=-rate)
 
     def zero(self) -> None:
         """Set the gradients of a step with no batch."""
@@ -126,13 +132,14 @@ class LaneTraining(Training):
     """User-parallel lanes that hand their states from step to step, and row-sparse updates."""
 
     network: HGRU4REC
+    draws_globally = False
 
     def __init__(
         self, network: HGRU4REC, log: Log, sessions: np.ndarray, seed: int, rank: int, ranks: int
     ) -> None:
         super().__init__(network, log, sessions, seed, rank, ranks)
         self.batches = Batches(log, sessions, network.settings, seed, rank, ranks)
-        self.steps = self.batches.steps
+        self.steps, self._support = self.batches.steps, log.support(sessions)
 
     def start(self, graphs: bool, saved: Mapping[str, Any] | None) -> None:
         items = self.network.items
@@ -142,7 +149,9 @@ class LaneTraining(Training):
         if saved:
             self._lanes.copy_(saved["lanes"])
             self._generator.set_state(saved["generator"].cpu())
-        self._graphs = graphs
+        size = self._support.sum() / (self.steps * self.ranks) * self.network.hidden_size
+        wanted = self.network.settings.bfloat16 and size >= _BFLOAT16_FROM
+        self._graphs, self._rounds = graphs, wanted and items.is_cpu and has_bfloat16()
         self._backward = Backward(self.network, self._lanes, self._generator, graphs)
 
     def state(self) -> dict[str, Any]:
@@ -150,7 +159,8 @@ class LaneTraining(Training):
 
     def backward(self, epoch: int, step: int) -> Tensor:
         if batch := self.batches.get(epoch, step, self._lanes.device, self._graphs):
-            return self._backward(batch)
+            with torch.autocast("cpu") if self._rounds else nullcontext():
+                return self._backward(batch)
         self._backward.zero()
         return self._lanes.new_zeros(())
 
@@ -159,16 +169,24 @@ class LaneTraining(Training):
             return decay_and_step(self.network, optimizer.step)
         optimizer.step()  # with no gradients left, it only counts the step
 
-    def settle(self, optimizer: torch.optim.Optimizer, known: int, passes: float) -> None:
+    def settle(
+        self, optimizer: Any, known: int, passes: float, backward: Callable[[int], object]
+    ) -> None:
         """A run stores no Adagrad sums, and from zero every weight would take a full step,
-        however little is new. So estimate them from one pass. New items keep the full rate."""
-        sums = optimizer.state[self.network.items]["sum"]
-        fresh = sums[known:].clone()
-        for step in range(self.steps):
-            self.backward(self.network.settings.epochs, step)
-            for weight in self.network.parameters():
+        however little is new. So estimate them from the start of a pass. New items keep the full
+        rate."""
+        items, *layers = self.network.parameters()
+        sums, steps = optimizer.state[items]["sum"], min(self.steps, _SETTLING_STEPS)
+        fresh, whole = sums[known:].clone(), self.steps / steps
+        for step in range(steps):
+            backward(step)
+            for weight in (items, *layers):
                 assert weight.grad is not None
-                optimizer.state[weight]["sum"].add_(weight.grad.square(), alpha=passes)
+                scale = passes if weight is items else passes * whole
+                optimizer.state[weight]["sum"].add_(weight.grad.square(), alpha=scale)
+        # Those steps miss most rare items, so the rest of the pass is shared out by support.
+        shares = torch.from_numpy(self._support / self._support.sum()).to(sums)
+        sums.addr_(shares, sums.sum(0), alpha=whole - 1)
         sums[known:] = fresh
         self.network.zero_grad()
 

@@ -1,10 +1,9 @@
 """What the training loop needs from a backbone's way of training."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log
@@ -15,6 +14,7 @@ class Training:
     """One rank's steps over some sessions. The loop sums the ranks' gradients."""
 
     ignores: tuple[str, ...] = ()  # the fields of `ModelSettings` that it does not read
+    draws_globally = True  # from torch's global generator, so that nothing may train beside it
     steps: int  # in an epoch, the same on every rank
 
     def __init__(
@@ -36,7 +36,10 @@ class Training:
     def update(self, optimizer: Any) -> None:
         optimizer.step()
 
-    def settle(self, optimizer: torch.optim.Optimizer, known: int, passes: float) -> None:
+    def settle(
+        self, optimizer: Any, known: int, passes: float, backward: Callable[[int], object]
+    ) -> None:
         """Slow down a new optimiser for weights that are trained already, on the first `known`
-        items, and for as long as `passes` over these sessions would take."""
+        items, and for as long as `passes` over these sessions would take. `backward` sets
+        the gradients of a step, summed over the ranks."""
         raise NotImplementedError

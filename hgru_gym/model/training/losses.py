@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear, logsigmoid
+from torch.nn.functional import linear, logsigmoid, pad
 
 from hgru_gym.model.settings import ModelSettings
+from hgru_gym.model.training.products import is_rounding, operand
 
 _MASKED = -1e30  # finite, so that a row with no negative left gives no NaN
 
@@ -24,14 +25,15 @@ def sampled_loss(
     `targets` are indices into the rows, and those that are 0 in `real` count for nothing.
     """
     own, drawn = outputs.index_select(0, targets), outputs[: len(counts)]
-    positive, bias = (states * own[:, :-1]).sum(1) + own[:, -1], drawn[:, -1]
+    positive, weight, bias = (states * own[:, :-1]).sum(1) + own[:, -1], drawn[:, :-1], drawn[:, -1]
     if settings.loss == "cross-entropy":
         # The log-Q correction. The target is in the sum for certain, so it needs none.
         bias = bias + (counts / expected).log().clamp(min=_MASKED)
-    negative = linear(states, drawn[:, :-1], bias).to(positive.dtype)
-    if settings.loss == "cross-entropy":
-        losses = _cross_entropy(positive, negative, targets)
+        losses = _cross_entropy(states, weight, bias, positive, targets)
     else:
+        rounds = is_rounding(states)
+        negative = linear(operand(states, rounds), operand(weight, rounds))
+        negative = negative[: len(states), : len(weight)] + bias
         if settings.tanh_scores:
             positive, negative = positive.tanh(), negative.tanh()
         counts = counts * (torch.arange(len(counts), device=targets.device) != targets[:, None])
@@ -55,8 +57,17 @@ def _ranking_loss(
     return penalty - (log_weights + log_wins).logsumexp(1)
 
 
-def _cross_entropy(positive: Tensor, negative: Tensor, targets: Tensor) -> Tensor:
-    scores, last = torch.cat([negative, positive[:, None]], 1), negative.shape[1]
+def _cross_entropy(
+    states: Tensor, weight: Tensor, bias: Tensor, positive: Tensor, targets: Tensor
+) -> Tensor:
+    """The targets' scores go into a spare column, as joining them on would copy all the others."""
+    rounds, spare = is_rounding(states), len(weight)
+    weight = operand(weight, rounds, spare=1)
+    bias = pad(bias, (0, len(weight) - spare), value=_MASKED)
+    scores = linear(operand(states, rounds), weight, bias)
     with torch.no_grad():  # a masked score's gradient is zero already
-        scores.scatter_(1, targets.clamp(max=last)[:, None], _MASKED)[:, last] = positive
-    return cross_entropy(scores, torch.full_like(targets, last), reduction="none")
+        real = scores[: len(states)]
+        real.scatter_(1, targets.clamp(max=spare)[:, None], _MASKED)[:, spare] = positive
+    losses = -scores.log_softmax(1)[:, spare][: len(states)].to(positive.dtype)
+    # This adds nothing but the slope in `positive`, which the spare column cannot pass on.
+    return losses + (positive - positive.detach()) * losses.detach().neg().expm1()

@@ -1,5 +1,8 @@
 """Training any backbone, through its states alone."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,7 +27,7 @@ class PieceTraining(Training):
     ignores = (
         *("hidden_size", "hierarchical", "propagation", "tied_embeddings"),
         *("session_dropout", "user_dropout", "init_dropout", "embedding_dropout"),
-        *("learning_rate", "weight_decay", "lanes", "piece_length"),
+        *("learning_rate", "layer_share", "weight_decay", "lanes", "piece_length"),
     )
 
     def __init__(
@@ -63,7 +66,9 @@ class PieceTraining(Training):
             weight.grad = grad.to_dense().clone(memory_format=torch.contiguous_format)
         return loss.detach()
 
-    def settle(self, optimizer: torch.optim.Optimizer, known: int, passes: float) -> None:
+    def settle(
+        self, optimizer: Any, known: int, passes: float, backward: Callable[[int], object]
+    ) -> None:
         for group in optimizer.param_groups:
             group["lr"] *= _SETTLED_RATE
 

@@ -33,6 +33,36 @@ sys.exit(main())
 """
 
 
+def fit_in_two(tmp_path, run_copy, module, settings, **more):
+    """The history, once both ranks are seen to end with the same weights."""
+    (tmp_path / "train.py").write_text(SCRIPT)
+    flags = {
+        "model": module,
+        "model.name": "shared",
+        "model.settings": json.dumps(asdict(settings)),
+        "data.run": run_copy.path,
+        "trainer.accelerator": "cpu",
+        "trainer.devices": 2,
+        "trainer.strategy": "ddp",
+        **{f"model.{name}": value for name, value in more.items()},
+    }
+    subprocess.run(
+        [sys.executable, "train.py", "fit", *(f"--{key}={value}" for key, value in flags.items())],
+        cwd=tmp_path,
+        env={
+            **os.environ,
+            "MASTER_ADDR": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": str(ROOT),
+        },
+        check=True,
+        timeout=300,
+    )
+    (first, history), (second, _) = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    return history
+
+
 @pytest.fixture
 def own_backbone_run(tiny_run, tmp_path):
     run = Run(shutil.copytree(tiny_run.path, tmp_path / "own"))
@@ -64,35 +94,18 @@ def test_two_processes_end_with_the_same_weights_and_one_processs_accuracy(
 ):
     run_copy = Run(shutil.copytree(request.getfixturevalue(run).path, tmp_path / "copy"))
     alone = run_copy.facts(name)["history"][-1]
-    (tmp_path / "train.py").write_text(SCRIPT)
-    flags = {
-        "model": module,
-        "model.name": "shared",
-        "model.settings": json.dumps(asdict(settings)),
-        "data.run": run_copy.path,
-        "trainer.accelerator": "cpu",
-        "trainer.devices": 2,
-        "trainer.strategy": "ddp",
-    }
-    subprocess.run(
-        [sys.executable, "train.py", "fit", *(f"--{key}={value}" for key, value in flags.items())],
-        cwd=tmp_path,
-        env={
-            **os.environ,
-            "MASTER_ADDR": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": str(ROOT),
-        },
-        check=True,
-        timeout=300,
-    )
-    (first, history), (second, _) = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    history = fit_in_two(tmp_path, run_copy, module, settings)
     assert history[-1]["valid/targets"] == alone["valid/targets"]
     assert history[-1].get("env_steps") == alone.get("env_steps")
     assert history[-1]["valid/mrr@20"] == pytest.approx(alone["valid/mrr@20"], abs=0.04)
     assert history[-1]["valid/mrr@20"] > history[0]["valid/mrr@20"]
     assert run_copy.has(f"{name.split('/')[0]}/shared")
+
+
+def test_two_processes_go_on_from_a_stored_model_in_step(run_copy, tmp_path):
+    settings = replace(TINY.model, lanes=8, epochs=1)
+    (row,) = fit_in_two(tmp_path, run_copy, "HGRU4RECModule", settings, start="environment")
+    assert row["train/loss"] < run_copy.facts("models/environment")["history"][1]["train/loss"]
 
 
 def test_ranks_exchange_their_states_as_cpu_tensors(tiny_run, monkeypatch):

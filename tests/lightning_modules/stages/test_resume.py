@@ -81,8 +81,9 @@ def test_a_module_resumes_exactly_after_ctrl_c(run_copy, module_class, settings)
 
 
 def test_a_model_resumes_exactly_from_the_optimiser_state_of_format_1(run_copy):
+    settings = replace(TINY.model, learning_rate=0.08, layer_share=1.0)
     whole, broken, resumed = (
-        HGRU4RECModule(str(run_copy.path), TINY.model, name=name) for name in "abb"
+        HGRU4RECModule(str(run_copy.path), settings, name=name) for name in "abb"
     )
     QUIET.fit(whole)
     with pytest.raises(KeyboardInterrupt):
@@ -91,7 +92,7 @@ def test_a_model_resumes_exactly_from_the_optimiser_state_of_format_1(run_copy):
     checkpoint = torch.load(path)
     (saved,) = checkpoint["optimizer_states"]
     saved["state"] = {key: {"squares": state["sum"]} for key, state in saved["state"].items()}
-    rates = {"lr": TINY.model.learning_rate, "weight_decay": TINY.model.weight_decay}
+    rates = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay}
     saved["param_groups"] = [{**rates, "params": list(saved["state"])}]
     torch.save(checkpoint, path)
     QUIET.fit(resumed)

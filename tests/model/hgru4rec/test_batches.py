@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from hgru_gym.model.hgru4rec import training
 from hgru_gym.model.hgru4rec.batches import Batches
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, sparse_rows
@@ -49,7 +50,9 @@ def test_a_step_is_dense_adagrad_on_the_rows_that_it_touches():
     ours = HGRU4REC(6, ModelSettings(hidden_size=2, learning_rate=0.1, weight_decay=0.3))
     theirs, rows, start = copy.deepcopy(ours), torch.tensor([4, 0, 3]), ours.items.clone()
     adagrad = ours.make_optimizer()
-    plain = torch.optim.Adagrad(theirs.parameters(), 0.1, 0, 0.3, 1e-10, 0)
+    items, *layers = theirs.parameters()
+    groups = [{"params": [items]}, {"params": layers, "lr": 0.1 * ours.settings.layer_share}]
+    plain = torch.optim.Adagrad(groups, 0.1, 0, 0.3, 1e-10, 0)
     for _ in range(5):
         for weight, twin in zip(ours.parameters(), theirs.parameters(), strict=True):
             twin.grad = torch.randn_like(weight)
@@ -130,3 +133,21 @@ def test_one_huge_piece_is_no_reason_to_pad_every_lane_to_it():
     log = log_of([[np.zeros(5000)], *random_users(0, users=500)], 40)
     batches = Batches(log, np.arange(1000), ModelSettings(piece_length=5000), seed=0)
     assert batches.get(0, 0, "cpu", pad=True).real_targets is None
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy", "bpr-max"])
+def test_bfloat16_products_give_nearly_the_gradients_of_float32(loss, monkeypatch):
+    monkeypatch.setattr(training, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(training, "_BFLOAT16_FROM", 0)
+    log, found = log_of(random_users(0, users=20), 40), []
+    for bfloat16 in (False, True):
+        settings = ModelSettings(
+            hidden_size=16, negatives=20, lanes=9, loss=loss, bfloat16=bfloat16
+        )
+        network = HGRU4REC(40, settings)
+        scheme = training.LaneTraining(network, log, log.sessions("train"), 0, 0, 1)
+        scheme.start(False, None)
+        losses = torch.stack([scheme.backward(0, step) for step in range(3)])
+        found.append([losses, *(weight.grad.to_dense() for weight in network.parameters())])
+    for exact, rounded in zip(*found, strict=True):
+        assert 0 < (rounded - exact).norm() < 0.03 * exact.norm()
