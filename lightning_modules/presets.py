@@ -24,6 +24,10 @@ class RunSettings:
         require_range(self, "seed", 0, 2**32 - 1)
 
 
+# The first release's default, so that its runs and searches go on under the `memory` preset.
+FIRST_MODEL = ModelSettings(
+    learning_rate=0.08, layer_share=1.0, averaging=0.6, epochs=15, warm_start=False
+)
 THESIS_DATA = DataSettings(split="last-session")
 # The Tianchi column of the thesis's Table 2, with about 100 targets a step.
 THESIS_MODEL = ModelSettings(
@@ -76,7 +80,7 @@ def thesis_agent(strategy: str) -> AgentSettings:
 
 PRESETS = {
     "boost": RunSettings(),
-    "memory": RunSettings(agent=AgentSettings(env=default_settings("memory"))),
+    "memory": RunSettings(model=FIRST_MODEL, agent=AgentSettings(env=default_settings("memory"))),
     "thesis-noise": RunSettings(data=THESIS_DATA, model=THESIS_MODEL, agent=thesis_agent("noise")),
     "thesis-gate": RunSettings(data=THESIS_DATA, model=THESIS_MODEL, agent=thesis_agent("gate")),
 }

@@ -34,7 +34,8 @@ def test_a_run_learns_and_its_files_agree(tiny_run):
         assert figures["late"]["mrr@5"] == pytest.approx(((ranks <= 5) / ranks).mean())
     environment, final = (tiny_run.facts(f"models/{name}") for name in ("environment", "hgru4rec"))
     scores = [row["valid/mrr@20"] for row in environment["history"]]
-    assert len(final["history"]) == environment["best_epoch"] == np.argmax(scores) + 1
+    assert environment["best_epoch"] == np.argmax(scores) + 1
+    assert len(final["history"]) == (environment["best_epoch"] + 1) // 2
     assert not any(key.startswith("valid") for row in final["history"] for key in row)
     assert "train/critic_loss" in (tiny_run.path / "logs/agent/version_0/metrics.csv").read_text()
 
@@ -130,7 +131,7 @@ MODEL_CHANGES = {
     "negative_alpha": 0.0,
     "in_batch_negatives": True,
     "layer_share": 1.0,
-    "learning_rate": 0.2,
+    "learning_rate": 0.1,
     "weight_decay": 0.5,
     "averaging": 0.0,
     "lanes": None,

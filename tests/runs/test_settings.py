@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 import optuna
 import pytest
@@ -75,11 +76,21 @@ def test_a_study_of_format_1_goes_on_when_a_field_is_added():
     storage = optuna.storages.InMemoryStorage()
     study = optuna.create_study(storage=storage, study_name="old", direction="maximize")
     study.set_user_attr("basis", {"log": "a", "model.epochs": 15, "ranges.tau.choices": [1, 2]})
-    basis = {"log": "a", "model": LaterModel(changed=0), "ranges": {"tau": {"choices": (1, 2)}}}
+    model = LaterModel(epochs=15, layer_share=1.0, warm_start=False)
+    basis = {"log": "a", "model": replace(model, changed=0), "ranges": {"tau": {"choices": (1, 2)}}}
     assert join_study(storage, "old", basis, None, None).study_name == "old"
-    for change, cause in [({"model": LaterModel()}, "changed=0"), ({"ranges": {}}, "ranges.tau")]:
+    for change, cause in [({"model": model}, "changed=0"), ({"ranges": {}}, "ranges.tau")]:
         with pytest.raises(InputError, match=cause):
             join_study(storage, "old", basis | change, None, None)
+
+
+def test_the_memory_preset_has_the_first_releases_default_model():
+    stored = json.loads((Path(__file__).parents[1] / "stored/format_1/config.json").read_text())
+    sized = {
+        name: stored["model"][name]
+        for name in ("hidden_size", "negatives", "lanes", "epochs", "patience")
+    }
+    assert not list(differences(stored["model"], replace(PRESETS["memory"].model, **sized)))
 
 
 def test_cuda_graphs_change_only_the_speed():
