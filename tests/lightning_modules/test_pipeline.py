@@ -65,9 +65,11 @@ def test_under_the_defaults_test_items_reach_no_weight(boost_run, tmp_path):
 
 
 def test_no_gain_is_claimed_on_independent_random_items(tmp_path):
-    log = tiny_log()
-    log = log.with_columns(item=np.random.default_rng(0).integers(60, size=len(log)))
-    assert run_pipeline(log, tmp_path, TINY, fitter=QUIET)["verdict"] == "unclear"
+    log, verdicts = tiny_log(), []
+    for seed in range(3):  # one of two 95% intervals misses zero now and then
+        log = log.with_columns(item=np.random.default_rng(seed).integers(60, size=len(log)))
+        verdicts.append(run_pipeline(log, tmp_path / str(seed), TINY, fitter=QUIET)["verdict"])
+    assert "helped" not in verdicts and verdicts.count("unclear") >= 2
 
 
 def test_an_agent_that_never_beats_neutral_is_not_served(run_copy):
