@@ -58,7 +58,7 @@ def trained_run(folder: Path, items: int, fitter: Fitter) -> Run:
     return Run(folder)
 
 
-def bench_training(run: Run, fitter: Fitter, flops: float, graphs: bool) -> list[float]:
+def bench_training(run: Run, fitter: Fitter, flops: float, graphs: bool | None) -> list[float]:
     rates = []
     for negatives in (512, 2048):
         settings = replace(MODEL, negatives=negatives)
@@ -229,7 +229,7 @@ def main() -> None:
     print(f"matrix product at peak: {flops / 1e9:.0f} GFLOP/s")
     for run in runs:
         print(f"\n{run.log.n_items:,} items")
-        training.append(bench_training(run, fitter, flops, False))
+        training.append(bench_training(run, fitter, flops, None))
         bench_ranking(run, device, flops)
         bench_rollout(run, device)
         bench_envs(run, device)
@@ -243,11 +243,11 @@ def main() -> None:
     for run in map(Run, options.real):
         print(f"{run.path}, {run.log.n_items:,} items")
         bench_ranking(run, device, flops)
-    bench_agent(runs[0], fitter, flops, False)
+    bench_agent(runs[0], fitter, flops, None)
     if fitter.device.type == "cuda":
-        print("\nWith CUDA graphs")
-        bench_training(runs[-1], fitter, flops, True)
-        bench_agent(runs[0], fitter, flops, True)
+        print("\nWithout CUDA graphs")
+        bench_training(runs[-1], fitter, flops, False)
+        bench_agent(runs[0], fitter, flops, False)
     bench_start_up(runs[len(runs) // 2])
 
 

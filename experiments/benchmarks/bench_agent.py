@@ -20,7 +20,7 @@ ROWS, ROUNDS, BATCH, WIDTH = 100, 8, 100, 256
 CASES = {"HGRU4REC-v0": ("noise", "all", 336), "HGRU4REC-Memory-v0": ("memory", "features", WIDTH)}
 
 
-def bench_agent(run: Run, fitter: Fitter, flops: float, graphs: bool) -> None:
+def bench_agent(run: Run, fitter: Fitter, flops: float, graphs: bool | None) -> None:
     for env_id, (strategy, observation, width) in CASES.items():
         settings = replace(
             thesis_agent("noise"),
