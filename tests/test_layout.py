@@ -8,7 +8,7 @@ ORDER = [
     *("experiments", "lightning_modules.cli", "lightning_modules.commands"),
     *("lightning_modules.calls", "lightning_modules.update", "lightning_modules.simulate"),
     *("lightning_modules.tuning", "lightning_modules.study", "lightning_modules.pipeline"),
-    "lightning_modules.presets",
+    *("lightning_modules.configs", "lightning_modules.presets"),
     *("lightning_modules.baseline_search", "lightning_modules.tracking"),
     *("lightning_modules.fitting", "lightning_modules.stages", "hgru_gym.api"),
     *(f"hgru_gym.{name}" for name in ["added", "sb3", "recommender", "report", "simulation"]),

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hgru_gym.added.entry import Entry
 from hgru_gym.added.wrappers import Wrapped
-from hgru_gym.envs.faces.numpy_episodes import observe
 from hgru_gym.envs.faces.options import EnvOptions, Options
+from hgru_gym.envs.faces.replayed import observe
 from hgru_gym.envs.faces.rows import checked_actions, checked_for
 from hgru_gym.envs.faces.simulated import SimOptions
 from hgru_gym.envs.replay.dynamics import Cursor, Replay

@@ -5,7 +5,7 @@ from scipy.sparse import csr_array
 
 from hgru_gym.baselines.base import SparseBaseline
 from hgru_gym.data.log import Log
-from hgru_gym.signals.live import Timetable
+from hgru_gym.signals.families.live import Timetable
 from hgru_gym.signals.loops import AFTER, FADED, NEXT
 from hgru_gym.signals.moments import Moments
 

@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from hgru_gym.envs.faces.numpy_episodes import NumpyEpisodes
 from hgru_gym.envs.faces.options import EnvOptions, Options
+from hgru_gym.envs.faces.replayed import ReplayedRows
 from hgru_gym.envs.faces.rows import Info, Rows, checked_for
 from hgru_gym.envs.faces.simulated import SimOptions, SimulatedRows
 
@@ -44,7 +44,7 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
 
     metadata = METADATA
     options_type: type[Options] = EnvOptions
-    rows_type: type[Rows] = NumpyEpisodes
+    rows_type: type[Rows] = ReplayedRows
 
     def __init__(self, **options: Any) -> None:
         self.options = self.options_type.parse(**options)

@@ -12,13 +12,13 @@ from hgru_gym._support.compiled import compiled
 from hgru_gym.data.log import Log, Split
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL, choose
-from hgru_gym.signals.crowd import Archive, Crowd
-from hgru_gym.signals.family import scaled_chance
-from hgru_gym.signals.live import Live
+from hgru_gym.signals.families.base import scaled_chance
+from hgru_gym.signals.families.crowd import Archive, Crowd
+from hgru_gym.signals.families.live import Live
+from hgru_gym.signals.families.past import Past
+from hgru_gym.signals.families.session import Session
 from hgru_gym.signals.loops import LAG_DECAY
 from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.past import Past
-from hgru_gym.signals.session import Session
 from hgru_gym.signals.stream import Stream
 
 FAMILIES = (Past, Session, Crowd, Live)

@@ -21,7 +21,7 @@ from hgru_gym._support.files import is_remote, local_path
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.errors import InputError, require
 from hgru_gym.runs.claim import locked, take
-from lightning_modules.commands.configs import fit_config, upgraded
+from lightning_modules.configs import fit_config, upgraded
 from lightning_modules.fitting.cluster import NO_ROOT, honest_exits, slurm_environment
 from lightning_modules.fitting.fitter import TRAINER_DEFAULTS, quiet_lightning
 from lightning_modules.fitting.progress import StageLines

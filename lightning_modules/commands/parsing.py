@@ -67,7 +67,7 @@ def parse_run(
     command: str, arguments: Sequence[str], add_own_flags: Callable[[ArgumentParser], Any]
 ) -> tuple[Namespace, "RunSettings"]:
     """Parse the flags of a whole run. A preset gives the defaults; a config and flags override."""
-    from lightning_modules.commands.configs import run_config, upgraded
+    from lightning_modules.configs import run_config, upgraded
     from lightning_modules.presets import PRESETS, RunSettings
 
     def build(preset: RunSettings) -> ArgumentParser:

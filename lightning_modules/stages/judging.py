@@ -9,7 +9,7 @@ from lightning import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 
 from hgru_gym.errors import DivergenceError
-from hgru_gym.evaluation.metrics import RankMetrics
+from lightning_modules.stages.metrics import RankMetrics
 
 CHOICE_METRIC = "valid/mrr@20"
 BEST_METRIC = "valid/best_mrr@20"

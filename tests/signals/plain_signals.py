@@ -5,14 +5,15 @@ from collections import defaultdict
 
 import numpy as np
 
-from hgru_gym.signals import candidates, crowd, family, live, loops, moments, past, session, table
+from hgru_gym.signals import candidates, loops, moments, table
+from hgru_gym.signals.families import base, crowd, live, past, session
 from tests import references
 
 NEIGHBOURS = ("next", "pair", "after", "before", "earlier", "alike")
 
 
 def count(value):
-    return math.log1p(value) / family._LOG_UNIT
+    return math.log1p(value) / base._LOG_UNIT
 
 
 def share(values, item):
@@ -20,7 +21,7 @@ def share(values, item):
 
 
 def chance(value):
-    return max(0, 2 + math.log(value) / (2 * family._LOG_UNIT))
+    return max(0, 2 + math.log(value) / (2 * base._LOG_UNIT))
 
 
 class Moment:
@@ -120,9 +121,9 @@ class Plain:
         self.parts, votes = {}, []
         for one in table.FAMILIES:
             self.parts[one.name] = self._vote(
-                self.neighbours[one.name], one.weights[0], family._NEIGHBOUR_VOTES
+                self.neighbours[one.name], one.weights[0], base._NEIGHBOUR_VOTES
             )
-            tally = self._vote(self.tallies.get(one.name, {}), one.weights[1], family._TALLY_VOTES)
+            tally = self._vote(self.tallies.get(one.name, {}), one.weights[1], base._TALLY_VOTES)
             votes += [self.parts[one.name], tally]
         # Only the model's best, and items with evidence, can be candidates.
         self.mixture = {

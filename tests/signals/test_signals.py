@@ -7,8 +7,9 @@ from hgru_gym.data.log import Split
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.trace import Trace
-from hgru_gym.signals import crowd, live, past, session, table
+from hgru_gym.signals import table
 from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL
+from hgru_gym.signals.families import crowd, live, past, session
 from hgru_gym.signals.table import FEATURES, LEVELS, SIGNALS
 from tests.signals.plain_signals import Moment, Plain
 from tests.signals.small_worlds import model_of, random_sessions, small_trace, timed_log

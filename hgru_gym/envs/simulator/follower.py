@@ -11,7 +11,7 @@ from hgru_gym.data.log import offsets, ranges
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.trace import Trace, bare_log
-from hgru_gym.signals.session import WINDOW
+from hgru_gym.signals.families.session import WINDOW
 
 _BLOCK_SCORES = 1 << 19  # these stay in a core's cache
 _WIDE_SCORES = 1 << 27

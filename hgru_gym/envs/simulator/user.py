@@ -9,7 +9,7 @@ from torch import Tensor
 from hgru_gym.envs.simulator.ends import Ends, with_targets
 from hgru_gym.envs.simulator.follower import Follower, Visits, over_chances
 from hgru_gym.model.trace import Trace
-from hgru_gym.signals.session import WINDOW
+from hgru_gym.signals.families.session import WINDOW
 
 _FITTED_EVENTS = 10_000
 _LOG_FACTORS = torch.linspace(-7, 7, 281)

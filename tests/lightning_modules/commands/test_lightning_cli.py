@@ -14,7 +14,7 @@ from hgru_gym._support.files import INVENTORY
 from hgru_gym.runs import Run
 from hgru_gym.runs.prepared import Prepared
 from lightning_modules.cli import main
-from lightning_modules.commands.configs import run_config, upgraded
+from lightning_modules.configs import run_config, upgraded
 from lightning_modules.fitting.cluster import slurm_environment
 from lightning_modules.stages.model_module import HGRU4RECModule
 from tests.support import QUIET, TINY, write_tiny_inputs

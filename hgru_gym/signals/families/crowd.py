@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hgru_gym.data.log import Log
-from hgru_gym.signals.family import Columns, Family
-from hgru_gym.signals.live import Timetable
+from hgru_gym.signals.families.base import Columns, Family
+from hgru_gym.signals.families.live import Timetable
 from hgru_gym.signals.moments import Moments
 from hgru_gym.signals.stream import Stream, grown
 

@@ -18,7 +18,7 @@ def observe(options: EnvOptions, replay: Replay, cursor: Cursor) -> np.ndarray:
     return view(cursor).numpy(force=True)
 
 
-class NumpyEpisodes(Rows):
+class ReplayedRows(Rows):
     options: EnvOptions
     _episodes: Episodes
 

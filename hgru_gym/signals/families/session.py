@@ -3,7 +3,7 @@
 import numpy as np
 
 from hgru_gym.signals.evidence import Evidence
-from hgru_gym.signals.family import Columns, Family, scaled_count, scaled_share
+from hgru_gym.signals.families.base import Columns, Family, scaled_count, scaled_share
 from hgru_gym.signals.loops import COUNT, FADED, LATEST
 from hgru_gym.signals.moments import Moments
 from hgru_gym.signals.stream import Stream
