@@ -30,8 +30,8 @@ from hgru_gym.baselines.sequential_rules import (
     SequentialRules,
 )
 from hgru_gym.baselines.simple import Popularity, RecentItems
-from hgru_gym.data.log import Log
-from hgru_gym.errors import InputError, require_choice
+from hgru_gym.data.log import NO_TIMES, Log
+from hgru_gym.errors import require_choice
 from hgru_gym.evaluation.scoring import Scorer
 
 _VALID_TARGETS = 6000
@@ -186,12 +186,9 @@ def score_baselines(scorer: Scorer, names: Iterable[str], seed: int) -> None:
     log = scorer.run.log
     unfinished = (name for name in scorer.outdated() if name in METHODS)
     for name in dict.fromkeys([*names, *unfinished]):
-        if any(layer.needs_times for layer in METHODS[name]):
-            try:
-                _ = log.times
-            except InputError as error:
-                scorer.say(f"Leaving out {name}. {error}")
-                continue
+        if log.event_times is None and any(layer.needs_times for layer in METHODS[name]):
+            scorer.say(f"Leaving out {name}. {NO_TIMES}")
+            continue
         scorer.baseline(
             name, partial(_settings, name, log, seed), partial(_fit_on_train, name, log)
         )

@@ -1,6 +1,5 @@
 """The main job: prepare, train the models and the agent, score every method, and report."""
 
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -83,10 +82,6 @@ def run_pipeline(
     require_trainable(prepared, agents.values())
     probes = {name: Probe.of(agent.env, prepared.log, device) for name, agent in agents.items()}
 
-    def say(text: str) -> None:
-        if fitter.progress:
-            print(text, file=sys.stderr)
-
     with claimed(out, prepared, overwrite) as run, sharing_cores():
         # Until something is trained, a mistake in the settings can be put right in place.
         begun = run.names("models") or any(run.path.glob("checkpoints/*.ckpt"))
@@ -95,7 +90,7 @@ def run_pipeline(
         stages = Stages(run, settings, fitter, tracker)
         stages.require_same("models/environment", settings.model)
         write_json(run.path / "config.json", asdict(settings))
-        say(prepared.describe())
+        fitter.say(prepared.describe())
         stages.model(ENVIRONMENT, settings.model, "environment")
         # The final model and the agent each need only `environment`.
         with stages.meanwhile(partial(stages.final_model, ENVIRONMENT, FINAL, settings.model)):
@@ -110,7 +105,7 @@ def run_pipeline(
             stored = f"agents/{name}"
             probes[name].require_same(run.facts(stored).get("reward"), str(run.file(stored)))
         store_states(run, device)
-        scorer = Scorer(run, device, say)
+        scorer = Scorer(run, device, fitter.say)
         scorer.networks(envs={name: agent.env for name, agent in agents.items()})
         for name in (name for name in CONTROL_NAMES if name in methods):
             scorer.control(name, settings.seed)
@@ -136,7 +131,7 @@ def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> 
     log = prepared.log
     for split in ("environment", "valid", "test"):
         require(
-            bool((log.session_lengths[log.sessions(split)] > 1).any()),
+            len(log.with_targets(log.sessions(split))) > 0,
             f"The {split} split has no target: bring a log with more users and sessions, or "
             "loosen the --data.min_* filters.",
         )

@@ -1,6 +1,5 @@
 """What `hgru simulate` does: train a second user, hold the trial, and add it to the report."""
 
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -46,15 +45,11 @@ def run_simulation(
     require(not settings.signals or run.log.event_times is not None, NO_TIMES)
     require_usable(settings.env(settings.pull).reward, run.log)
 
-    def say(text: str) -> None:
-        if fitter.progress:
-            print(text, file=sys.stderr)
-
     with locked(run.path), sharing_cores():
         require_unused(run.path / FILE)
         if not run.has(f"models/{SECOND_USER}"):
             _train_second_user(run, fitter)
-        results = run_trial(run, settings, fitter.device, say)
+        results = run_trial(run, settings, fitter.device, fitter.say)
         write_json(run.path / FILE, results)
         if (run.path / "results.json").exists():
             write_outputs(run, show_ids)

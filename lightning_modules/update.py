@@ -1,6 +1,5 @@
 """Going on from a run: take in a new log, and fit the served model on all that there is."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -63,8 +62,7 @@ def run_update(
     start = run.load_model(FINAL, "cpu")
     update = prepare_update(run, start.n_items, source, data or run.data_settings, items)
     with claimed(out, update.prepared, overwrite) as updated, sharing_cores():
-        if fitter.progress:
-            print(update.prepared.describe(), file=sys.stderr)
+        fitter.say(update.prepared.describe())
         copy_config(run, updated)
         carry_over(run, updated, f"models/{ENVIRONMENT}")
         held_back = update.renews_agent and _has_own_reward(run)

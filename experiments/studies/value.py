@@ -11,11 +11,11 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.earnings import compare_earnings
 from hgru_gym.evaluation.statistics import means
+from hgru_gym.evaluation.stored import seed_ranks
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings
-from lightning_modules.study import seed_ranks
 
 DATA = DataSettings(format="online-retail", value_column="UnitPrice")
 VALUE, HIT = (AgentSettings(EnvSettings(reward=name)) for name in ("value", "hit"))

@@ -21,20 +21,26 @@ def allow_imports(*paths: str) -> None:
 
 
 def allowed_import(path: str) -> Any:
-    """What `path` names. Its module may also be in the working directory."""
+    """What `path` names, if the user has allowed it."""
     require_import_path(path)
     require(
         path in _allowed(),
         f"This needs to import {path}, which runs that code. If you trust it, pass --allow-import "
         f"{path}, call hgru_gym.allow_imports({path!r}), or set {VARIABLE}={path}.",
     )
-    sys.path.append(folder := str(Path.cwd()))
     try:
-        return pkgutil.resolve_name(path)
+        return resolve(path)
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"{path} cannot be imported ({error}): install its module, or work in its folder."
         ) from error
+
+
+def resolve(path: str) -> Any:
+    """Import `path`, also from the working directory, which a console script does not search."""
+    sys.path.append(folder := str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(path)
     finally:
         del sys.path[-1 - sys.path[::-1].index(folder)]
 

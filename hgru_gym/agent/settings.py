@@ -122,10 +122,14 @@ class AgentSettings:
         return 1 if self._needs_critic else self.env.acting.group
 
     @property
+    def unread(self) -> tuple[str, ...]:
+        """The settings that only the other form of DDPG reads."""
+        return _GROUPS_ONLY if self.group_size == 1 else _PLAIN_ONLY
+
+    @property
     def idle(self) -> list[str]:
-        """The settings that were changed, but that only the other form of DDPG reads."""
-        names = _GROUPS_ONLY if self.group_size == 1 else _PLAIN_ONLY
-        return [name for name in names if getattr(self, name) != getattr(AgentSettings, name)]
+        """Those of them that were changed."""
+        return [name for name in self.unread if getattr(self, name) != getattr(AgentSettings, name)]
 
     @property
     def _needs_critic(self) -> bool:

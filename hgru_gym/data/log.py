@@ -207,6 +207,10 @@ class Log:
         """Every event of `sessions` but the first of each. All ranks come in this order."""
         return ranges(self.session_offsets[sessions] + 1, self.session_lengths[sessions] - 1)
 
+    def with_targets(self, sessions: np.ndarray) -> np.ndarray:
+        """Those of `sessions` that have more than one event."""
+        return sessions[self.session_lengths[sessions] > 1]
+
     def support(self, sessions: np.ndarray) -> np.ndarray:
         """How many events of `sessions` each item has."""
         return np.bincount(self.items[self.events(sessions)], minlength=self.n_items)

@@ -1,17 +1,16 @@
 """What a ranking earns: the `Outcome` that a reward reads, the built-in rewards, and the one way
 to call any of them."""
 
-import pkgutil
-import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.imports import resolve
 from hgru_gym.data.log import Log
 from hgru_gym.envs import facts
 from hgru_gym.errors import InputError, require
@@ -129,6 +128,13 @@ class NamedFunction(str):
         return str(self)
 
 
+class HoldsReward:
+    """Frozen settings with a `reward`."""
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self  # they never change, and a copy of the reward would be its name alone
+
+
 def named(reward: str | Reward, built_in: Iterable[str] = REWARDS) -> str:
     """`reward` as settings hold it. An import path is checked for its form, and not imported."""
     if callable(reward):
@@ -199,13 +205,10 @@ def _call(name: str, outcome: Outcome) -> Tensor:
 
 
 def _imported(path: str) -> Any:
-    sys.path.append("")  # the current folder, which a console script does not search
     try:
-        return pkgutil.resolve_name(path)
+        return resolve(path)
     except Exception as error:
         raise InputError(
             f"The reward {path} cannot be imported ({error!r}): give the path of a function in the "
             "current folder or in an installed package, or from Python the function itself."
         ) from error
-    finally:
-        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(""))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hgru_gym.baselines.history import occurrence_keys, past_events
 from hgru_gym.data.log import Log, Split
 
 LATE_POSITION = 6
@@ -59,13 +60,13 @@ def training_of(log: Log, sessions: np.ndarray) -> np.ndarray:
 def _repeats(log: Log, events: np.ndarray, sessions: np.ndarray) -> np.ndarray:
     """Whether each event's item came earlier in its session, or in that session's past."""
     read = log.events(np.flatnonzero(np.isin(log.session_users, log.session_users[sessions])))
-    keys = np.sort(log.items[read].astype(np.int64) * len(log.items) + read)
+    keys = occurrence_keys(log, read)
     item_keys = log.items[events].astype(np.int64) * len(log.items)
 
     def between(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return keys[np.searchsorted(keys, item_keys + starts)] < item_keys + stops
 
-    firsts, stops = (log.session_offsets[bound] for bound in log.past(sessions))
+    firsts, stops = past_events(log, sessions)
     return between(firsts, stops) | between(log.session_offsets[sessions], events)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log
-from hgru_gym.model.backbone import Backbone, backbone_class
+from hgru_gym.model.backbone import Backbone, Recurrent, backbone_class
 from hgru_gym.model.rule_tables import RuleTables
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.ranking import Catalogue
@@ -73,6 +73,12 @@ class FrozenModel:
         if (make, log) not in self._derived:
             self._derived[make, log] = make(self, log)
         return self._derived[make, log]
+
+    def predicted(self, states: Tensor, users: Tensor) -> Tensor:
+        """The states that the next sessions would start from. With no user state, `states`."""
+        if not isinstance(self.network, Recurrent):
+            return states
+        return self.network.start_session(self.network.end_session(states, users))
 
     def all_scores(self, states: Tensor, n_items: int) -> Tensor:
         """[rows, n_items], with minus infinity for the items that it does not know."""

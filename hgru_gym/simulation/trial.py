@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from hgru_gym._support.seeding import derive_seed
-from hgru_gym.envs.simulator.ends import with_targets
 from hgru_gym.envs.simulator.world import World, habits_of
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs import Run
@@ -40,7 +39,7 @@ def run_trial(
     training, playing = (derive_seed(settings.seed, part) >> 1 for part in range(2))
     policies: dict[str, Policy] = {NEUTRAL: neutral_policy}
     results = {}
-    everyone = with_targets(log, np.arange(len(log.session_lengths)))
+    everyone = log.with_targets(np.arange(len(log.session_lengths)))
     everyone = np.random.default_rng(0).permutation(everyone)[:_CALIBRATED_SESSIONS]
     for model in (FINAL, SECOND_USER):
         say(f"Fitting and checking the user who chooses as {model} does")

@@ -12,6 +12,7 @@ from hgru_gym.errors import require
 from lightning_modules.cli import COMMANDS
 
 if TYPE_CHECKING:
+    from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.presets import RunSettings
 
 
@@ -53,6 +54,12 @@ def add_fitter_flags(parser: ArgumentParser) -> None:
         "--accelerator", default="auto", help="Lightning's. `auto` takes a GPU if there is one."
     )
     parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+
+
+def fitter_of(options: Namespace) -> "Fitter":
+    from lightning_modules.fitting.fitter import Fitter
+
+    return Fitter(options.accelerator, progress=not options.quiet)
 
 
 def add_show_ids_flag(parser: ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from lightning_modules.commands.parsing import add_show_ids_flag, parse_run
+from lightning_modules.commands.parsing import add_show_ids_flag, fitter_of, parse_run
 
 
 def _add_run_flags(parser: ArgumentParser) -> None:
@@ -48,7 +48,6 @@ def _add_study_flags(parser: ArgumentParser) -> None:
 
 def _pipeline_arguments(options: Namespace) -> dict[str, Any]:
     """What those flags say, for `run_pipeline`."""
-    from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.pipeline import OPTIONAL_METHODS
 
     tracker = None
@@ -59,7 +58,7 @@ def _pipeline_arguments(options: Namespace) -> dict[str, Any]:
     return {
         "items": options["items"],
         "methods": OPTIONAL_METHODS if options.all_methods else options.methods,
-        "fitter": Fitter(options.accelerator, progress=not options.quiet),
+        "fitter": fitter_of(options),
         "tracker": tracker,
         "overwrite": options.overwrite,
         "show_ids": options.show_ids,

@@ -5,7 +5,12 @@ from dataclasses import fields
 
 from hgru_gym.runs import Run
 from hgru_gym.simulation.settings import SimulationSettings
-from lightning_modules.commands.parsing import add_fitter_flags, add_show_ids_flag, new_parser
+from lightning_modules.commands.parsing import (
+    add_fitter_flags,
+    add_show_ids_flag,
+    fitter_of,
+    new_parser,
+)
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
@@ -21,8 +26,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     run = Run(options.run)
 
     from hgru_gym.simulation.trial import trial_table
-    from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.simulate import run_simulation
 
-    fitter = Fitter(options.accelerator, progress=not options.quiet)
+    fitter = fitter_of(options)
     print(trial_table(run_simulation(run, settings, fitter=fitter, show_ids=options.show_ids)))

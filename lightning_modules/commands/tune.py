@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jsonargparse import ArgumentParser
 
-from lightning_modules.commands.parsing import parse_run, require_extra
+from lightning_modules.commands.parsing import fitter_of, parse_run, require_extra
 
 _STORAGE_VARIABLE = "HGRU_GYM_STORAGE"
 
@@ -32,7 +32,6 @@ def main(command: str, arguments: Sequence[str]) -> None:
     options, settings = parse_run(command, arguments, _add_flags)
     require_extra("optuna", "tune")
 
-    from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.tuning import tune
 
     result = tune(
@@ -46,6 +45,6 @@ def main(command: str, arguments: Sequence[str]) -> None:
         trials=options.trials,
         storage=options.storage or os.environ.get(_STORAGE_VARIABLE),
         name=options.study,
-        fitter=Fitter(options.accelerator, progress=not options.quiet),
+        fitter=fitter_of(options),
     )
     print(result.describe())

@@ -6,7 +6,7 @@ from jsonargparse import ArgumentParser
 
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.runs import Run
-from lightning_modules.commands.parsing import add_fitter_flags, new_parser
+from lightning_modules.commands.parsing import add_fitter_flags, fitter_of, new_parser
 
 
 def _parser(command: str, data: DataSettings) -> ArgumentParser:
@@ -31,9 +31,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
     parser = _parser(command, run.data_settings)
     options = parser.instantiate(parser.parse_args(list(arguments)))
 
-    from lightning_modules.fitting.fitter import Fitter
     from lightning_modules.update import run_update
 
-    fitter = Fitter(options.accelerator, progress=not options.quiet)
+    fitter = fitter_of(options)
     chosen = {"items": options["items"], "fitter": fitter, "overwrite": options.overwrite}
     print(run_update(run, options.log, options.out, options.data, **chosen))

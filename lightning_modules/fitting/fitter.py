@@ -42,6 +42,10 @@ class Fitter:
     def device(self) -> torch.device:
         return self._trainer(logger=False, enable_checkpointing=False).strategy.root_device
 
+    def say(self, text: str) -> None:
+        if self.progress:
+            print(text, file=sys.stderr)
+
     def fit(
         self,
         module: StageModule,

@@ -38,8 +38,7 @@ class RunDataModule(LightningDataModule):
         return self._share(self._scorable("test"))
 
     def _scorable(self, split: str) -> np.ndarray:
-        sessions = self.run.log.sessions(split)
-        sessions = sessions[self.run.log.session_lengths[sessions] > 1]
+        sessions = self.run.log.with_targets(self.run.log.sessions(split))
         require(len(sessions) > 0, f"The {split} split has no target: bring a larger log.")
         return sessions
 

@@ -18,7 +18,6 @@ from lightning_modules.presets import RunSettings
 Ranges = Mapping[str, OneOf | Between]
 
 _DROPOUTS = ("session_dropout", "user_dropout", "init_dropout")
-_RATES = ("actor_rate", "critic_rate")
 RANGES: dict[str, dict[str, Ranges]] = {
     "default": {
         "model": {
@@ -48,16 +47,13 @@ RANGES: dict[str, dict[str, Ranges]] = {
             **dict.fromkeys(_DROPOUTS, OneOf([0.0, 0.1, 0.2, 0.3])),
         },
         "agent": {
-            **dict.fromkeys(_RATES, OneOf([1e-7, 1e-6, 1e-5, 1e-4])),
+            **dict.fromkeys(("actor_rate", "critic_rate"), OneOf([1e-7, 1e-6, 1e-5, 1e-4])),
             "batch_size": OneOf([100, 200]),
             "gamma": OneOf([0.9, 0.95, 0.99]),
             "tau": OneOf([5e-4, 1e-3]),
         },
     },
 }
-_GROUPS_ONLY = ("group_rate", "group_noise")
-# With groups, the reward's scale only does what the penalty does.
-_PLAIN_ONLY = (*_RATES, "noise", "reward_scale")
 _RANDOM_TRIALS = 8
 _REDRAWS = 1000
 
@@ -72,7 +68,9 @@ def ranges_of(name: str, target: str, settings: RunSettings, fixed: Collection[s
         # An action then has no later effect, so there is nothing to discount.
         fixed = (*fixed, "gamma", "tau")
     if name == "default":
-        fixed = (*fixed, *(_PLAIN_ONLY if settings.agent.group_size > 1 else _GROUPS_ONLY))
+        fixed = (*fixed, *settings.agent.unread)
+        if settings.agent.group_size > 1:  # the reward's scale then only does what the penalty does
+            fixed = (*fixed, "reward_scale")
     if target == "model":
         fixed = (*fixed, *backbone_class(settings.model).training_scheme().ignores)
     ranges = {field: values for field, values in ranges.items() if field not in fixed}

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import sys
 import warnings
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
@@ -223,8 +222,7 @@ class _Worker:
         return len(self.study.get_trials(deepcopy=False, states=states))
 
     def _say(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        if self.fitter.progress:
-            print(_describe(trial, self._metric), file=sys.stderr)
+        self.fitter.say(_describe(trial, self._metric))
 
 
 class _Pruning(Callback):

@@ -277,8 +277,4 @@ class Replay:
         return torch.where(((now == after) | (items > last))[:, None], state, stepped)
 
     def predicted(self, cursor: Cursor) -> Tensor:
-        """The state that the next session would start from. With no user state, it is this one."""
-        network, users = self.model.network, self.starts(cursor)[1]
-        if not isinstance(network, Recurrent):
-            return cursor.state
-        return network.start_session(network.end_session(cursor.state, users))
+        return self.model.predicted(cursor.state, self.starts(cursor)[1])

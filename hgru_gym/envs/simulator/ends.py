@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
 
-from hgru_gym.data.log import Log, ranges
+from hgru_gym.data.log import ranges
 from hgru_gym.errors import require
 from hgru_gym.model.trace import Trace
 
@@ -40,7 +40,7 @@ def fit_ends(trace: Trace) -> tuple[Ends, dict[str, float]]:
     an agent could learn to exploit.
     """
     log, tensor = trace.log, trace.model.tensor
-    sessions = log.thin(with_targets(log, log.sessions("train")), _FITTED_EVENTS)
+    sessions = log.thin(log.with_targets(log.sessions("train")), _FITTED_EVENTS)
     require(len(sessions) > 0, "No training session has two events, so none can be simulated.")
     lengths = log.session_lengths[sessions]
     seen, owners = ranges(np.ones_like(lengths), lengths), np.repeat(sessions, lengths)
@@ -56,10 +56,6 @@ def fit_ends(trace: Trace) -> tuple[Ends, dict[str, float]]:
     by_step, by_state = weights[: steps.shape[1]], weights[steps.shape[1] :] / spread
     every_step = _step_inputs(torch.arange(seen.max() + 1, device=states.device))
     return Ends(by_state, every_step @ by_step - mean @ by_state), losses
-
-
-def with_targets(log: Log, sessions: np.ndarray) -> np.ndarray:
-    return sessions[log.session_lengths[sessions] > 1]
 
 
 def _step_inputs(seen: Tensor) -> Tensor:

@@ -55,10 +55,7 @@ class Follower:
         return self.after(visits, self.first_states[visits.slot])
 
     def predicted(self, visits: Visits, states: Tensor) -> Tensor:
-        """As `Replay.predicted`."""
-        if not isinstance(network := self.model.network, Recurrent):
-            return states
-        return network.start_session(network.end_session(states, self._users[visits.slot]))
+        return self.model.predicted(states, self._users[visits.slot])
 
     def _read_again(self, slots: np.ndarray, latest: np.ndarray) -> Tensor:
         """In a log whose users are the rows: each has a real past, and then their session."""

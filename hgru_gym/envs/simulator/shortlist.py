@@ -65,8 +65,7 @@ class Lister(Follower):
 
 
 def _end_ratios(log: Log) -> np.ndarray:
-    sessions = log.sessions("environment")
-    sessions = sessions[log.session_lengths[sessions] > 1]
+    sessions = log.with_targets(log.sessions("environment"))
     targets, lasts = log.targets(sessions), log.session_offsets[sessions + 1] - 1
     met, ended = (np.bincount(log.items[x], minlength=log.n_items) for x in (targets, lasts))
     return (ended + _PRIOR_ENDS) / (met * len(lasts) / max(len(targets), 1) + _PRIOR_ENDS)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.envs.simulator.ends import Ends, with_targets
+from hgru_gym.envs.simulator.ends import Ends
 from hgru_gym.envs.simulator.follower import Follower, Visits, over_chances
 from hgru_gym.model.trace import Trace
 from hgru_gym.signals.families.session import WINDOW
@@ -57,7 +57,7 @@ def fit_repeats(trace: Trace) -> float:
     A model with no memory of single items can be far off, and would then loop in simulation.
     """
     log, tensor = trace.log, trace.model.tensor
-    sessions = log.thin(with_targets(log, log.sessions("train")), _FITTED_EVENTS)
+    sessions = log.thin(log.with_targets(log.sessions("train")), _FITTED_EVENTS)
     events = log.targets(sessions)
     earlier, starts = events[:, None] - 1 - np.arange(WINDOW), log.session_offsets[:-1]
     inside = earlier >= starts[log.session_of_event[events], None]

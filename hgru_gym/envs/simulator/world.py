@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hgru_gym.data.log import Log
-from hgru_gym.envs.simulator.ends import Ends, fit_ends, with_targets
+from hgru_gym.envs.simulator.ends import Ends, fit_ends
 from hgru_gym.envs.simulator.shortlist import Lister
 from hgru_gym.envs.simulator.user import Habits, User, fit_repeats
 from hgru_gym.errors import require
@@ -27,7 +27,7 @@ class World:
         cls, environment: Trace, user: Trace, habits: Habits, sessions: np.ndarray, signals: bool
     ) -> "World":
         """Of more `sessions` than `MOST_STARTS`, it takes evenly spaced ones."""
-        sessions = with_targets(environment.log, sessions)
+        sessions = environment.log.with_targets(sessions)
         require(len(sessions) > 0, "No session of this split has two events: bring a larger log.")
         count = min(len(sessions), MOST_STARTS)
         sessions = sessions[np.arange(count) * len(sessions) // count]

@@ -71,17 +71,21 @@ class Strategy:
 
     def ranks(self, replay: "Replay", cursor: "Cursor", actions: Tensor) -> Tensor:
         """The next item's rank [rows, n] under each of `actions` [rows, n, action]."""
-        rows, tries = actions.shape[:2]
-        cursor = cursor.take(torch.arange(rows * tries, device=actions.device) // tries)
-        states = self.apply(replay, cursor, actions.flatten(0, 1))
-        return replay.rank(states, replay.event(cursor)).view(rows, tries)
+        cursor, states = self._tried(replay, cursor, actions)
+        return replay.rank(states, replay.event(cursor)).view(actions.shape[:2])
 
     def slates(self, replay: "Replay", cursor: "Cursor", actions: Tensor, k: int) -> Tensor:
         """The top items [rows, n, k] under each of `actions` [rows, n, action]."""
+        states = self._tried(replay, cursor, actions)[1]
+        return replay.model.catalogue.best(states, k).view(*actions.shape[:2], k)
+
+    def _tried(
+        self, replay: "Replay", cursor: "Cursor", actions: Tensor
+    ) -> tuple["Cursor", Tensor]:
+        """A row for each of `actions` [rows, n, action], and its perturbed state."""
         rows, tries = actions.shape[:2]
         cursor = cursor.take(torch.arange(rows * tries, device=actions.device) // tries)
-        states = self.apply(replay, cursor, actions.flatten(0, 1))
-        return replay.model.catalogue.best(states, k).view(rows, tries, k)
+        return cursor, self.apply(replay, cursor, actions.flatten(0, 1))
 
     def candidates(self, replay: "Replay", cursor: "Cursor") -> tuple[Tensor, int] | None:
         """The only items [rows, n] that an action can raise, and how many of the first are the
