@@ -20,7 +20,7 @@ from hgru_gym.agent.probe import Probe
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.evaluation.scoring import Scorer
-from hgru_gym.model.backbone import Recurrent, backbone_class
+from hgru_gym.model.backbone import backbone_class
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.recommender.states import store_states
 from hgru_gym.report.outputs import write_outputs
@@ -119,11 +119,9 @@ def run_pipeline(
 def require_buildable(model: ModelSettings, agents: Collection[AgentSettings]) -> None:
     """Refuse, before a log is read, a backbone that cannot be imported or acted on."""
     allow_imports(model.class_path)
-    require(
-        issubclass(backbone_class(model), Recurrent)
-        or not any(agent.env.carry or agent.env.acting.needs_recurrent for agent in agents),
-        f"{model.class_path} has no state to carry on: use another strategy, with carry off.",
-    )
+    backbone = backbone_class(model)
+    for agent in agents:
+        agent.env.require_fits(backbone)
 
 
 def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> None:

@@ -8,14 +8,16 @@ from hgru_gym._support.threads import sharing_cores
 from hgru_gym.data.log import NO_TIMES
 from hgru_gym.envs.rewards import require_usable
 from hgru_gym.errors import require
+from hgru_gym.model.backbone import backbone_class
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import locked
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL, SECOND_USER
+from hgru_gym.runs.ownership import SIMULATION
 from hgru_gym.runs.settings import parse_settings
 from hgru_gym.simulation.settings import SimulationSettings
-from hgru_gym.simulation.trial import FILE, run_trial
+from hgru_gym.simulation.trial import run_trial
 from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.stages.model_module import HGRU4RECModule
 
@@ -46,11 +48,11 @@ def run_simulation(
     require_usable(settings.env(settings.pull).reward, run.log)
 
     with locked(run.path), sharing_cores():
-        require_unused(run.path / FILE)
+        require_unused(run.path / SIMULATION)
         if not run.has(f"models/{SECOND_USER}"):
             _train_second_user(run, fitter)
         results = run_trial(run, settings, fitter.device, fitter.say)
-        write_json(run.path / FILE, results)
+        write_json(run.path / SIMULATION, results)
         if (run.path / "results.json").exists():
             write_outputs(run, show_ids)
     return results
@@ -60,6 +62,7 @@ def _train_second_user(run: Run, fitter: Fitter) -> None:
     """The run's kind of model, on the same sessions, from other random weights."""
     facts = run.facts(f"models/{ENVIRONMENT}")
     settings = parse_settings(ModelSettings, facts["settings"])
+    backbone_class(settings)  # training allows the class that it is given, and a run names this one
     epochs = facts["best_epoch"] if settings.weights is None else _SECOND_EPOCHS
     epochs = min(epochs, _SECOND_EPOCHS, -(-_SECOND_EVENTS // len(run.log.items)))
     settings = replace(settings, epochs=epochs, weights=None, fine_tune=False)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hgru_gym._support.files import require_unused
+from hgru_gym._support.imports import allowed_import
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.errors import require
 from hgru_gym.evaluation.stored import Scores, added_file, stored_facts
@@ -41,8 +42,7 @@ class Entry:
             "The bundled demo cannot be changed: give a folder of yours as `run`, or no `name`.",
         )
         run.require_scored()
-        for file in RESULT_FILES:
-            require_unused(run.path / file)
+        _require_rewritable(run)
         self._run, self._name, self._model = run, name, model
         self._sources = [f"models/{model}"] if model else []
         self._identity = self._identify()
@@ -69,8 +69,17 @@ def remove(run: Run, name: str) -> None:
     with locked(run.path, wait=_WAIT_SECONDS):
         facts: Mapping[str, Any] = stored_facts(run).get(name, {})
         require("added" in facts, f"{run} has no added method {name!r}: see its results.")
+        _require_rewritable(run)
         run.file(facts["file"]).unlink()
         write_outputs(run)
+
+
+def _require_rewritable(run: Run) -> None:
+    """Refuse now what would stop `write_outputs`, which plays each agent on its model."""
+    for file in RESULT_FILES:
+        require_unused(run.path / file)
+    if run.names("agents"):
+        allowed_import(run.backbone()["class_path"])
 
 
 def _folded(name: str) -> str:

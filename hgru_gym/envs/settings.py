@@ -9,6 +9,7 @@ from hgru_gym.data.log import Log
 from hgru_gym.envs.rewards import ACCURACY, REWARDS, SLATE_SIZE, HoldsReward, named
 from hgru_gym.envs.strategies import STRATEGIES, WITH_VALUES, Strategy
 from hgru_gym.errors import require, require_choice, require_range
+from hgru_gym.model.backbone import Backbone, Recurrent
 from hgru_gym.ranking import CUTOFF
 
 EpisodeKind = Literal["session", "user"]
@@ -87,6 +88,14 @@ class EnvSettings(HoldsReward):
     @property
     def spans_sessions(self) -> bool:
         return self.episode == "user"
+
+    def require_fits(self, backbone: type[Backbone]) -> None:
+        require(
+            issubclass(backbone, Recurrent)
+            or not (self.carry or self.spans_sessions or self.acting.needs_recurrent),
+            f"{backbone.__name__} has no state to carry on: use another strategy, with carry off "
+            "and an episode of one session.",
+        )
 
     @property
     def first_step(self) -> int:

@@ -13,6 +13,7 @@ from hgru_gym._support.files import INVENTORY, read_inventory
 
 # The file that marks each kind of folder.
 RUN, STUDY, TUNING = "run.json", "study.json", "tuning.json"
+SIMULATION = "simulation.json"
 LOG_FILES = ("log.safetensors", "ids.json", "data.json")
 RESULT_FILES = ("results.json", "ranks.parquet", "report.html")
 # What Lightning writes for a stage, in `logs/NAME/version_N`.
@@ -46,6 +47,9 @@ def _of_run(folder: Path) -> Iterator[Path]:
     if ranks := [file for file in folder.glob("ranks/*") if "sources" in _header(file)[1]]:
         yield from (*ranks, *(folder / name for name in RESULT_FILES))
     yield from (file for file in folder.glob("states/*") if "sources" in _header(file)[1])
+    yield from (file for file in folder.glob("users/*") if "repeats" in _header(file)[1])
+    if {"simulated", "models"} <= set(_json(folder / SIMULATION)):
+        yield folder / SIMULATION
     logged = {
         file.parents[1].name
         for file in folder.glob("logs/*/version_*/hparams.yaml")

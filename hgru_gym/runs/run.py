@@ -20,7 +20,7 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError, require
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
-from hgru_gym.runs.ownership import RUN, STAGES, own_files
+from hgru_gym.runs.ownership import RUN, STAGES, STUDY, own_files
 from hgru_gym.runs.settings import parse_settings
 
 if TYPE_CHECKING:
@@ -72,10 +72,14 @@ class Run:
 
     def __init__(self, path: "str | Path | Run") -> None:
         self.path: Path = path.path if isinstance(path, Run) else local_path(path).resolve()
-        require(
-            (self.path / RUN).is_file(),
-            f"There is no run at {path}: make one with `hgru run LOG --out {path}`.",
-        )
+        if not (self.path / RUN).is_file():
+            require(
+                not (self.path / STUDY).is_file(),
+                f"{path} holds a run for each seed: give one of its seed-N folders.",
+            )
+            raise InputError(
+                f"There is no run at {path}: make one with `hgru run LOG --out {path}`."
+            )
         self.manifest = read_manifest(self.path)
         require(
             "log" in self.manifest,

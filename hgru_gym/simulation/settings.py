@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from hgru_gym.envs.rewards import SLATE_SIZE
+from hgru_gym.envs.rewards import SLATE_SIZE, HoldsReward
 from hgru_gym.envs.settings import RewardSetting
 from hgru_gym.envs.simulator.settings import SimSettings
 from hgru_gym.errors import require_range
 
 
 @dataclass(frozen=True)
-class SimulationSettings:
+class SimulationSettings(HoldsReward):
     """What is assumed of the user, and how much the agents train and play.
 
     Args:
@@ -39,7 +39,8 @@ class SimulationSettings:
         require_range(self, "gamma", 0, 1)
         require_range(self, "steps episodes", 1)
         require_range(self, "seed", 0, 2**32 - 2)
-        for pull in (self.pull, *self.other_pulls):
+        object.__setattr__(self, "reward", self.env(self.pull).reward)
+        for pull in self.other_pulls:
             self.env(pull)
 
     def env(self, pull: float) -> SimSettings:

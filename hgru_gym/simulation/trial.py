@@ -12,6 +12,7 @@ from hgru_gym.envs.simulator.world import World, habits_of
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL, SECOND_USER
+from hgru_gym.runs.ownership import SIMULATION
 from hgru_gym.simulation.calibration import calibrate
 from hgru_gym.simulation.comparing import (
     AGENT,
@@ -25,7 +26,6 @@ from hgru_gym.simulation.comparing import (
 from hgru_gym.simulation.settings import SimulationSettings
 from hgru_gym.simulation.training import train_planner
 
-FILE = "simulation.json"
 _MODELS = (ENVIRONMENT, FINAL, SECOND_USER)
 _CALIBRATED_SESSIONS = 8000
 
@@ -71,9 +71,11 @@ def run_trial(
 
 def stored_trial(run: Run) -> dict[str, Any] | None:
     """The run's results, unless a model has changed since."""
-    if not (all(run.has(f"models/{name}") for name in _MODELS) and (run.path / FILE).exists()):
+    if not (
+        all(run.has(f"models/{name}") for name in _MODELS) and (run.path / SIMULATION).exists()
+    ):
         return None
-    results = run.read_json(FILE)
+    results = run.read_json(SIMULATION)
     return results if results.get("models") == _digests(run) else None
 
 

@@ -16,6 +16,7 @@ from hgru_gym.errors import InputError, require
 from hgru_gym.evaluation.results import gains_over_base
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
 from hgru_gym.report import holds_no_ids
+from hgru_gym.runs.ownership import SIMULATION, own_files
 from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking import tracker
 
@@ -24,11 +25,11 @@ _STAGE_AXES = {"models": "epoch", "agents": "env_steps"}
 _SUMMARY = ("served", "split", "verdict", "verdict_text")
 _GAIN_FIGURES = ("gain", "low", "high", "p")
 _SLICE_FIGURES = ("label", "low", "high", "targets", "sessions", "users")
-# Named, so that nothing else that a user keeps in the folder is uploaded.
+# Of the files that match, only those that hgru wrote are uploaded.
 _RESULT_FILES = ("results.json", "study.json", "logs/*/*/metrics.csv")
 _PRIVATE_FILES = (
     *("run.json", "config.json", "data.json", "ids.json", "log.safetensors", "ranks.parquet"),
-    *("models/*.safetensors", "agents/*.safetensors", "ranks/*.safetensors"),
+    *("models/*.safetensors", "agents/*.safetensors", "ranks/*.safetensors", SIMULATION),
 )
 # The other data settings describe the user's file, and can quote what is in it.
 _DATA_SETTINGS = (
@@ -150,8 +151,10 @@ class WandbTracker(tracker.Tracker):
         patterns = [*_RESULT_FILES, *(_PRIVATE_FILES if self._run_folder else ())]
         if self._run_folder or holds_no_ids(folder / "report.html"):
             patterns.append("report.html")
+        own = own_files(folder)
         for file in (file for pattern in patterns for file in folder.glob(pattern)):
-            artifact.add_file(str(file), file.relative_to(folder).as_posix(), skip_cache=True)
+            if (name := file.relative_to(folder).as_posix()) in own:
+                artifact.add_file(str(file), name, skip_cache=True)
         return artifact
 
 

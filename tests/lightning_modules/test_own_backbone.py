@@ -1,6 +1,7 @@
 """A user's backbone, from its import path to service."""
 
 import json
+import shutil
 import sys
 from dataclasses import replace
 
@@ -81,6 +82,37 @@ def test_a_run_imports_nothing_until_it_is_allowed(own_run, tmp_path, monkeypatc
         assert f"--allow-import {PATH}" in capsys.readouterr().err
     assert "tests.backbones" not in sys.modules
     assert main(["recommend", "--allow-import", PATH, run]) == 0
+
+
+def test_nothing_is_trained_or_stored_before_the_import_is_allowed(own_run, tmp_path, capsys):
+    run = hgru_gym.Run(shutil.copytree(own_run.path, tmp_path / "run"))
+    assert main(["simulate", str(run.path), "--steps=1", "--episodes=10", "--quiet"]) == 1
+    assert f"--allow-import {PATH}" in capsys.readouterr().err
+    assert not run.has("models/second-user")
+
+
+def test_methods_come_and_go_whole_or_not_at_all(own_run, tmp_path, monkeypatch):
+    run = hgru_gym.Run(shutil.copytree(own_run.path, tmp_path / "run"))
+
+    def add():
+        hgru_gym.evaluate_ranker(lambda queries, k: [[]] * len(queries), run, "mine")
+
+    for change, is_there in ((add, True), (lambda: run.remove_method("mine"), False)):
+        ranks = run.names("ranks")
+        monkeypatch.setenv(VARIABLE, "")
+        with pytest.raises(InputError, match=f"--allow-import {PATH}"):
+            change()
+        assert run.names("ranks") == ranks
+        hgru_gym.allow_imports(PATH)
+        change()
+        assert ("mine" in run.results()["method"]) == is_there
+
+
+def test_episodes_across_sessions_are_refused_before_any_training(tmp_path):
+    agent = replace(BOOST.agent, env=replace(BOOST.agent.env, episode="user"))
+    with pytest.raises(InputError, match="no state to carry on"):
+        train(tmp_path / "run", TRANSFORMER, replace(BOOST, agent=agent))
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_config_and_flags_name_a_module_in_the_working_folder(run_copy, tmp_path, monkeypatch):

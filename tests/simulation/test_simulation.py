@@ -8,17 +8,21 @@ import numpy as np
 import polars as pl
 import pytest
 
+from hgru_gym._support.files import INVENTORY
 from hgru_gym.envs.simulator.dynamics import Simulation
 from hgru_gym.envs.simulator.settings import SimSettings
 from hgru_gym.envs.simulator.world import World, habits_of
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs import Run
+from hgru_gym.runs.ownership import own_files
 from hgru_gym.simulation import trial
 from hgru_gym.simulation.calibration import calibrate
 from hgru_gym.simulation.comparing import compare_policies, neutral_policy, planner_policy, play
+from hgru_gym.simulation.settings import SimulationSettings
 from hgru_gym.simulation.training import train_planner
 from lightning_modules.cli import main
 from lightning_modules.pipeline import run_pipeline
+from lightning_modules.simulate import run_simulation
 from tests.support import BOOST, QUIET
 
 TRAP = "trap"
@@ -134,6 +138,29 @@ def test_a_killed_simulation_goes_on_to_the_same_result(
     assert not (path / "simulation.json").exists()
     assert main(["simulate", str(path), *SMALL]) == 0
     assert Run(path).read_json("simulation.json") == simulated.read_json("simulation.json")
+
+
+def test_a_copy_with_no_inventory_knows_what_a_simulation_wrote(simulated, tmp_path):
+    path = shutil.copytree(simulated.path, tmp_path / "run", ignore=lambda *_: [INVENTORY])
+    written = {name for name in own_files(simulated.path) if (path / name).exists()}
+    assert {"simulation.json", "users/hgru4rec.safetensors"} <= written <= own_files(path)
+    (path / "simulation.json").write_text("{}")
+    assert "simulation.json" not in own_files(path)
+
+
+def test_a_function_as_the_reward_is_stored_by_its_name(simulated, tmp_path):
+    run = Run(shutil.copytree(simulated.path, tmp_path / "run"))
+    small = {"other_pulls": (), "steps": 1, "episodes": 50}
+    run_simulation(run, SimulationSettings(reward=lambda x: 2 * x.hit, **small), fitter=QUIET)
+    results = run.read_json("simulation.json")
+    name, neutral = results["settings"]["reward"], results["policies"]["neutral"]
+    assert name.endswith("<lambda>") and neutral[name]["mean"] == 2 * neutral["clicks"]["mean"] > 0
+
+
+def test_a_folder_of_seeds_is_told_from_a_run(tmp_path, capsys):
+    (tmp_path / "study.json").write_text("{}")
+    assert main(["simulate", str(tmp_path)]) == 1
+    assert "give one of its seed-N folders" in capsys.readouterr().err
 
 
 def test_results_of_other_models_are_not_shown(simulated, tmp_path):

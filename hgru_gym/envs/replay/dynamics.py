@@ -17,7 +17,6 @@ from hgru_gym.envs.replay.spans import Spans
 from hgru_gym.envs.replay.step import Cursor, Step
 from hgru_gym.envs.rewards import Outcome, checked
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.errors import require
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF
@@ -49,12 +48,7 @@ class Replay:
     ) -> None:
         self.model, self.log = model, log = trace.model, trace.log
         self.sessions, self.settings, self.strategy = sessions, settings, settings.acting
-        require(
-            isinstance(model.network, Recurrent)
-            or not (settings.carry or settings.spans_sessions or self.strategy.needs_recurrent),
-            "This model has no state to carry on: use another strategy, with carry off and an "
-            "episode of one session.",
-        )
+        settings.require_fits(type(model.network))
         self.cutoff = max(cutoff, settings.deepest_rank)
         self.action_size = self.strategy.action_size(model.hidden_size)
         lengths = log.session_lengths[sessions]

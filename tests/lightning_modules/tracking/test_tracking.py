@@ -19,6 +19,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 from wandb_workspaces.workspaces import Workspace
 
+from hgru_gym._support.files import write_json
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.errors import InputError
 from hgru_gym.runs import Run
@@ -156,6 +157,15 @@ def test_tables_hold_the_results_and_the_artifact_is_a_whole_run(tracked, tmp_pa
     copy = Run(tmp_path)
     assert copy.log.item_ids == run.log.item_ids and copy.read_json("results.json") == results
     assert copy.load("agents/agent") and copy.load("models/hgru4rec")
+
+
+@pytest.mark.usefixtures("offline")
+def test_the_run_folder_goes_with_its_simulation_and_without_a_users_files(run_copy):
+    write_json(run_copy.path / "simulation.json", {})
+    run_copy.file("models/mine").write_text("secret")
+    artifact = wandb_tracker.WandbTracker("copy", run_folder=True)._artifact(run_copy.path, "run")
+    assert {"simulation.json", "models/hgru4rec.safetensors"} <= set(artifact.manifest.entries)
+    assert "models/mine.safetensors" not in artifact.manifest.entries
 
 
 def files_with(text, folder):
