@@ -3,7 +3,7 @@ to call any of them."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -126,13 +126,6 @@ class NamedFunction(str):
 
     def __deepcopy__(self, memo: dict) -> str:
         return str(self)
-
-
-class HoldsReward:
-    """Frozen settings with a `reward`."""
-
-    def __deepcopy__(self, memo: dict) -> Self:
-        return self  # they never change, and a copy of the reward would be its name alone
 
 
 def named(reward: str | Reward, built_in: Iterable[str] = REWARDS) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import numpy as np
 
 from hgru_gym.data.log import Log
-from hgru_gym.envs.rewards import ACCURACY, REWARDS, SLATE_SIZE, HoldsReward, named
+from hgru_gym.envs.rewards import ACCURACY, REWARDS, SLATE_SIZE, named
 from hgru_gym.envs.strategies import STRATEGIES, WITH_VALUES, Strategy
 from hgru_gym.errors import require, require_choice, require_range
 from hgru_gym.model.backbone import Backbone, Recurrent
@@ -20,7 +20,7 @@ else:
 
 
 @dataclass(frozen=True)
-class EnvSettings(HoldsReward):
+class EnvSettings:
     """What an action does, when one is due and what it earns.
 
     Args:
@@ -68,6 +68,9 @@ class EnvSettings(HoldsReward):
         require_range(self, "interval", 1, 10_000)
         if self.cutoff is not None:
             require_range(self, "cutoff", 1, self.acting.deepest_cutoff)
+
+    def __deepcopy__(self, memo: dict) -> "EnvSettings":
+        return self  # it never changes, and a copy of its reward would be the name alone
 
     @property
     def has_own_reward(self) -> bool:

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from hgru_gym.envs.rewards import SLATE_SIZE, HoldsReward
+from hgru_gym.envs.rewards import SLATE_SIZE
 from hgru_gym.envs.settings import RewardSetting
 from hgru_gym.envs.simulator.settings import SimSettings
 from hgru_gym.errors import require_range
 
 
 @dataclass(frozen=True)
-class SimulationSettings(HoldsReward):
+class SimulationSettings:
     """What is assumed of the user, and how much the agents train and play.
 
     Args:

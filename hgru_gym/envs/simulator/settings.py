@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from numbers import Integral
 
-from hgru_gym.envs.rewards import SIMULATED, SLATE_SIZE, HoldsReward, named
+from hgru_gym.envs.rewards import SIMULATED, SLATE_SIZE, named
 from hgru_gym.envs.settings import RewardSetting
 from hgru_gym.envs.simulator.strategies import SLATE_STRATEGIES, SlateStrategy
 from hgru_gym.errors import require, require_choice, require_range
@@ -13,7 +13,7 @@ MOST_PULL = 1000
 
 
 @dataclass(frozen=True)
-class SimSettings(HoldsReward):
+class SimSettings:
     """What is assumed of the simulated user, what an action does, and what it earns.
 
     Args:
@@ -43,6 +43,9 @@ class SimSettings(HoldsReward):
             self.reads_signals or not self.acting.needs_signals,
             f"The {self.strategy} strategy weighs the signals: leave `signals` out.",
         )
+
+    def __deepcopy__(self, memo: dict) -> "SimSettings":
+        return self  # it never changes, and a copy of its reward would be the name alone
 
     @property
     def acting(self) -> SlateStrategy:
