@@ -4,7 +4,8 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 _USERS_CHOICES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
 _CPU_TIMES = Path("/proc/stat")
 _WATCH_SECONDS = 0.25
+_MOST_SHARERS = 4  # more would wait for the GIL
 _TOLERATED_CORES = 0.3  # other work may take this much of a core that a thread needs
 
 
@@ -71,6 +73,15 @@ def using_threads(count: int) -> Iterator[None]:
 def one_thread() -> Any:
     """For operations so small that waking another thread costs more than it saves."""
     return using_threads(1)
+
+
+def shared_out(work: Callable[[range], None], parts: range) -> None:
+    """Deal `parts` to as many threads as torch may use, for work that mostly frees the GIL."""
+    count = min(torch.get_num_threads(), len(parts) // 2, _MOST_SHARERS)
+    if count <= 1:
+        return work(parts)
+    with one_thread(), ThreadPoolExecutor(count) as pool:
+        list(pool.map(work, (parts[first::count] for first in range(count))))
 
 
 def _available_cores(done: threading.Event) -> float:

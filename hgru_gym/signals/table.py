@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym._support.threads import shared_out
 from hgru_gym.data.log import Log, Split
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL, choose
@@ -84,11 +85,15 @@ class Signals:
             np.empty((rows, len(FEATURES)), np.float32),
         )
         size = min(_BLOCK_ROWS, _BLOCK_SCORES // model.n_items + 1)
-        room = states.new_empty(min(size, rows), model.n_items)
-        for block in (slice(start, start + size) for start in range(0, rows, size)):
-            part = states[block].detach()
-            chances = model.catalogue.chances(part, room[: len(part)]).numpy(force=True)
-            self._fill(own, moments[block], chances, *(whole[block] for whole in table))
+
+        def read_blocks(starts: range) -> None:
+            room = states.new_empty(min(size, rows), model.n_items)
+            for block in (slice(start, start + size) for start in starts):
+                part = states[block].detach()
+                chances = model.catalogue.chances(part, room[: len(part)]).numpy(force=True)
+                self._fill(own, moments[block], chances, *(whole[block] for whole in table))
+
+        shared_out(read_blocks, range(0, rows, size))
         return Table(*map(model.tensor, table))
 
     def _fill(self, own: Stream, moments: Moments, chances: np.ndarray, *table: np.ndarray) -> None:

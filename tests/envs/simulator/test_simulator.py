@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hgru_gym._support.seeding import uniforms
+from hgru_gym._support.threads import using_threads
 from hgru_gym.data.log import offsets
 from hgru_gym.envs.simulator.dynamics import Simulation
 from hgru_gym.envs.simulator.ends import Ends, fit_ends
@@ -114,6 +115,24 @@ def test_an_imagined_session_has_the_signals_of_a_logged_one(boost_run):
     imagined = signals.read(Imagined(log, real.sessions, real.seen, latest), states)
     assert len(latest) > 200
     torch.testing.assert_close(imagined, signals.read(real, states))
+
+
+def test_two_threads_read_the_signals_that_one_does(boost_run):
+    trace, sessions = (
+        Trace(boost_run.load_model("environment", "cpu"), boost_run.log),
+        boost_run.log.sessions("train"),
+    )
+    moments, states = (
+        Moments.before(trace.log, trace.log.targets(sessions)),
+        trace.target_states(sessions),
+    )
+    tables = []
+    for count in (1, 2):
+        with using_threads(count):
+            tables.append(Signals(trace.model, trace.log).read(moments, states))
+            assert torch.get_num_threads() == count
+    assert len(states) > 1000
+    torch.testing.assert_close(*tables, atol=0, rtol=0)
 
 
 def made_up(ending, repeats=True, seed=0):
