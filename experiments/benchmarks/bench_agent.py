@@ -58,7 +58,7 @@ def bench_updates(module: DDPGModule, peer: DDPG, fitter: Fitter, flops: float) 
         seed=0,
     )
     for _ in range(5):
-        learner.store(learner.collector.step())
+        learner.run_round()
     # In turns, so that the machine's drift touches both alike.
     turns = [
         (seconds(lambda: learner.learn(25), 1), seconds(lambda: peer.train(25, BATCH), 1))

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -91,6 +92,8 @@ class HGRU4RECModule(StageModule):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
+        if self.on_gpu and self.trainer.precision != "32-true":
+            warnings.warn("On a GPU models train in float32, which is faster here.", stacklevel=1)
         settings, network, usual = self.settings, self.network, ModelSettings()
         if idle := [x for x in self.scheme.ignores if getattr(settings, x) != getattr(usual, x)]:
             warnings.warn(
@@ -155,7 +158,8 @@ class HGRU4RECModule(StageModule):
         network, optimizer = self.network, self.optimizers()
         assert not isinstance(optimizer, list)
         if self.settings.trains:
-            self._loss += self._backward(self.current_epoch, batch_idx)
+            with torch.autocast("cuda", enabled=False) if self.on_gpu else nullcontext():
+                self._loss += self._backward(self.current_epoch, batch_idx)
             self.scheme.update(optimizer)
             network.zero_grad()
         if self.trainer.is_last_batch:

@@ -32,11 +32,9 @@ def run_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> 
 def _fused(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> Tensor:
     spans = batch_sizes.split(_MOST_FUSED_STEPS)
     weight = next(gru.parameters())
-    inputs, state, parts = inputs.to(weight.dtype), first[None].to(weight.dtype), []
-    # Autocast runs cuDNN's GRU in float16 even when bfloat16 was asked for, with no loss scaling.
-    no_autocast = torch.autocast("cuda" if inputs.is_cuda else "cpu", enabled=False)
+    state, parts = first[None], []
     # TF32 will do for training, but would make a frozen model's ranks depend on the batch.
-    with no_autocast, nullcontext() if weight.requires_grad else _without_tf32():
+    with nullcontext() if weight.requires_grad else _without_tf32():
         for sizes, part in zip(spans, inputs.split([int(s.sum()) for s in spans]), strict=True):
             state = state[:, : int(sizes[0])].contiguous()
             if sizes[0] == sizes[-1]:
