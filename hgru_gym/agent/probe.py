@@ -47,7 +47,7 @@ class Probe(NamedTuple):
         require(
             digest == self.digest,
             f"{subject} was made with a reward of the same name that returned other values: "
-            "restore that function, or delete it to train for this one.",
+            "restore that function, or delete the file to train for this one.",
         )
 
     def scaled(self, rewards: Tensor) -> Tensor:

@@ -164,6 +164,11 @@ def require_usable(reward: str, log: Log) -> None:
     if reward in SIMULATED:
         none = torch.zeros(0, dtype=torch.long)
         checked(reward, Outcome(log, none, none, 1, none[:, None]))
+        require(
+            reward != "value" or bool(facts.event_values(log).any()),
+            "Every value in this log is empty or zero, so the reward `value` can earn nothing: "
+            "name another column with --data.value_column.",
+        )
     elif not isinstance(reward, NamedFunction):
         _imported(reward)
 

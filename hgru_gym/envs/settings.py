@@ -60,7 +60,10 @@ class EnvSettings:
             require_choice(f"value of {name}", getattr(self, name), (True, False))
         require_choice("value of value_signal", self.value_signal, (True, False, None))
         if self.value_signal:
-            require_choice("strategy for value_signal", self.strategy, WITH_VALUES)
+            require(
+                self.strategy in WITH_VALUES,
+                f"value_signal is for {', '.join(WITH_VALUES)} alone: leave it out.",
+            )
         for name in ("interval", "min_step", "min_sessions", "reward_cutoff"):
             whole = isinstance(getattr(self, name), int | np.integer)
             require(whole, f"{name.removeprefix('reward_')} must be a whole number.")
@@ -96,8 +99,8 @@ class EnvSettings:
         require(
             issubclass(backbone, Recurrent)
             or not (self.carry or self.spans_sessions or self.acting.needs_recurrent),
-            f"{backbone.__name__} has no state to carry on: use another strategy, with carry off "
-            "and an episode of one session.",
+            f"{backbone.__name__} has no state to carry on: pass carry=False, with an episode "
+            "of one session and any strategy but gate.",
         )
 
     @property

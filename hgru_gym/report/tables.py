@@ -113,7 +113,7 @@ def _caption(table: pl.DataFrame, frame: pl.DataFrame) -> str:
     if table["gain"].count():
         words.append(
             f"Gains are over its {first['against']}, paired by user. p is Wilcoxon's, with Holm's "
-            f"correction for {frame['p'].count()} comparisons. A star marks p under {LEVEL} with "
+            f"correction for {frame['p'].count()} test(s). A star marks p under {LEVEL} with "
             "an interval that excludes zero."
         )
     if frame["table"].n_unique() > 1:

@@ -18,7 +18,6 @@ from hgru_gym.envs.simulator.shortlist import COLUMNS, Lister
 _HEADS = 5
 _APPEAL, _EARNS_SHOWN, _EARNS_UNSHOWN, _ENDS, _LEADS_TO = range(_HEADS)
 _WIDTH, _RANK = 128, 16
-_LIKING_CLICKS = 0.02  # of a typical reward: between equally good items, show the likelier
 _STEP_SCALES = (2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 _CHOICE_WEIGHT, _END_WEIGHT, _WORTH_WEIGHT = 0.2, 4.0, 10.0  # beside 1 for the reward's error
 
@@ -44,6 +43,8 @@ class Planner(nn.Module):
 
     Rewards are counted in the sample's typical one, so their scale does not matter.
     """
+
+    liking = 0.01  # a click's bonus, as a share of a typical state's worth
 
     def __init__(self, lister: Lister, gamma: float, inputs: Tensor, events: Event) -> None:
         super().__init__()
@@ -77,7 +78,7 @@ class Planner(nn.Module):
         worth, _, heads = self._predict(view.inputs, view.items)
         chances = (self.trust @ view.cues + heads[_APPEAL]).softmax(1)
         change = self._later(worth, heads) - worth[:, None]
-        shown = heads[_EARNS_SHOWN] + change + _LIKING_CLICKS
+        shown = heads[_EARNS_SHOWN] + change + self.liking * self._horizon
         gains = chances * (self.log_pull.exp() * shown - heads[_EARNS_UNSHOWN] - change)
         best = gains.masked_fill(view.items < 0, -torch.inf).topk(size).indices
         return view.items.gather(1, best)

@@ -14,7 +14,7 @@ class SimulationSettings:
 
     Args:
         pull: The factor on the odds of each item on the slate. The agents train under it.
-        other_pulls: The same agents are also compared under each of these.
+        other_pulls: The same agents are also compared under each of these, as in [2,10].
         reward: What the agents train for: `events`, `clicks`, `value`, `novelty`, or the import
             path of a function.
         slate_size: The items on a slate.

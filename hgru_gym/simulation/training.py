@@ -1,5 +1,6 @@
 """Training a `Planner` on the episodes that it plays."""
 
+import numpy as np
 import torch
 
 from hgru_gym._support.seeding import seeded_init
@@ -7,6 +8,7 @@ from hgru_gym.envs.simulator.dynamics import Event, Simulation
 from hgru_gym.envs.simulator.settings import SimSettings
 from hgru_gym.envs.simulator.world import World
 from hgru_gym.errors import DivergenceError
+from hgru_gym.simulation.comparing import planner_policy, play
 from hgru_gym.simulation.planner import Planner, View
 
 _ROWS = 1024
@@ -14,6 +16,7 @@ _SAMPLED_ROUNDS = 8
 _RATE, _SCALAR_RATE = 3e-3, 3e-2
 _DECAY, _QUIRK_DECAY = 0.1, 1.0
 _LONGEST_GRADIENT = 10.0  # one huge reward must not undo what was learnt
+_LIKINGS = (Planner.liking, 0.05, 0.25, 5.0)
 
 
 def train_planner(
@@ -48,3 +51,19 @@ def train_planner(
     if not all(weights.isfinite().all() for weights in planner.parameters()):
         raise DivergenceError("An agent's training diverged: give a reward with smaller outliers.")
     return planner
+
+
+def choose_liking(
+    planner: Planner, world: World, settings: SimSettings, episodes: int, seed: int
+) -> None:
+    """Take the strongest liking for clicks that earns within a standard error of the best.
+
+    Where looking ahead gains nothing, its estimates are noise, and would cost clicks in vain.
+    """
+    earned = []
+    for planner.liking in _LIKINGS:
+        simulation = Simulation.started(world, settings, episodes, seed)
+        rows, events = play(simulation, planner_policy(planner))
+        earned.append(np.bincount(rows, events.reward.numpy()))
+    losses = earned[np.mean(earned, 1).argmax()] - np.array(earned)
+    planner.liking = _LIKINGS[np.flatnonzero(losses.mean(1) <= losses.std(1) / episodes**0.5)[-1]]

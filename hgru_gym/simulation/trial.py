@@ -24,10 +24,11 @@ from hgru_gym.simulation.comparing import (
     planner_policy,
 )
 from hgru_gym.simulation.settings import SimulationSettings
-from hgru_gym.simulation.training import train_planner
+from hgru_gym.simulation.training import choose_liking, train_planner
 
 _MODELS = (ENVIRONMENT, FINAL, SECOND_USER)
-_CALIBRATED_SESSIONS = 8000
+_CALIBRATED_SESSIONS, _VALID_EPISODES = 8000, 2000
+_TOLERANCE = 0.1  # of the simulated sessions' length
 
 
 def run_trial(
@@ -36,7 +37,7 @@ def run_trial(
     """Agents train from the `agent` sessions' starts, and are compared from those of `test`."""
     log, env = run.log, settings.env(settings.pull)
     environment = Trace(run.load_model(ENVIRONMENT, device), log)
-    training, playing = (derive_seed(settings.seed, part) >> 1 for part in range(2))
+    training, playing, choosing = (derive_seed(settings.seed, part) >> 1 for part in range(3))
     policies: dict[str, Policy] = {NEUTRAL: neutral_policy}
     results = {}
     everyone = log.with_targets(np.arange(len(log.session_lengths)))
@@ -49,12 +50,17 @@ def run_trial(
         whole = World.of(*parts, np.sort(everyone), False)
         results[model] = own = {"end_log_loss": run.facts(f"users/{model}")["log_loss"]}
         for key, world in (("calibration", whole), ("calibration_on_test", test)):
-            own[key] = calibrate(world, _CALIBRATED_SESSIONS // 2, playing)
+            own[key] = calibrate(world, settings.episodes, playing)
         if model == FINAL:
             world = World.of(*parts, log.sessions("agent"), settings.signals)
             for name, gamma in ((MYOPIC, 0.0), (AGENT, settings.gamma)):
                 say(f"Training {name}, with a discount of {gamma:g}")
                 planner = train_planner(world, env, gamma, settings.steps, training)
+                if gamma:
+                    valid = World.of(*parts, log.sessions("valid"), settings.signals)
+                    choose_liking(
+                        planner, valid, env, min(settings.episodes, _VALID_EPISODES), choosing
+                    )
                 policies[name] = planner_policy(planner)
 
         def compare(pull: float, test: World = test) -> dict[str, Any]:
@@ -66,7 +72,23 @@ def run_trial(
             others = sorted(set(settings.other_pulls) - {settings.pull})
             own["other_pulls"] = {f"{pull:g}": compare(pull) for pull in others}
     about = {"simulated": True, "settings": asdict(settings), "models": _digests(run)}
+    about["notices"] = _notices(results[FINAL])
     return about | results[FINAL] | {"second_user": results[SECOND_USER]}
+
+
+def _notices(results: dict[str, Any]) -> list[str]:
+    length, losses, notices = results["calibration"]["session_length"], results["end_log_loss"], []
+    if abs(error := length["simulated"] / length["log"] - 1) > _TOLERANCE:
+        notices.append(
+            f"The user fits badly: their sessions are {error:+.0%} off the log's length. Do not "
+            "trust these gains. A model that was trained longer, or on more events, fits better."
+        )
+    if losses.get("fitted") == losses.get("step_alone"):
+        notices.append(
+            "Nothing but the step tells when this log's sessions end, so no policy can change "
+            "the number of events."
+        )
+    return notices
 
 
 def stored_trial(run: Run) -> dict[str, Any] | None:
@@ -101,7 +123,7 @@ def trial_table(results: dict[str, Any]) -> str:
     for name, both in results["calibration"].items():
         lines.append(f"  {name:<18}{both['log']:>10.3f}{both['simulated']:>12.3f}")
     note = "The log cannot tell `pull`: it is assumed. No real user has met these policies."
-    return "\n".join([*map(str.rstrip, lines), note])
+    return "\n".join([*map(str.rstrip, lines), *results["notices"], note])
 
 
 def share_text(gain: dict[str, float | None]) -> str:

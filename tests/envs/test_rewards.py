@@ -13,11 +13,11 @@ from hgru_gym.agent.probe import Probe
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.envs.replay.dynamics import Replay
 from hgru_gym.envs.replay.rollout import rewarded_rollout
-from hgru_gym.envs.rewards import Outcome, checked
+from hgru_gym.envs.rewards import Outcome, checked, require_usable
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.model.trace import Trace
-from tests.support import random_trace
+from tests.support import log_of, random_trace
 
 CPU = torch.device("cpu")
 
@@ -203,3 +203,10 @@ def test_training_sees_the_same_rewards_in_any_currency_and_no_outlier():
     rewards = torch.tensor([0.0, 1.0, -3.0, 1e9])
     torch.testing.assert_close(pounds.scaled(rewards), yen.scaled(200 * rewards))
     assert 0.1 < pounds.scaled(rewards)[1] < 1 and pounds.scaled(rewards)[3] < 100
+
+
+@pytest.mark.parametrize("value", [0.0, np.nan])
+def test_values_that_can_earn_nothing_are_refused(value):
+    log = log_of([[[0, 1], [1, 0]]], 2)
+    with pytest.raises(InputError, match="empty or zero"):
+        require_usable("value", replace(log, event_values=np.full(4, value, np.float32)))

@@ -19,7 +19,7 @@ from hgru_gym.simulation import trial
 from hgru_gym.simulation.calibration import calibrate
 from hgru_gym.simulation.comparing import compare_policies, neutral_policy, planner_policy, play
 from hgru_gym.simulation.settings import SimulationSettings
-from hgru_gym.simulation.training import train_planner
+from hgru_gym.simulation.training import choose_liking, train_planner
 from lightning_modules.cli import main
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.simulate import run_simulation
@@ -61,10 +61,10 @@ def agents_on(log, folder, reward):
     train, test = (
         World.of(own, user, habits, run.log.sessions(x), False) for x in ("agent", "test")
     )
-    policies = {"neutral": neutral_policy} | {
-        name: planner_policy(train_planner(train, env, gamma, 80_000, 0))
-        for name, gamma in (("myopic", 0.0), ("agent", 0.97))
-    }
+    myopic, agent = (train_planner(train, env, gamma, 80_000, 0) for gamma in (0.0, 0.97))
+    choose_liking(agent, train, env, 1000, 10**6)
+    policies = {"myopic": planner_policy(myopic), "agent": planner_policy(agent)}
+    policies["neutral"] = neutral_policy
     return test, env, policies
 
 
@@ -89,6 +89,7 @@ def test_where_sessions_end_at_random_neither_gains(tmp_path):
     for name in ("myopic", "agent"):
         gain = results["policies"][name]["events"]
         assert gain["low"] <= 0 <= gain["high"] and abs(gain["gain"]) < 0.01
+    assert results["lead"]["clicks"]["gain"] > -0.03  # nor does it give up clicks for noise
     figures = calibrate(world, 2000, 0)
     assert figures["session_length"]["simulated"] == pytest.approx(1 + 1 / 0.14, rel=0.1)
     assert figures["repeats"]["simulated"] == pytest.approx(figures["repeats"]["log"], abs=0.05)
@@ -179,3 +180,13 @@ def test_a_users_own_file_and_a_bad_reward_are_refused_before_any_work(boost_run
     assert main(["simulate", str(path)]) == 1
     assert (path / "simulation.json").read_text() == "mine"
     assert not Run(path).has("models/second-user")
+
+
+@pytest.mark.parametrize(
+    ("length", "loss", "notices"),
+    [(10.9, 0.3, []), (11.2, 0.3, ["+12%"]), (8.0, 0.4, ["-20%", "Nothing but the step"])],
+)
+def test_a_poor_fit_and_ends_that_nothing_steers_are_named(length, loss, notices):
+    results = {"calibration": {"session_length": {"log": 10.0, "simulated": length}}}
+    found = trial._notices(results | {"end_log_loss": {"step_alone": 0.4, "fitted": loss}})
+    assert all(part in text for part, text in zip(notices, found, strict=True))

@@ -18,7 +18,7 @@ from hgru_gym.envs.observations import observation_bounds, observation_slices
 from hgru_gym.envs.simulator.dynamics import Event, Simulation
 from hgru_gym.envs.simulator.settings import SimSettings
 from hgru_gym.envs.simulator.world import World, habits_of
-from hgru_gym.errors import require, require_choice
+from hgru_gym.errors import InputError, require_choice
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL, SECOND_USER
@@ -43,10 +43,9 @@ class SimOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("user", self.user, (FINAL, SECOND_USER))
-        require(
-            self.user == FINAL or Run(self.run).has(f"models/{self.user}"),
-            f"This run has no second user yet: train one with `hgru simulate {self.run}`.",
-        )
+        if self.user != FINAL and not (run := Run(self.run)).has(f"models/{self.user}"):
+            run.require_held_out()
+            raise InputError(f"{run} has no second user: train one with `hgru simulate`.")
 
     def world(self) -> World:
         device, signals = resolve_device(self.device), self.settings.reads_signals
