@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 import hgru_gym
 
+FADING, SEEN_GAIN = 0.85, 3.0
+
 
 class SASRec(hgru_gym.Windowed):
     """Causal self-attention over a user's latest events, with tied item embeddings."""
@@ -15,10 +17,10 @@ class SASRec(hgru_gym.Windowed):
     def __init__(
         self,
         n_items: int,
-        hidden_size: int = 192,
+        hidden_size: int = 160,
         layers: int = 1,
-        heads: int = 4,
-        context: int = 64,
+        heads: int = 2,
+        context: int = 192,
         dropout: float = 0.35,
         learning_rate: float = 1e-3,
         item_rate: float = 3e-3,
@@ -43,16 +45,23 @@ class SASRec(hgru_gym.Windowed):
         self.norm = nn.LayerNorm(hidden_size)
         # Without it, the residual stream would rank the item that was just seen first.
         self.project = nn.Linear(hidden_size, hidden_size)
+        # Not in SASRec: a path around attention from the session's latest items. It learns
+        # whether they come up again, which peers are told by a filter.
+        self.seen = nn.Linear(hidden_size, hidden_size, bias=False)
+        nn.init.zeros_(self.seen.weight)
 
     def forward(self, items: Tensor, opens: Tensor) -> Tensor:
         length = items.shape[1]
-        states = nn.functional.embedding(items, self.output_embeddings)
-        states = states + self.positions[:length] + opens[..., None] * self.opening
+        embedded = nn.functional.embedding(items, self.output_embeddings)
+        states = embedded + self.positions[:length] + opens[..., None] * self.opening
         states = self.dropout(states * self.hidden_size**0.5)
         mask = nn.Transformer.generate_square_subsequent_mask(length, device=items.device)
         for block in self.blocks:
             states = block(states, mask, is_causal=True)
-        return self.dropout(self.project(self.norm(states)))
+        steps, sessions = torch.arange(length, device=items.device), opens.cumsum(1)
+        fading = (FADING ** (steps[:, None] - steps).abs()).tril()
+        seen = (fading * (sessions[:, :, None] == sessions[:, None])) @ embedded
+        return self.dropout(self.project(self.norm(states))) + SEEN_GAIN * self.seen(seen)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         # An item's row has a gradient in few steps, so it takes larger ones.
