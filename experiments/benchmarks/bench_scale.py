@@ -21,7 +21,7 @@ HGRU = ["-m", "lightning_modules.cli"]
 FRAME = "import hgru_gym; hgru_gym.Run('run').recommender({!r}).recommend_frame(10)"
 
 
-def commands(device: str) -> dict[str, list[str]]:
+def commands(device: str, split: str) -> dict[str, list[str]]:
     on = [f"--accelerator={device}"]
     small = ["--steps=20480", "--episodes=512", "--other_pulls=[]"]
     return {
@@ -32,6 +32,7 @@ def commands(device: str) -> dict[str, list[str]]:
             "--out=run",
             "--model.epochs=1",
             "--data.min_item_events=1",
+            f"--data.split={split}",
             *on,
         ],
         "update": [*HGRU, "update", "run", "new.parquet", "--out=updated", *on],
@@ -60,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shares", type=float, nargs="+", default=[0.1, 1.0])
     parser.add_argument("--items", type=int, default=ITEMS)
+    parser.add_argument("--split", default="last-session")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--skip", nargs="+", default=[], help="Commands to leave out.")
     options = parser.parse_args()
@@ -68,7 +70,7 @@ def main() -> None:
             # In a process of its own, or every child would count this one's peak as its own.
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 pool.submit(write_logs, Path(folder), share, options.items).result()
-            for name, arguments in commands(options.device).items():
+            for name, arguments in commands(options.device, options.split).items():
                 if name not in options.skip:
                     seconds, peak = measure(arguments, Path(folder))
                     print(

@@ -1,5 +1,6 @@
 """Choosing a torch device."""
 
+import numpy as np
 import torch
 
 from hgru_gym.errors import InputError
@@ -22,3 +23,11 @@ def resolve_device(device: str | torch.device) -> torch.device:
 def batch_size(on_cpu: int, device: torch.device) -> int:
     """A CPU works best on what fits its cache; an accelerator needs more to stay busy."""
     return on_cpu if device.type == "cpu" else on_cpu * _ACCELERATOR_BATCHES
+
+
+def on_host(values: torch.Tensor) -> np.ndarray:
+    """For a large tensor. This way a GPU writes to pinned memory, which is far faster."""
+    if values.is_cuda:
+        device, values = values.device, values.to("cpu", non_blocking=True)
+        torch.cuda.current_stream(device).synchronize()
+    return values.numpy(force=True)

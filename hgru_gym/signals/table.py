@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym._support.devices import on_host
 from hgru_gym._support.threads import shared_out
 from hgru_gym.data.log import Log, Split
 from hgru_gym.model.frozen import FrozenModel
@@ -90,7 +91,7 @@ class Signals:
             room = states.new_empty(min(size, rows), model.n_items)
             for block in (slice(start, start + size) for start in starts):
                 part = states[block].detach()
-                chances = model.catalogue.chances(part, room[: len(part)]).numpy(force=True)
+                chances = on_host(model.catalogue.chances(part, room[: len(part)]))
                 self._fill(own, moments[block], chances, *(whole[block] for whole in table))
 
         shared_out(read_blocks, range(0, rows, size))
