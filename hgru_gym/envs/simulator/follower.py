@@ -80,8 +80,9 @@ def over_chances(
     """`use(chances, *rows)`, in blocks. It may overwrite the next item's `chances`."""
     budget = _BLOCK_SCORES if states.is_cpu else _WIDE_SCORES
     size = max(budget // model.n_items // 64, 1) * 64
+    room = states.new_empty(min(size, len(states)), model.n_items)
     parts = [
-        use(model.catalogue.scores(block).softmax(1), *others)
+        use(model.catalogue.chances(block, room[: len(block)]), *others)
         for block, *others in zip(*(x.split(size) for x in (states, *rows)), strict=True)
     ]
     return list(map(torch.cat, zip(*parts, strict=True)))
