@@ -167,7 +167,8 @@ class Stages:
     ) -> None:
         """A model on all sessions, whose epochs follow from `chooser`'s best on `valid`."""
         epochs, start = self.run.facts(f"models/{chooser}")["best_epoch"], None
-        if settings.warm_start and settings.weights is None:
+        ignored = backbone_class(settings).training_scheme().ignores
+        if settings.warm_start and settings.weights is None and "warm_start" not in ignored:
             epochs, start = (epochs + 1) // 2, chooser
         self.model(
             name, replace(settings, epochs=epochs), "train", start=start, callbacks=callbacks

@@ -99,6 +99,5 @@ def _require_carried(condition: bool) -> None:
         condition,
         "The backbone gives other states or scores once its weights are copied into a new one. "
         "Keep all that it draws or learns in its state_dict, with a row per item in each item "
-        "table, after any extra rows such as padding. With warm_start off, a run copies none "
-        "between catalogues.",
+        "table, after any extra rows such as padding.",
     )

@@ -42,7 +42,7 @@ class ModelSettings:
         patience: Stop after this many epochs in which MRR@20 on `valid` gained under 0.0003; null
             never stops.
         warm_start: A run's final model goes on from its first, for half as many epochs. Off, it
-            starts again, for as many.
+            starts again, for as many, as it always does with a backbone of your own.
         bfloat16: On a CPU that has it, take training's large products in bfloat16.
         backbone: The import path of the model's class, or a dict of its `class_path` and
             `init_args`. Naming it here allows its import.

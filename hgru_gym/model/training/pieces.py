@@ -28,6 +28,7 @@ class PieceTraining(Training):
         *("hidden_size", "hierarchical", "propagation", "tied_embeddings"),
         *("session_dropout", "user_dropout", "init_dropout", "embedding_dropout"),
         *("learning_rate", "layer_share", "weight_decay", "lanes", "piece_length"),
+        "warm_start",  # it cost the example transformer 3% of its recall
     )
 
     def __init__(
