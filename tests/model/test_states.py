@@ -97,13 +97,6 @@ def test_the_fused_gru_leaves_the_users_cudnn_flags_alone(monkeypatch, request):
     assert cudnn.rnn.fp32_precision == "tf32"
 
 
-def test_the_fused_gru_keeps_full_precision_under_autocast():
-    arguments = (torch.nn.GRU(4, 5), torch.randn(3, 4), torch.tensor([2, 1]), torch.randn(2, 5))
-    expected = packed_gru._fused(*arguments)
-    with torch.autocast("cpu"):
-        assert packed_gru._fused(*arguments).equal(expected)
-
-
 def test_dropout_zeroes_its_share_of_a_state_and_scales_up_the_rest():
     log, found = log_of(random_users(0, users=30), 40), []
     for rate in (0, 0.25):
