@@ -39,7 +39,7 @@ results: setup ## Train what is missing under runs/results, and rebuild the tabl
 bench: setup ## Time every interface at 5k, 50k and 232k items
 	$(BIN)/python experiments/benchmarks/bench.py
 
-bench-scale: setup ## Time `prepare` at Tianchi's size and `hgru run` at 30Music's
+bench-scale: setup ## Time `prepare` at Tianchi's size and each command at 30Music's
 	$(BIN)/python experiments/benchmarks/bench_prepare.py
 	$(BIN)/python experiments/benchmarks/bench_scale.py
 

@@ -21,6 +21,7 @@ from lightning_modules.presets import RunSettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 MODEL, AGENT = "hgru4rec", "hgru4rec+agent"
+SUBSETS = ("all", "new", "cold_items", "cold_users", "opening")
 POLICIES = {
     AGENT: "**With the agent**",
     "hgru4rec+backprop": "The same actor by backpropagation",
@@ -68,7 +69,7 @@ def leads(folder: Path) -> dict[str, str]:
 
     test = seeds_in(folder)[0].read_json("results.json")["test"]
     closest = min((lead(name) for name in METHODS if name in test), key=lambda row: row["low"])
-    subsets = (name for name, found in test[AGENT].items() if found["targets"])
+    subsets = (name for name in SUBSETS if test[AGENT][name]["targets"])
     return {"Over the closest baseline": f"`{closest['against']}` {judged(closest)}"} | {
         f"Over its model, on `{name}`": judged(lead(MODEL, name)) for name in subsets
     }
