@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from hgru_gym._support.devices import resolve_device
+from hgru_gym._support.memory import keep_freed_memory
 from hgru_gym.errors import InputError
 from lightning_modules.fitting.cluster import NO_ROOT, honest_exits, own_environment
 from lightning_modules.fitting.progress import StageBar, StageLines
@@ -67,6 +68,7 @@ class Fitter:
         resumes = module.store and checkpoint.exists()
         data = RunDataModule(str(run.path))
         data.run = run  # whose log is loaded already
+        keep_freed_memory()
         with honest_exits(trainer):
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint if resumes else None)
 
