@@ -45,7 +45,7 @@ def run_simulation(
     run.require_finished()
     run.require(f"models/{FINAL}")
     require(not settings.signals or run.log.event_times is not None, NO_TIMES)
-    require_usable(settings.env(settings.pull).reward, run.log)
+    require_usable(settings.reward, run.log)
 
     with locked(run.path), sharing_cores():
         require_unused(run.path / SIMULATION)

@@ -26,7 +26,7 @@ def batch_size(on_cpu: int, device: torch.device) -> int:
 
 
 def on_host(values: torch.Tensor) -> np.ndarray:
-    """For a large tensor. This way a GPU writes to pinned memory, which is far faster."""
+    """For a large tensor: a GPU writes it straight to pinned memory, with no staging copy."""
     if values.is_cuda:
         device, values = values.device, values.to("cpu", non_blocking=True)
         torch.cuda.current_stream(device).synchronize()

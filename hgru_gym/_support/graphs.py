@@ -14,7 +14,7 @@ _WARM_UP_CALLS = 3
 
 
 def use_graphs(asked: bool | None, device: torch.device, world_size: int = 1) -> bool:
-    """As `asked`, or else wherever they can run: on an H100 they train five times as fast."""
+    """As `asked`, or else wherever they can run: on an H100 they train six times as fast."""
     can_run = device.type == "cuda" and world_size == 1
     require(can_run or not asked, "cuda_graphs needs exactly one CUDA device: turn it off.")
     return can_run if asked is None else asked

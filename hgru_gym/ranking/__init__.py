@@ -20,7 +20,7 @@ CUTOFF = 20  # of the ranks that training and the envs tell
 DEPTH = 100  # of those that a run's results tell
 _UNKNOWN_SCORE = -100.0
 _SCREENED_ROWS = 8192
-_WIDE_SCORES = 1 << 27
+WIDE_SCORES = 1 << 27
 _GAINS: dict[str, Callable[[Tensor], Tensor]] = {
     "hit": torch.ones_like,
     "recall": torch.ones_like,
@@ -99,7 +99,7 @@ class Catalogue:
         if states.is_cpu:
             rank, rows = self._rank_by_screens, _SCREENED_ROWS
         else:
-            rank, rows = self._rank_by_product, max(1, _WIDE_SCORES // len(self._weights))
+            rank, rows = self._rank_by_product, max(1, WIDE_SCORES // len(self._weights))
         last = len(self._weights) - 1
         blocks = zip(states.detach().split(rows), targets.clamp(max=last).split(rows), strict=True)
         return torch.cat([rank(*block, cutoff) for block in blocks]).where(
@@ -115,7 +115,7 @@ class Catalogue:
             with torch.autocast("cpu", enabled=False):
                 parts = [self._screens.best(block, found) for block in blocks]
         else:
-            blocks = states.split(max(1, _WIDE_SCORES // len(self._weights)))
+            blocks = states.split(max(1, WIDE_SCORES // len(self._weights)))
             parts = [self.scores(block).topk(found).indices for block in blocks]
         return torch.nn.functional.pad(torch.cat(parts), (0, k - found), value=-1)
 

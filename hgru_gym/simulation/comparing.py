@@ -47,13 +47,13 @@ def compare_policies(
     """By measure, each policy's mean over the episodes and its gain over the neutral one, and
     the agent's `lead` over any myopic one. Gains are shares of the neutral policy's mean."""
     totals: dict[str, list[dict[str, np.ndarray]]] = {name: [] for name in policies}
-    starts = []
+    starts, values = [], item_values(world.log) if world.log.has_values else None
     for first in range(0, episodes, _ROWS):
+        rows = min(_ROWS, episodes - first)
         for name, policy in policies.items():
-            rows = min(_ROWS, episodes - first)
             simulation = Simulation.started(world, settings, rows, seed + first)
             slots = simulation.position.visits.slot.numpy(force=True)
-            totals[name].append(_totals(world, settings, *play(simulation, policy)))
+            totals[name].append(_totals(values, settings, *play(simulation, policy)))
         starts.append(world.sessions[slots])
     users = np.unique(world.log.session_users[np.concatenate(starts)], return_inverse=True)[1]
     measures = list(totals[NEUTRAL][0])
@@ -84,12 +84,12 @@ def compare_policies(
 
 
 def _totals(
-    world: World, settings: SimSettings, rows: np.ndarray, events: Event
+    values: np.ndarray | None, settings: SimSettings, rows: np.ndarray, events: Event
 ) -> dict[str, np.ndarray]:
     clicked = events.clicked.numpy()
     # A session's events include its real first one.
     totals = {"events": 1.0 + np.bincount(rows), "clicks": np.bincount(rows, clicked)}
-    if world.log.has_values:
-        totals["value"] = np.bincount(rows, clicked * item_values(world.log)[events.item.numpy()])
+    if values is not None:
+        totals["value"] = np.bincount(rows, clicked * values[events.item.numpy()])
     totals.setdefault(str(settings.reward), np.bincount(rows, events.reward.numpy()))
     return totals

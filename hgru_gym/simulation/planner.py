@@ -67,8 +67,11 @@ class Planner(nn.Module):
         self.quirks = nn.Parameter(torch.zeros(len(vectors), _HEADS))
         self.log_pull, self.trust = map(nn.Parameter, (torch.zeros(()), torch.tensor([1.0, 0.0])))
         self.to(inputs.device)
-        for weights in (*self.of_state[-1].parameters(), *self.of_item[-1].parameters()):
-            nn.init.zeros_(weights[_RANK if len(weights) == _RANK + _HEADS else 0 :])
+        for weights in self.of_state[-1].parameters():
+            nn.init.zeros_(weights)
+        # The items' factors stay random, or the state's would get no gradient.
+        for weights in self.of_item[-1].parameters():
+            nn.init.zeros_(weights[_RANK:])
         self._usual_worth, self._usual = reward, inputs.new_zeros(_HEADS, 1, 1)
         self._usual[[_EARNS_SHOWN, _EARNS_UNSHOWN]], self._usual[_ENDS] = reward, ending.logit()
 

@@ -11,10 +11,10 @@ from hgru_gym.data.log import offsets, ranges
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.trace import Trace, bare_log
+from hgru_gym.ranking import WIDE_SCORES
 from hgru_gym.signals.families.session import WINDOW
 
 _BLOCK_SCORES = 1 << 19  # these stay in a core's cache
-_WIDE_SCORES = 1 << 27
 
 
 class Visits(NamedTuple):
@@ -78,7 +78,7 @@ def over_chances(
     model: FrozenModel, use: Callable[..., tuple[Tensor, ...]], states: Tensor, *rows: Tensor
 ) -> list[Tensor]:
     """`use(chances, *rows)`, in blocks. It may overwrite the next item's `chances`."""
-    budget = _BLOCK_SCORES if states.is_cpu else _WIDE_SCORES
+    budget = _BLOCK_SCORES if states.is_cpu else WIDE_SCORES
     size = max(budget // model.n_items // 64, 1) * 64
     room = states.new_empty(min(size, len(states)), model.n_items)
     parts = [
