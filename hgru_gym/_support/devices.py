@@ -1,18 +1,33 @@
-"""Choosing a torch device."""
+"""Choosing a torch device, and computing on it whatever state the host program has set.
+
+Importing this module also makes torch safe to use in a forked child process.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from hgru_gym.errors import InputError
+from hgru_gym.errors import InputError, require
 
+_DEVICE_TYPES = ("cpu", "cuda")
 _ACCELERATOR_BATCHES = 8
+
+# A forked child inherits OpenMP's thread pool without its threads, and would hang in it.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
-    """`device` if it can be used; for `auto`, a GPU if there is one."""
+    """Return `device` once it is known to work. `auto` is a CUDA GPU if there is one."""
     if device == "auto":
-        # Apple's MPS is passed over: it lacks float64, which the directions need.
         device = "cuda" if torch.cuda.is_available() else "cpu"
+    require(
+        not str(device).startswith("mps"),
+        "Apple's MPS has no float64, which hgru-gym needs: use 'cpu' or 'auto'.",
+    )
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:
@@ -20,14 +35,28 @@ def resolve_device(device: str | torch.device) -> torch.device:
         raise InputError(f"Device {device!r} cannot be used ({cause}): try 'auto'.") from error
 
 
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch off the calling thread's autocast, in a `with` block or as `@full_precision()`."""
+    enabled = [name for name in _DEVICE_TYPES if torch.is_autocast_enabled(name)]
+    for name in enabled:
+        torch.set_autocast_enabled(name, False)
+    try:
+        yield
+    finally:
+        for name in enabled:
+            torch.set_autocast_enabled(name, True)
+
+
 def batch_size(on_cpu: int, device: torch.device) -> int:
-    """A CPU works best on what fits its cache; an accelerator needs more to stay busy."""
+    """Return `on_cpu`, which fits a CPU's cache, or a larger batch that keeps a GPU busy."""
     return on_cpu if device.type == "cpu" else on_cpu * _ACCELERATOR_BATCHES
 
 
 def on_host(values: torch.Tensor) -> np.ndarray:
-    """For a large tensor: a GPU writes it straight to pinned memory, with no staging copy."""
+    """Return a large tensor as an array. A GPU writes it straight to pinned memory."""
     if values.is_cuda:
-        device, values = values.device, values.to("cpu", non_blocking=True)
+        device = values.device
+        values = values.to("cpu", non_blocking=True)
         torch.cuda.current_stream(device).synchronize()
     return values.numpy(force=True)
