@@ -35,11 +35,6 @@ for _id, _strategy in {
         vector_entry_point="hgru_gym.envs.vector:HGRU4RECVectorEnv",
         kwargs={"strategy": _strategy},
     )
-register(
-    "HGRU4REC-Sim-v0",
-    entry_point="hgru_gym.envs.single:SimulatorEnv",
-    vector_entry_point="hgru_gym.envs.vector:SimulatorVectorEnv",
-)
 
 
 def __getattr__(name: str) -> Any:

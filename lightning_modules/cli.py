@@ -13,7 +13,6 @@ COMMANDS = {
     "run": ("run", "Do the main job: prepare a log, train the models and the agent, evaluate."),
     "update": ("update", "Go on from a run: take in new events, and fit on all that it holds."),
     "study": ("run", "Repeat the thesis's study: every strategy and ablation, over seeds."),
-    "simulate": ("simulate", "Fit a user who reacts, train agents on them, and compare."),
     "prepare": ("prepare", "Read, filter and split a log, and print the counts."),
     "fit": ("lightning_cli", "Train the model or the agent with the Lightning CLI."),
     "validate": ("lightning_cli", "Score the model or the agent on `valid`."),

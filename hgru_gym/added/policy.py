@@ -11,18 +11,14 @@ from hgru_gym.added.entry import Entry
 from hgru_gym.added.wrappers import Wrapped
 from hgru_gym.envs.faces.options import EnvOptions, Options
 from hgru_gym.envs.faces.replayed import observe
-from hgru_gym.envs.faces.rows import checked_actions, checked_for
-from hgru_gym.envs.faces.simulated import SimOptions
+from hgru_gym.envs.faces.rows import checked_actions
 from hgru_gym.envs.replay.dynamics import Cursor, Replay
-from hgru_gym.envs.simulator.dynamics import Simulation
 from hgru_gym.errors import InputError, require
 from hgru_gym.evaluation.earnings import compare_earnings
 from hgru_gym.evaluation.scoring import score_policy
 from hgru_gym.evaluation.statistics import compare, verdict
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.runs import Run
-from hgru_gym.simulation.comparing import NEUTRAL, compare_policies, neutral_policy
-from hgru_gym.simulation.settings import SimulationSettings
 
 
 def evaluate_policy(
@@ -33,8 +29,6 @@ def evaluate_policy(
     The result holds the metrics of the `policy` and of the `neutral` one, the `paired` statistics,
     each by subset of targets, and a `verdict`. Under `reward` is what both earn of the env's
     reward. It names the `run` that was scored, and says if that is `synthetic`, as the demo is.
-
-    In the simulator it plays 4,000 episodes, and `policies` holds the simulated gains of `policy`.
 
     Args:
         policy: A function from observations [rows, observation] to actions [rows, action], whose
@@ -64,24 +58,7 @@ def evaluate_policy(
     run = Run(env.run)
     about = {"run": str(env.run), "synthetic": bool(run.read_json("data.json").get("synthetic"))}
     with wrapped.around(decide) as whole:
-        if isinstance(env, SimOptions):
-            require(name is None, "A simulated gain is no result on test: leave `name` out.")
-            return about | _simulated(whole, env)
         return about | _replayed(whole, env, run, name)
-
-
-def _simulated(decide: Callable, env: SimOptions) -> dict[str, Any]:
-    world = env.world()
-    space = env.settings.acting.action_space(world.lister.candidates)
-
-    def act(rows: Simulation) -> Tensor:
-        actions = checked_for(
-            space, decide(rows.observe(env.observation).numpy(force=True)), len(rows.seeds)
-        )
-        return rows.slate(world.lister.model.tensor(actions))
-
-    policies, episodes = {NEUTRAL: neutral_policy, "policy": act}, SimulationSettings.episodes
-    return {"simulated": True, **compare_policies(world, env.settings, policies, episodes, 0)}
 
 
 def _replayed(decide: Callable, env: EnvOptions, run: Run, name: str | None) -> dict[str, Any]:

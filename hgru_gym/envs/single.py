@@ -8,7 +8,6 @@ import numpy as np
 from hgru_gym.envs.faces.options import EnvOptions, Options
 from hgru_gym.envs.faces.replayed import ReplayedRows
 from hgru_gym.envs.faces.rows import Info, Rows, checked_for
-from hgru_gym.envs.faces.simulated import SimOptions, SimulatedRows
 
 METADATA = {"render_modes": ["ansi"], "render_fps": 4}
 
@@ -82,33 +81,6 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def close(self) -> None:
         self._rows.close()
-
-
-class SimulatorEnv(HGRU4RECEnv):
-    """Shows slates to a user who is fitted on the log, and who reacts to them.
-
-    ## Action Space
-    For `slate`, `Box(-1, 1)` with a score for each candidate; for `item`, `Discrete`: the
-    candidate to put first; for `boost`, as in the replay. Zero shows the model's best items.
-
-    ## Observation Space
-    The recommender's states and log t, as in the replay; then a few features of each candidate
-    or, for `boost`, the replay's. The user's own state is hidden.
-
-    ## Rewards
-    `events`, `clicks`, `value`, `novelty`, or a function of an `Outcome`.
-
-    ## Starting State
-    A real session's user, past and first item, chosen as in the replay.
-
-    ## Episode End
-    `terminated` when the user leaves, by a chance that is fitted on the log.
-
-    ## Arguments
-    `run`, `split`, `user`, `observation`, `device`, `render_mode`, and the fields of `SimSettings`.
-    """
-
-    options_type, rows_type = SimOptions, SimulatedRows
 
 
 def _only_row(info: Info) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from hgru_gym.envs.faces.rows import Info, checked_for
-from hgru_gym.envs.single import METADATA, HGRU4RECEnv, SimulatorEnv
+from hgru_gym.envs.single import METADATA, HGRU4RECEnv
 from hgru_gym.errors import require, require_choice
 
 
@@ -118,12 +118,6 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             f"Give one whole, non-negative seed, or a list of {self.num_envs}.",
         )
         return [None if one is None else int(one) for one in seeds]
-
-
-class SimulatorVectorEnv(HGRU4RECVectorEnv):
-    """`num_envs` of `SimulatorEnv`, stepped as one batch."""
-
-    single = SimulatorEnv
 
 
 def _masked(info: Info, rows: np.ndarray) -> dict[str, Any]:

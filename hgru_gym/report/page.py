@@ -25,8 +25,6 @@ from hgru_gym.report.tables import title
 from hgru_gym.report.walkthrough import DEEPEST_RANK, walkthrough
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT
-from hgru_gym.simulation.calibration import FIGURES
-from hgru_gym.simulation.trial import scenarios, stored_trial
 
 _NO_IDS = '<meta name="ids" content="none">'
 
@@ -86,7 +84,6 @@ def write_report(
         largest_fall=max(falls, default=0) or 1,
         agents_shown=shown,
         mean_actions=[mean_actions(agent) for agent in shown],
-        simulation=None if results.get("seeds") else stored_trial(run),
         walkthroughs=[walkthrough(agent) for agent in shown if detailed],
     )
     write_bytes(path, page.encode(errors="backslashreplace"))
@@ -107,7 +104,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        shown=_shown, printable=printable, base_of=base_of, metric_title=title, scenarios=scenarios
+        shown=_shown, printable=printable, base_of=base_of, metric_title=title
     )
     environment.globals.update(
         ACCURACY=ACCURACY,
@@ -116,7 +113,6 @@ def _template() -> jinja2.Template:
         RANK_METRICS=RANK_METRICS,
         LIST_METRICS=LIST_METRICS,
         CUTOFF=CUTOFF,
-        FIGURES=FIGURES,
         LATE_POSITION=LATE_POSITION,
         TYPE_PREFIX=TYPE_PREFIX,
     )

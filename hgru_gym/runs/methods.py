@@ -5,7 +5,7 @@ from typing import NamedTuple
 ENVIRONMENT = "environment"  # fitted on the `environment` sessions; agents train against it
 FINAL = "hgru4rec"  # fitted on all training sessions
 FLAT, FLAT_CHOOSER = "gru4rec", "gru4rec-environment"  # the same pair, with no user level
-SECOND_USER = "second-user"  # the choices of a simulated user whom no agent trains against
+SECOND_USER = "second-user"  # a model of the withdrawn simulator, which a stored run may hold
 MODELS = (ENVIRONMENT, FINAL, FLAT)
 AGENT = "agent"  # the one that is served
 BASELINES = (

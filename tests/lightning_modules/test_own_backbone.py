@@ -84,13 +84,6 @@ def test_a_run_imports_nothing_until_it_is_allowed(own_run, tmp_path, monkeypatc
     assert main(["recommend", "--allow-import", PATH, run]) == 0
 
 
-def test_nothing_is_trained_or_stored_before_the_import_is_allowed(own_run, tmp_path, capsys):
-    run = hgru_gym.Run(shutil.copytree(own_run.path, tmp_path / "run"))
-    assert main(["simulate", str(run.path), "--steps=1", "--episodes=10", "--quiet"]) == 1
-    assert f"--allow-import {PATH}" in capsys.readouterr().err
-    assert not run.has("models/second-user")
-
-
 def test_methods_come_and_go_whole_or_not_at_all(own_run, tmp_path, monkeypatch):
     run = hgru_gym.Run(shutil.copytree(own_run.path, tmp_path / "run"))
 
