@@ -13,9 +13,8 @@ import polars as pl
 from hgru_gym._support.files import local_path
 from hgru_gym.errors import InputError, require, require_choice
 from hgru_gym.evaluation.exposure import LIST_METRICS
-from hgru_gym.evaluation.inference import holm
 from hgru_gym.evaluation.results import PRETRAINED
-from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, means, paired, side
+from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, holm, means, paired, side
 from hgru_gym.evaluation.stored import NEXT_ITEMS, by_seed, seed_ranks, stored_facts
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.runs import Run

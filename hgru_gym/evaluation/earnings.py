@@ -6,32 +6,17 @@ from typing import Any
 import numpy as np
 
 from hgru_gym.envs.rewards import ACCURACY
-from hgru_gym.evaluation.inference import MIN_USERS, interval
-from hgru_gym.evaluation.statistics import side
+from hgru_gym.evaluation.statistics import paired_gain, verdict_of
 from hgru_gym.evaluation.stored import EARNED
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, Method
 
-_VERDICTS = {"above": "helped", "below": "hurt", "level": "unclear"}
-
 
 def compare_earnings(reward: str, earned: np.ndarray, users: np.ndarray) -> dict[str, Any]:
     """Means over the targets of `earned` [seeds, 2, targets], and their gap, paired by user."""
-    earned = earned.astype(np.float64)
-    (own, neutral), gains = earned.mean((0, 2)).tolist(), earned[:, 0] - earned[:, 1]
-    counts, sums = np.bincount(users), np.bincount(users, gains.mean(0))
-    counts, sums, low, high = counts[counts > 0], sums[counts > 0], None, None
-    if len(counts) >= MIN_USERS:
-        low, high = interval(sums[:, None], counts, [gains.mean(1)[:, None]])[:, 0].tolist()
-    gain = {"gain": own - neutral, "low": low, "high": high}
-    return {
-        "name": str(reward),
-        "mean": own,
-        "neutral": neutral,
-        **gain,
-        "relative": (own - neutral) / abs(neutral) if neutral else None,
-        "verdict": _VERDICTS[side(gain)],
-    }
+    result = paired_gain(earned[:, 0], earned[:, 1], users)
+    result["neutral"] = result.pop("reference")
+    return result | {"name": str(reward), "verdict": verdict_of(result)}
 
 
 def reward_results(

@@ -8,7 +8,7 @@ import numpy as np
 
 from hgru_gym.data.log import Log
 from hgru_gym.errors import require
-from hgru_gym.evaluation.statistics import UNTOLD, summarise
+from hgru_gym.evaluation.statistics import TRUNCATED, summarise
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.ranking import CUTOFF, DEPTH
 from hgru_gym.runs import Run
@@ -62,12 +62,12 @@ def stored_facts(run: Run) -> dict[str, dict[str, Any]]:
 
 
 def stored_ranks(run: Run, key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
-    """Every current method's ranks. Those that an earlier release stored end at `UNTOLD`."""
+    """Every current method's ranks. Those that an earlier release stored end at `TRUNCATED`."""
     found = {}
     for name, facts in stored_facts(run).items():
         if (ranks := run.load(facts["file"])[0].get(key)) is not None:
             ranks = ranks.astype(np.int64)
-            found[name] = ranks if "depth" in facts else np.where(ranks > CUTOFF, UNTOLD, ranks)
+            found[name] = ranks if "depth" in facts else np.where(ranks > CUTOFF, TRUNCATED, ranks)
     return found
 
 

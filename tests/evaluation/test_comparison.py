@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import hgru_gym
-from hgru_gym.evaluation.inference import holm
+from hgru_gym.evaluation.statistics import holm
 from hgru_gym.report.tables import as_csv, as_latex, as_markdown
 from lightning_modules.cli import main
 from tests.support import BOOST, write_tiny_inputs

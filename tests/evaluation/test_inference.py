@@ -4,11 +4,10 @@ from itertools import product
 
 import numpy as np
 import pytest
-from scipy.stats import PermutationMethod, t, wilcoxon
+from scipy.stats import t
 
 from hgru_gym.evaluation import statistics
-from hgru_gym.evaluation.inference import interval, signed_rank_p
-from hgru_gym.evaluation.statistics import paired, verdict
+from hgru_gym.evaluation.statistics import HEADLINE, paired, paired_gain, signed_rank_p, verdict
 
 TRIALS = 300
 WORLDS = {
@@ -37,7 +36,15 @@ def simulate(
 
 def verdicts(users, trials=TRIALS, **world):
     rng = np.random.default_rng(users)
-    return [verdict({"all": paired(*simulate(rng, users, **world))}) for _ in range(trials)]
+    worlds = (simulate(rng, users, **world) for _ in range(trials))
+    return [verdict({"all": paired(*one, HEADLINE)}) for one in worlds]
+
+
+def interval(sums, counts):
+    """Of episodes that share each user's sum equally."""
+    values = np.repeat(sums / counts, counts.astype(int))
+    gain = paired_gain(values, 0 * values, np.repeat(np.arange(len(sums)), counts.astype(int)))
+    return gain["low"], gain["high"]
 
 
 @pytest.fixture
@@ -83,7 +90,7 @@ def test_the_interval_holds_the_gains_that_flipping_signs_does_not_reject(users)
         flipped = signs @ (sums - gain * counts)
         return min((flipped >= flipped[0]).mean(), (flipped <= flipped[0]).mean()) <= 0.025
 
-    low, high = interval(sums[:, None], counts, [])[:, 0]
+    low, high = interval(sums, counts)
     gains = (low - 1e-9, low + 1e-9, high - 1e-9, high + 1e-9)
     assert [rejected(gain) for gain in gains] == [True, False, False, True]
 
@@ -95,7 +102,7 @@ def test_with_many_unequal_users_it_is_as_wide_as_a_bootstrap(users):
     sums = rng.normal(0.02, 0.1, users) * counts
     draws = (rng.integers(users, size=users) for _ in range(2000))
     plain = np.quantile([sums[one].sum() / counts[one].sum() for one in draws], [0.025, 0.975])
-    assert np.ptp(interval(sums[:, None], counts, [])) == pytest.approx(np.ptp(plain), rel=0.1)
+    assert np.ptp(interval(sums, counts)) == pytest.approx(np.ptp(plain), rel=0.1)
 
 
 @pytest.mark.parametrize("base_seeds", [1, 2, 3])
@@ -115,8 +122,20 @@ def test_what_a_seed_does_to_both_sides_cancels():
     assert paired(ranks, base, users)["mrr@5"]["low"] == pytest.approx(0.1)
 
 
-def test_wilcoxons_p_is_scipys():
-    few, many = np.array([0, 1, 1, -1, 2, 2, 0.5, -3, 4]), np.random.default_rng(0).normal(size=80)
-    assert signed_rank_p(few) == pytest.approx(wilcoxon(few[1:], method=PermutationMethod()).pvalue)
-    assert signed_rank_p(many) == pytest.approx(wilcoxon(many).pvalue)
+def test_a_paired_gain_is_absolute_and_relative():
+    users = np.repeat(np.arange(20) * 7, 3)
+    reference = -2.0 - users % 2
+    gain = paired_gain(reference + 1 + (users % 3 - 1) / 2, reference, users)
+    assert (gain["mean"], gain["reference"]) == pytest.approx((-1.525, -2.5))
+    assert 0 < gain["low"] < gain["gain"] == pytest.approx(0.975)
+    relative = [gain[key] for key in ("relative_low", "relative", "relative_high")]
+    assert relative == pytest.approx([gain[key] / 2.5 for key in ("low", "gain", "high")])
+    same = paired_gain(reference, reference, users)
+    assert (same["gain"], same["low"], same["high"]) == (0, 0, 0)
+    assert paired_gain(reference, 0 * reference, users)["relative_low"] is None
+    assert paired_gain(reference[:27], 0 * reference[:27], users[:27])["low"] is None
+
+
+def test_wilcoxons_p_leaves_out_users_who_did_not_change():
+    assert signed_rank_p(np.array([0, 1e-15, 1, 1, 2])) == 2 / 2**3
     assert signed_rank_p(np.zeros(5)) == 1
