@@ -17,6 +17,7 @@ class Ledger:
     steps: list[dict[str, Any]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     skipped: dict[str, int] = field(default_factory=dict)  # files, sheets and lines, by reason
+    ties_shuffled: bool = False
 
     def skip(self, reason: str, count: int = 1) -> None:
         """Count something that is no row of the log. One notice holds each reason's total."""

@@ -3,23 +3,20 @@
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from hgru_gym.data.blocks import take
 from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
-from hgru_gym.data.details.choices import merge_choices, number_types_by_arrival
 from hgru_gym.data.filters import count_learners, pass_filters
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import check_items
 from hgru_gym.data.log import Log, Split, offsets
+from hgru_gym.data.ordering import break_ties, merge_choices, number_types_by_arrival
 from hgru_gym.data.reading.dates import SECOND
 from hgru_gym.data.reading.events import read_events
 from hgru_gym.data.reading.source import Source
 from hgru_gym.data.sessions import Sessions, cut_sessions
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.data.splits import split_by_time, split_by_user
-
-ORDER_SAMPLE = 1000  # how many sessions are checked for being sorted by item id
 
 
 def prepare(
@@ -48,22 +45,19 @@ def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Lo
         sessions, splits = split_by_time(sessions, settings.test_share, ledger)
         if sessions.type_names:  # once sessions end at the cuts, so that no outcome crosses one
             sessions = merge_choices(number_types_by_arrival(sessions), ledger)
+        sessions = break_ties(sessions, settings, ledger)
         learners = sessions.columns["event_learners"] = count_learners(sessions, splits, settings)
         support = _training_support(sessions, splits)
         catalogue = _forward_catalogue(sessions, learners)
     else:
         sessions = sessions.keep_events(pass_filters(sessions, settings, ledger))
+        sessions = break_ties(sessions, settings, ledger)
         splits = split_by_user(sessions)
         support = _training_support(sessions, splits)
         catalogue = np.flatnonzero(sessions.support)
         check_items(len(catalogue))
         catalogue = catalogue[np.argsort(-support[catalogue], kind="stable")]
     log = build_log(sessions, splits, catalogue)
-    if _is_sorted_by_item(log):
-        ledger.notice(
-            "Nearly every session is sorted by item id, so the order of its events is probably "
-            "not the real one, and next-item results will look better than they are."
-        )
     return log, counts_of(log, support[catalogue] > 0, ledger)
 
 
@@ -100,26 +94,6 @@ def build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> 
     )
 
 
-def _is_sorted_by_item(log: Log) -> bool:
-    """Whether the sessions' items ascend, as strings or as numbers, far more often than chance."""
-    sample = np.flatnonzero(log.session_lengths >= 3)
-    sample = sample[:: len(sample) // ORDER_SAMPLE + 1]
-    ids = pl.Series(log.item_ids).gather(log.items[log.events(sample)])
-    events = pl.DataFrame({"session": np.repeat(sample, log.session_lengths[sample]), "id": ids})
-    text, number = pl.col("id"), pl.col("id").cast(pl.Float64, strict=False)
-    sessions = (
-        events.group_by("session")
-        .agg(
-            distinct=text.n_unique(),
-            as_text=(text >= text.shift()).all(),
-            as_number=(number >= number.shift()).all() & number.is_not_null().all(),
-        )
-        .filter(pl.col("distinct") >= 3)
-    )
-    ascending = (sessions["as_text"] | sessions["as_number"]).sum()
-    return len(sessions) >= 5 and ascending >= 0.9 * len(sessions)
-
-
 def counts_of(log: Log, seen: np.ndarray, ledger: Ledger) -> dict[str, Any]:
     splits = {}
     for split in Split:
@@ -135,6 +109,7 @@ def counts_of(log: Log, seen: np.ndarray, ledger: Ledger) -> dict[str, Any]:
         "steps": ledger.steps,
         "skipped": ledger.skipped,
         "notices": ledger.notices,
+        "ties_shuffled": ledger.ties_shuffled,
         "splits": splits,
         "unseen_test_targets": int(np.count_nonzero(~seen[test_targets])),
     }

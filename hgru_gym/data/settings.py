@@ -54,6 +54,8 @@ class DataSettings:
         missing_values: The spellings of "no value", besides an empty field.
         guest_ids: The user ids that stand for many people. By default they are recognised.
         newest_first: Whether the rows run backwards in time. By default the times tell it.
+        shuffle_ties: Whether to shuffle the events that share a session and a time. By default
+            the time split does so if they are sorted by item, and `last-session` never does.
         ignore_sessions: Cut sessions at idle gaps even if the log has a session column.
         idle_minutes: Without a session column, a longer gap starts a new session.
         min_item_events: Items with fewer events are left out: under the time split, only of what
@@ -88,6 +90,7 @@ class DataSettings:
     test_share: float = 0.1
     value_column: str | int | None = None
     decimal_mark: DecimalMark | None = None
+    shuffle_ties: bool | None = None
 
     def __post_init__(self) -> None:
         require_choice("--format", self.format, (*get_args(FormatName), None))

@@ -10,13 +10,13 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.blocks import tally
-from hgru_gym.data.details.choices import merge_choices
 from hgru_gym.data.extending.new_log import NewLog
 from hgru_gym.data.extending.placing import place
 from hgru_gym.data.filters import pass_filters
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.limits import MAX_TYPES, check_items
 from hgru_gym.data.log import Log, Split, offsets
+from hgru_gym.data.ordering import break_ties, merge_choices
 from hgru_gym.data.prepare import build_log
 from hgru_gym.data.reading.dates import SECOND
 from hgru_gym.data.sessions import Sessions
@@ -51,6 +51,8 @@ def extend(
     out then stay out, so that a log which is given again adds nothing.
     """
     sessions = _taken_in(log, new, settings, bounds)
+    if new is not None:
+        sessions = break_ties(sessions, settings, ledger, sessions.columns["is_new"])
     columns = dict(sessions.columns)
     is_new, splits, before = (columns.pop(name) for name in ("is_new", "split", "event_learners"))
     learners = np.maximum(before, _passes(sessions, settings) if log.is_forward else 1)

@@ -1,0 +1,149 @@
+"""The order of a session's events: breaking ties, and merging the rows of one choice."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.log import offsets
+from hgru_gym.data.sessions import Sessions, stable_order
+from hgru_gym.data.settings import DataSettings
+
+SAMPLE_EVENTS = 200_000
+# A sort explains nearly every pair of items: 99.8% on Tmall. Real habits explain fewer: 66% in
+# Online Retail's invoices, and 93% among music plays.
+SORTED_SHARE = 0.98
+MIN_PAIRS = 12
+MIN_SUCCESSORS = 1.5
+
+
+def break_ties(
+    sessions: Sessions, settings: DataSettings, ledger: Ledger, is_new: np.ndarray | None = None
+) -> Sessions:
+    """Shuffle the events that share a session and a time, if a sort by item gave their order.
+
+    The thesis's protocol keeps the file's order, unless `settings.shuffle_ties` says otherwise.
+    With `is_new`, only those events are examined and moved.
+    """
+    examined = sessions if is_new is None else sessions.keep_events(is_new)
+    shuffle = settings.shuffle_ties
+    if shuffle is None and settings.split == "time":
+        shuffle = _is_sorted_by_item(examined, ["session", "time"])
+    if not shuffle:
+        if _is_sorted_by_item(examined, ["session"]):
+            ledger.notice(
+                "Nearly every session is sorted by item id, so the order of its events is probably "
+                "not the real one, and next-item results will look better than they are."
+            )
+        return sessions
+    ledger.ties_shuffled = True
+    ledger.notice(
+        "Events with the same time are sorted by item, which is not the order in which they "
+        "happened, so they are shuffled; --data.shuffle_ties false keeps the file's order."
+    )
+    times = sessions.columns["event_times"]
+    starts_group = np.diff(times, prepend=0) != 0
+    starts_group[offsets(sessions.lengths)[:-1]] = True
+    if is_new is not None:
+        starts_group |= ~(is_new & np.roll(is_new, 1))
+    # The keys are drawn in time order, so that later events cannot change earlier ones' order.
+    keys = np.empty(len(times), np.int64)
+    keys[np.argsort(times, kind="stable")] = np.random.default_rng(0).integers(
+        2**16, size=len(times)
+    )
+    order = stable_order(np.cumsum(starts_group), keys)
+    columns = {name: column[order] for name, column in sessions.columns.items()}
+    return replace(sessions, items=sessions.items[order], columns=columns)
+
+
+def _is_sorted_by_item(sessions: Sessions, group: list[str]) -> bool:
+    """Return whether one order of the items explains their order within each group of events.
+
+    That order may be the ids', as text or as numbers, or any other that recurs, such as a hash's.
+    """
+    items = sessions.items[:SAMPLE_EVENTS]
+    numbers = np.searchsorted(offsets(sessions.lengths), np.arange(len(items)), "right") - 1
+    events = pl.LazyFrame(
+        {
+            "user": sessions.users[numbers],
+            "session": numbers,
+            "time": sessions.columns["event_times"][:SAMPLE_EVENTS],
+            "item": items,
+            "number": sessions.item_ids.gather(items).cast(pl.Float64, strict=False),
+        }
+    )
+    pairs = (
+        events.unique([*group, "item"], keep="first", maintain_order=True)
+        .with_columns(previous=pl.col("item").shift(), step=pl.col("number").diff())
+        .filter(pl.all_horizontal(pl.col(group).diff() == 0))
+        .collect()
+    )
+    item, previous = pl.col("item"), pl.col("previous")
+    ascends = item > previous
+    pair = pl.min_horizontal(item, previous), pl.max_horizontal(item, previous)
+    # An item with a single successor, like an episode, keeps its order without any sort.
+    has_choice = pl.struct(item, previous).n_unique() >= MIN_SUCCESSORS * previous.n_unique()
+    recurs = ascends == ascends.shift()
+    rules = pairs.select(
+        ascends.alias("by text"),
+        ascends.not_().alias("by text, descending"),
+        (pl.col("step") > 0).alias("by number"),
+        (pl.col("step") < 0).alias("by number, descending"),
+        recurs.over(pair).and_(has_choice).alias("as for everyone"),
+        recurs.over("user", *pair).and_(has_choice).alias("as for the user"),
+    )
+    return any(
+        rule.count() >= MIN_PAIRS and rule.sum() >= SORTED_SHARE * rule.count() for rule in rules
+    )
+
+
+def merge_choices(sessions: Sessions, ledger: Ledger) -> Sessions:
+    """Merge the rows of one choice, such as a view and then a cart of the same item.
+
+    In a run of rows of one item, a row is merged into the kept row before it if its type differs
+    from the previous row's or from the run's first. The kept row records it as its outcome.
+    """
+    types = sessions.columns["event_types"]
+    repeats = np.concatenate([[False], sessions.items[1:] == sessions.items[:-1]])
+    repeats[offsets(sessions.lengths)[:-1]] = False
+    rows = np.flatnonzero(repeats)
+    is_other = types[rows] != types[_before_run(rows)]
+    is_merged = is_other | (types[rows] != types[rows - 1])
+    rows, is_other = rows[is_merged], is_other[is_merged]
+    choices = _before_run(rows)
+    columns = sessions.columns | {"event_outcomes": types.copy()}
+    _copy_last(columns["event_outcomes"], rows[is_other], choices[is_other])
+    if "event_values" in columns:
+        values = columns["event_values"] = columns["event_values"].copy()
+        has_value = np.isnan(values[choices]) & ~np.isnan(values[rows])
+        _copy_last(values, rows[has_value], choices[has_value])
+    sessions = replace(sessions, columns=columns)
+    if len(rows):
+        kept = np.ones(len(types), bool)
+        kept[rows] = False
+        sessions = sessions.keep_events(kept)
+        sessions.count("one choice for an item's types in a row", ledger)
+    return sessions
+
+
+def number_types_by_arrival(sessions: Sessions) -> Sessions:
+    """Renumber the types by first occurrence, so that a later type changes no earlier code."""
+    types, names = sessions.columns["event_types"], sessions.type_names or []
+    order = np.argsort(sessions.arrivals(types, len(names)), kind="stable")
+    return replace(
+        sessions,
+        columns=sessions.columns | {"event_types": np.argsort(order).astype(np.int8)[types]},
+        type_names=[names[code] for code in order],
+    )
+
+
+def _before_run(rows: np.ndarray) -> np.ndarray:
+    """Return, for each of the ascending `rows`, the nearest earlier row that is not among them."""
+    return np.maximum.accumulate(np.where(np.diff(rows, prepend=-1) > 1, rows - 1, 0))
+
+
+def _copy_last(column: np.ndarray, rows: np.ndarray, choices: np.ndarray) -> None:
+    """Copy to each choice the value of the last row that is merged into it."""
+    is_last = np.diff(choices, append=-1) != 0
+    column[choices[is_last]] = column[rows[is_last]]
