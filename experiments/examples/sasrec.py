@@ -55,11 +55,11 @@ class SASRec(hgru_gym.Windowed):
         embedded = nn.functional.embedding(items, self.output_embeddings)
         states = embedded + self.positions[:length] + opens[..., None] * self.opening
         states = self.dropout(states * self.hidden_size**0.5)
-        mask = nn.Transformer.generate_square_subsequent_mask(length, device=items.device)
+        mask = nn.Transformer.generate_square_subsequent_mask(length, items.device, states.dtype)
         for block in self.blocks:
             states = block(states, mask, is_causal=True)
         steps, sessions = torch.arange(length, device=items.device), opens.cumsum(1)
-        fading = (FADING ** (steps[:, None] - steps).abs()).tril()
+        fading = (FADING ** (steps[:, None] - steps).abs()).tril().to(states.dtype)
         seen = (fading * (sessions[:, :, None] == sessions[:, None])) @ embedded
         return self.dropout(self.project(self.norm(states))) + SEEN_GAIN * self.seen(seen)
 

@@ -64,7 +64,8 @@ class Backbone(nn.Module):
         with seeded_init(seed):
             network = cls(n_items, **arguments)
         network.settings = settings
-        return network
+        # The constructor followed the host program's default dtype.
+        return network if torch.get_default_dtype() == torch.float32 else network.float()
 
     @classmethod
     def restore(cls, n_items: int, settings: ModelSettings, weights: Mapping[str, Tensor]) -> Self:

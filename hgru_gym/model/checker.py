@@ -108,7 +108,8 @@ def _check_attributes(network: Backbone) -> None:
 
 def _check_values(name: str, values: Tensor, bound: float = torch.inf) -> None:
     require(
-        values.dtype == torch.float32, f"The backbone's {name} gave {values.dtype}: use float32."
+        values.dtype in (torch.float32, torch.get_default_dtype()),
+        f"The backbone's {name} gave {values.dtype}: use float32.",
     )
     largest = float(torch.stack(values.aminmax()).abs().max())
     require(
@@ -211,7 +212,7 @@ def _check_recurrence(network: Recurrent, sessions: User, users: list[User]) -> 
     """The library takes the steps, so states are causal if each is one step from the last."""
     model, size = Borrowed(network), network.hidden_size
     items, lengths = np.concatenate(sessions), np.array(list(map(len, sessions)))
-    first, user = (torch.rand(2, len(sessions), size) - 0.5).to(model.device)
+    first, user = (torch.rand(2, len(sessions), size) - 0.5).to(network.output_bias)
     first = first.clamp(-network.state_bound, network.state_bound)
     for name, inputs in {
         "step": (model.tensor(items[: len(first)]), first, user),

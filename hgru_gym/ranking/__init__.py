@@ -14,7 +14,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-    from hgru_gym.ranking.screening import Screens
+    from hgru_gym.ranking.lists import Screens
 
 CUTOFF = 20  # of the ranks that training and the envs tell
 DEPTH = 100  # of those that a run's results tell
@@ -138,7 +138,7 @@ class Catalogue:
     @cached_property
     def _screens(self) -> "Screens":
         # numba is slow to import, and not every user of this module ranks on the CPU.
-        from hgru_gym.ranking.screening import Screens
+        from hgru_gym.ranking.lists import Screens
 
         return Screens(self._weights)
 

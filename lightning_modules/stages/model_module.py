@@ -137,7 +137,7 @@ class HGRU4RECModule(StageModule):
                 saved["param_groups"] = self.configure_optimizers().state_dict()["param_groups"]
 
     def on_train_start(self) -> None:
-        self._loss = torch.zeros((), device=self.device)
+        self._loss = torch.zeros((), dtype=torch.float32, device=self.device)
         if saved := self.restored_rank_state():
             self._loss.copy_(saved["loss"])
         self.scheme.start(use_graphs(self.cuda_graphs, self.device, self.trainer.world_size), saved)

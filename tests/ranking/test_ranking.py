@@ -4,7 +4,7 @@ import torch
 from scipy.sparse import csr_array
 
 from hgru_gym import ranking
-from hgru_gym.ranking import Catalogue, gains, rank_scores, screening
+from hgru_gym.ranking import Catalogue, gains, lists, rank_scores
 from tests import references
 
 
@@ -13,7 +13,7 @@ def small_tiles(monkeypatch):
     """So that a few hundred items go through every screen, tile and block."""
     sizes = {"_TILE_SCORES": 1024, "_BLOCK_ROWS": 16, "_HEAD": 16, "_PROBED": 16}
     for name, size in sizes.items():
-        monkeypatch.setattr(screening, name, size)
+        monkeypatch.setattr(lists, name, size)
     monkeypatch.setattr(ranking, "_SCREENED_ROWS", 37)
 
 
@@ -50,13 +50,13 @@ def test_twins_and_last_bit_rivals_rank_the_same_at_any_batch_size(seed):
         assert torch.cat([catalogue.rank(*part) for part in parts]).tolist() == expected
 
 
-@pytest.mark.parametrize("screen", range(len(screening._KEPT_SHARES) + 1))
+@pytest.mark.parametrize("screen", range(len(lists._KEPT_SHARES) + 1))
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 @pytest.mark.parametrize("axes", [3, 40])
 def test_each_screen_keeps_every_rival(screen, scale, axes, monkeypatch):
     # With few axes a bound is the score itself, so only the allowance for rounding keeps twins.
     monkeypatch.setattr(
-        screening.Screens, "_cheapest", lambda _, sides, probed, low: torch.full(low.shape, screen)
+        lists.Screens, "_cheapest", lambda _, sides, probed, low: torch.full(low.shape, screen)
     )
     torch.manual_seed(screen)
     basis = torch.randn(axes, 40) * 0.8 ** torch.arange(axes)[:, None]

@@ -40,12 +40,14 @@ class HGRU4REC(Recurrent):
         with seeded_init(seed):
             # A row is an item's output embedding, its bias and, unless tied, its input embedding.
             width = size + 1 if settings.tied_embeddings else 2 * size + 1
-            self.items = nn.Parameter(torch.randn(n_items, width) * 0.1)
+            self.items = nn.Parameter(torch.randn(n_items, width, dtype=torch.float32) * 0.1)
             self.items.data[:, size] = 0
-            self.session_gru = nn.GRU(2 * size if self.feeds_user else size, size)
+            self.session_gru = nn.GRU(
+                2 * size if self.feeds_user else size, size, dtype=torch.float32
+            )
             if settings.hierarchical:
-                self.user_gru = nn.GRUCell(size, size)
-                self.session_init = nn.Linear(size, size)
+                self.user_gru = nn.GRUCell(size, size, dtype=torch.float32)
+                self.session_init = nn.Linear(size, size, dtype=torch.float32)
 
     @classmethod
     def build(cls, n_items: int, settings: ModelSettings, seed: int) -> Self:
@@ -60,7 +62,7 @@ class HGRU4REC(Recurrent):
         # Drawing a large table only to replace it would take longer than reading the run.
         table = weights.get("items", torch.empty(0))
         network = super().restore(0, settings, {**weights, "items": table[:0]})
-        network.items.data = table
+        network.items.data = table.float()
         return network
 
     @classmethod

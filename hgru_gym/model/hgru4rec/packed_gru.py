@@ -6,7 +6,7 @@ default training step on Online Retail: 18 ms against 21, on one thread.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -49,13 +49,18 @@ def _fused(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> T
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    # `cudnn.flags` would reset the user's other flags, and raises once they have set this one.
-    rnn: Any = torch.backends.cudnn.rnn
-    before, rnn.fp32_precision = rnn.fp32_precision, "ieee"
-    try:
+    """Keep cuDNN's RNN in float32 for a block, and leave torch's settings as they were.
+
+    A level that inherits its precision reports its parent's, so writing that back would pin it.
+    From the top down, a level that still differs holds a value of its own, which can be restored.
+    """
+    levels: Any = (torch.backends, torch.backends.cudnn, torch.backends.cudnn.rnn)
+    with ExitStack() as restore:
+        for level in levels:
+            if level.fp32_precision != "ieee":
+                restore.callback(setattr, level, "fp32_precision", level.fp32_precision)
+                level.fp32_precision = "ieee"
         yield
-    finally:
-        rnn.fp32_precision = before
 
 
 class _Recurrence(torch.autograd.Function):

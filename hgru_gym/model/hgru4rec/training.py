@@ -34,7 +34,9 @@ def forward_lanes(
     def dropout(values: Tensor, rate: float) -> Tensor:
         if not rate:
             return values
-        draws = torch.rand(values.shape, generator=generator, device=values.device)
+        draws = torch.rand(
+            values.shape, generator=generator, dtype=torch.float32, device=values.device
+        )
         return values * draws.ge_(rate).div_(1 - rate)
 
     state, user = (lanes[batch.lanes] * batch.resumes[:, None]).unbind(1)

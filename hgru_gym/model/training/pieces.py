@@ -50,7 +50,7 @@ class PieceTraining(Training):
             self._cut(epoch)
         share, device = step * self.ranks + self.rank, self.network.output_bias.device
         pieces = slice(*self._shares[share : share + 2])
-        loss, grads = torch.zeros((), device=device), map(torch.zeros_like, self._weights)
+        loss, grads = self.network.output_bias.new_zeros(()), map(torch.zeros_like, self._weights)
         if pieces.start < pieces.stop:
             # The backbone's dropout draws from the global generators.
             with seeded_init(seed := derive_seed(self.seed, epoch, step, self.rank), device):
