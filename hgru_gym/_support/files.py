@@ -1,52 +1,76 @@
-"""Writes that leave either the old file or the whole new one, and never replace a user's.
+"""Atomic writes, and the inventory that tells hgru's files from the user's.
 
-A folder of ours has an inventory of the files written under it. Any other is the user's.
+The folder of a run, a study or a search has an inventory of the files that hgru wrote for it.
+Only those are ever replaced or deleted. A file that the user asked for by its path, such as saved
+events, is theirs wherever it is written.
 """
 
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hgru_gym.errors import require
 
 INVENTORY = ".hgru-files"
-_PARTIAL = re.compile(r"\.(.+)\.\d+\.partial")
+# Every write enters these names in the folder's inventory.
+RESERVED_NAMES = (
+    *("run.json", "log.safetensors", "ids.json", "data.json", "config.json"),
+    *("results.json", "ranks.parquet", "report.html", "simulation.json"),
+    *("study.json", "tuning.json"),
+)
+# These are entered only by `reserve`.
+_OTHER_NAMES = re.compile(
+    r"""optuna\.db | best-[^/\\]+\.json
+    | (models|agents|ranks|states|users)/[^/\\]+\.safetensors
+    | checkpoints/(models|agents)-[^/\\]+\.ckpt
+    | logs/[^/\\]+/version_\d+/(hparams\.yaml|config\.yaml|metrics\.csv|checkpoints/[^/\\]+\.ckpt)
+    """,
+    re.VERBOSE,
+)
 # One slash is enough, as `Path` drops the second.
-_URL = re.compile(r"[a-zA-Z][\w+.-]+:(/|:)")
+_REMOTE_URL = re.compile(r"(?!file:/)[a-zA-Z][\w+.-]+:(/|:)")
+_FILE_URL = re.compile("file:(//(localhost)?)?(?P<path>/.*)")
 
 
 def is_remote(path: str | Path) -> bool:
-    return _URL.match(str(path)) is not None and not str(path).startswith("file:/")
+    """Return whether `path` is a URL other than `file://`."""
+    return bool(_REMOTE_URL.match(str(path)))
 
 
 def local_path(path: str | Path) -> Path:
-    """The place on this machine that a user's path or `file://` URL names."""
+    """Return the place on this machine that a user's path or `file://` URL names."""
     require(not is_remote(path), f"{path} is a URL: use a folder on this machine, and copy it.")
-    return Path(re.sub("^file:(//(localhost)?)?(?=/)", "", str(path), count=1)).expanduser()
+    if url := _FILE_URL.match(str(path)):
+        from urllib.request import url2pathname  # slow to import
+
+        path = url2pathname(url["path"])
+    return Path(path).expanduser()
 
 
 def read_inventory(folder: Path) -> set[str]:
+    """Return the inventory's entries, apart from any with a name that hgru never chooses."""
     names = (folder / INVENTORY).read_text(encoding="utf-8").splitlines()
-    # Whatever an inventory says, nothing outside its folder is ours.
-    return {
-        name for name in names if name and not Path(name).anchor and ".." not in Path(name).parts
-    }
+    return set(filter(_is_own_name, names))
 
 
 def add_to_inventory(folder: Path, names: Iterable[str]) -> None:
+    """Enter `names` in the folder's inventory, which is created if need be."""
     with (folder / INVENTORY).open("a", encoding="utf-8") as inventory:
-        inventory.write("".join(f"{name}\n" for name in names))
+        inventory.writelines(f"{name}\n" for name in names)
 
 
 def require_unused(path: Path) -> tuple[Path, str] | None:
-    """Refuse a user's file. For a file yet to be entered, returns its folder and its name there."""
+    """Refuse a user's file at `path`. Return (folder, name) if an inventory has yet to list it."""
     path = Path(os.path.normpath(path.absolute()))
     folder = next((parent for parent in path.parents if (parent / INVENTORY).is_file()), None)
-    if folder is None or (name := path.relative_to(folder).as_posix()) in read_inventory(folder):
+    if folder is None:
+        return None
+    name = path.relative_to(folder).as_posix()
+    if not _is_own_name(name) or name in read_inventory(folder):
         return None
     require(
         not os.path.lexists(path),
@@ -56,37 +80,15 @@ def require_unused(path: Path) -> tuple[Path, str] | None:
 
 
 def reserve(path: Path) -> None:
-    """Enter a file before it is written, so that a kill leaves none unaccounted for."""
+    """Enter a file in its inventory. Do so before writing it, so that a kill leaves no stray."""
     if entry := require_unused(path):
-        add_to_inventory(entry[0], [entry[1]])
-
-
-def delete_partials(folder: Path) -> None:
-    """Delete what killed writes left beside the inventory's files."""
-    files = {folder / name for name in read_inventory(folder)}
-    for parent in {file.parent for file in files}:
-        for partial in parent.glob(".*.partial"):
-            if (match := _PARTIAL.fullmatch(partial.name)) and parent / match[1] in files:
-                partial.unlink()
-
-
-def delete_written(folder: Path, but: str) -> None:
-    """Delete the inventory's files, all `but` one, and the folders that this empties."""
-    for name in read_inventory(folder) - {but}:
-        if not (folder / name).is_dir():
-            (folder / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            for parent in Path(name).parents[:-1]:
-                (folder / parent).rmdir()
-    write_bytes(folder / INVENTORY, f"{but}\n".encode())
+        folder, name = entry
+        add_to_inventory(folder, [name])
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. Only once that has worked does it replace `path`."""
-    path = local_path(path)
-    if path.name != INVENTORY:
-        reserve(path)
+    """Yield a temporary path to write to, which replaces `path` once the block has succeeded."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -99,9 +101,18 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file atomically. It is the user's, unless its name is reserved or `reserve`d."""
+    path = local_path(path)
+    if path.name in RESERVED_NAMES:
+        reserve(path)
     with atomic_write(path) as partial:
         partial.write_bytes(content)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write strict JSON through `write_bytes`."""
     write_bytes(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def _is_own_name(name: str) -> bool:
+    return name in RESERVED_NAMES or bool(_OTHER_NAMES.fullmatch(name))

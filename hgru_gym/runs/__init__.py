@@ -1,4 +1,4 @@
-"""The run folder: what it stores, whose it is, and the settings that it was made with."""
+"""The run folder: its files, their ownership, its stored settings and its older formats."""
 
 from hgru_gym.runs.run import DEMO_RUN, Run
 

@@ -1,5 +1,8 @@
-"""A run. Everything in it is loaded as JSON or safetensors, which execute nothing. A
-backbone's class is imported only if the user has allowed it."""
+"""Reading and writing a run folder.
+
+Its files are JSON and safetensors, so loading them executes nothing. A backbone's class is
+imported only if the user has allowed it.
+"""
 
 import hashlib
 import json
@@ -14,7 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from hgru_gym._support.files import local_path, write_bytes, write_json
+from hgru_gym._support.files import is_remote, local_path, reserve, write_bytes, write_json
 from hgru_gym.data.log import Log
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError, require
@@ -22,19 +25,19 @@ from hgru_gym.model.settings import ModelSettings
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 from hgru_gym.runs.ownership import RUN, STAGES, STUDY, own_files
 from hgru_gym.runs.settings import parse_settings
+from hgru_gym.runs.upgrade import FORMAT, upgrade_manifest
 
 if TYPE_CHECKING:
     import torch
 
     from hgru_gym.model.frozen import FrozenModel
 
-FORMAT = 2
-_READ_FORMATS = (1, 2)
 DEMO_RUN = Path(__file__).parents[1] / "demo_run"
 _LOG_ARRAYS = ("items", "session_offsets", "user_offsets", "session_splits", "session_times")
 
 
 def log_digest(log: Log) -> str:
+    """Return the SHA-256 digest of a log's ids, sessions and splits."""
     digest = hashlib.sha256(json.dumps([log.user_ids, log.item_ids]).encode())
     for name in _LOG_ARRAYS:
         digest.update(np.ascontiguousarray(getattr(log, name)).data)
@@ -42,22 +45,17 @@ def log_digest(log: Log) -> str:
 
 
 def _extras(log: Log) -> dict[str, Any]:
-    """The fields that format 2 added, as far as `log` has them."""
-    added = (field.name for field in fields(log) if field.default is None)
-    return {name: getattr(log, name) for name in added if getattr(log, name) is not None}
+    """Return the optional fields that `log` has, such as event times and the catalogue."""
+    optional = (field.name for field in fields(log) if field.default is None)
+    return {name: getattr(log, name) for name in optional if getattr(log, name) is not None}
 
 
-def extras_digest(log: Log) -> str:
-    """Apart from `log_digest`, by which a run of format 1 knows its log when it is read again."""
-    extras = _extras(log).items()
-    return _arrays_digest(
-        {
-            name: np.ascontiguousarray(x)
-            if isinstance(x, np.ndarray)
-            else np.array(json.dumps(x).encode())
-            for name, x in extras
-        }
-    )
+def _extras_digest(log: Log) -> str:
+    digest = hashlib.sha256()
+    for _, value in sorted(_extras(log).items()):
+        is_array = isinstance(value, np.ndarray)
+        digest.update(np.ascontiguousarray(value).data if is_array else json.dumps(value).encode())
+    return digest.hexdigest()
 
 
 def _arrays_digest(arrays: Mapping[str, np.ndarray]) -> str:
@@ -68,7 +66,7 @@ def _arrays_digest(arrays: Mapping[str, np.ndarray]) -> str:
 
 
 class Run:
-    """An existing run folder. A stored thing has a name such as `models/environment`."""
+    """An existing run folder. Stored arrays have names such as `models/hgru4rec`."""
 
     def __init__(self, path: "str | Path | Run") -> None:
         self.path: Path = path.path if isinstance(path, Run) else local_path(path).resolve()
@@ -91,13 +89,14 @@ class Run:
 
     @classmethod
     def at(cls, source: object) -> "Run | None":
-        """The run that `source` names, or None if it is something else, such as a log."""
-        named = isinstance(source, str | Path) and Path(source, RUN).expanduser().is_file()
-        return cls(str(source)) if named else None
+        """Return the run that `source` names, or None for anything else, such as a log."""
+        if not isinstance(source, str | Path) or is_remote(source):
+            return None
+        return cls(source) if (local_path(source) / RUN).is_file() else None
 
     @classmethod
     def create(cls, path: Path, log: Log, counts: Mapping[str, Any], settings: Any) -> "Run":
-        """Store a prepared log. `run.json` comes last: it marks the folder as whole."""
+        """Store a prepared log. `run.json` is written last, and marks the folder as whole."""
         stored = {name: getattr(log, name) for name in _LOG_ARRAYS} | _extras(log)
         lists = {name: x for name, x in stored.items() if isinstance(x, list)}
         arrays = {name: np.ascontiguousarray(x) for name, x in stored.items() if name not in lists}
@@ -105,11 +104,12 @@ class Run:
         write_json(path / "ids.json", {"users": log.user_ids, "items": log.item_ids, **lists})
         write_json(path / "data.json", counts)
         manifest = {"format": FORMAT, "log": log_digest(log), "data": asdict(settings)}
-        write_json(path / RUN, manifest | {"extras": extras_digest(log)})
+        write_json(path / RUN, manifest | {"extras": _extras_digest(log)})
         return cls(path)
 
     @cached_property
     def log(self) -> Log:
+        """The prepared log, checked against the manifest's digests."""
         ids = self.read_json("ids.json")
         arrays: dict[str, Any] = self._read_arrays("log")[0]
         with suppress(KeyError, TypeError):
@@ -120,13 +120,16 @@ class Run:
 
     @property
     def data_settings(self) -> DataSettings:
+        """The settings that the log was prepared with."""
         return parse_settings(DataSettings, self.manifest["data"])
 
     @property
     def is_update(self) -> bool:
+        """Whether `hgru update` made this run."""
         return "update" in self.read_json("data.json")
 
     def require_held_out(self) -> None:
+        """Refuse an update, which has no held-out sessions."""
         require(
             not self.is_update,
             f"{self} is an update, fitted on all that it holds, so it has no held-out sessions or "
@@ -134,11 +137,11 @@ class Run:
         )
 
     def holds(self, log: Log) -> bool:
-        """Whether `log` is this run's, in all that its format stores."""
-        if self.manifest["format"] == 1:  # of what it lacks, only a catalogue was asked for
+        """Return whether `log` is this run's log."""
+        if self.manifest["extras"] is None:  # times may be extra, but a catalogue would be lost
             same_extras = not any(name.startswith("item_") for name in _extras(log))
         else:
-            same_extras = self.manifest["extras"] == extras_digest(log)
+            same_extras = self.manifest["extras"] == _extras_digest(log)
         return same_extras and self.manifest["log"] == log_digest(log)
 
     @cached_property
@@ -146,21 +149,25 @@ class Run:
         return hashlib.sha256(json.dumps(self.log.item_ids).encode()).hexdigest()
 
     def file(self, name: str) -> Path:
+        """Return the path of the arrays called `name`."""
         return self.path / f"{name}.safetensors"
 
     def names(self, folder: str) -> list[str]:
-        """What the run itself stored in `folder`."""
-        own, files = own_files(self.path), (self.path / folder).glob("*.safetensors")
+        """Return the names of what the run stored in `folder`, without the user's files."""
+        own = own_files(self.path)
+        files = (self.path / folder).glob("*.safetensors")
         return sorted(file.stem for file in files if f"{folder}/{file.name}" in own)
 
     def has(self, name: str) -> bool:
+        """Return whether the run holds arrays called `name`."""
         return self.file(name).is_file()
 
     def read_json(self, name: str) -> dict[str, Any]:
+        """Return the contents of one of the run's JSON files."""
         return read_json(self.path / name)
 
     def save(self, name: str, tensors: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-        """Store arrays or tensors, with JSON `facts` about them."""
+        """Store arrays or tensors, with `facts` as their JSON metadata."""
         arrays = {
             key: np.array(
                 value if isinstance(value, np.ndarray) else value.numpy(force=True), order="C"
@@ -169,9 +176,11 @@ class Run:
         }
         own = {"catalogue": self._catalogue, "digest": _arrays_digest(arrays)}
         metadata = {"facts": json.dumps({**facts, **own})}
+        reserve(self.file(name))
         write_bytes(self.file(name), safetensors.numpy.save(arrays, metadata))
 
     def require(self, name: str) -> None:
+        """Refuse a run that does not hold `name`."""
         require(
             self.has(name),
             f"The run at {self.path} has no {name}: train it with `hgru run` or `hgru fit`.",
@@ -195,6 +204,7 @@ class Run:
         )
 
     def require_scored(self) -> None:
+        """Refuse a run that has no test results."""
         self.require_held_out()
         self.require_finished()
         require(
@@ -203,6 +213,7 @@ class Run:
         )
 
     def load(self, name: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """Return stored arrays and their metadata, once their checksums match."""
         self.require(name)
         arrays, facts = self._read_arrays(name)
         require(
@@ -215,22 +226,23 @@ class Run:
         return arrays, facts
 
     def digest(self, name: str) -> str:
+        """Return the checksum of stored arrays."""
         return self.facts(name)["digest"]
 
     def facts(self, name: str) -> dict[str, Any]:
+        """Return the metadata of stored arrays, without reading them."""
         self.require(name)
         return self._read_arrays(name, facts_only=True)[1]
 
     def current_facts(self, name: str) -> dict[str, Any]:
-        """Those of a file that was computed from weights, its `sources`. There are none if it is
-        missing, or if the run holds other weights now."""
+        """Return a derived file's metadata, or {} if it is missing or its weights have changed."""
         facts = self.facts(name) if self.has(name) else {}
         sources = facts.get("sources", {}).items()
-        return (
-            facts if all(self.has(one) and self.digest(one) == old for one, old in sources) else {}
-        )
+        unchanged = all(self.has(source) and self.digest(source) == old for source, old in sources)
+        return facts if unchanged else {}
 
     def save_model(self, name: str, model: "FrozenModel", facts: Mapping[str, Any]) -> None:
+        """Store a model under `models/`, with its settings."""
         own = {"settings": asdict(model.network.settings), "hidden_size": model.hidden_size}
         self.save(f"models/{name}", model.state(), {**facts, **own})
 
@@ -241,13 +253,14 @@ class Run:
         return facts.get("hidden_size", facts["settings"]["hidden_size"])
 
     def backbone(self) -> dict[str, Any]:
-        """The scored models' `class_path`, and whether any came `pretrained` from elsewhere."""
+        """Return the models' `class_path`, and whether any of them was `pretrained`."""
         facts = {name: self.facts(f"models/{name}") for name in self.names("models")}
         settings = parse_settings(ModelSettings, facts.get(FINAL, facts[ENVIRONMENT])["settings"])
         pretrained = any(one.get("pretrained") for one in facts.values())
         return {"class_path": settings.class_path, "pretrained": pretrained}
 
     def load_model(self, name: str, device: "str | torch.device") -> "FrozenModel":
+        """Return a stored model, frozen, on `device`."""
         # Imported here so that `hgru prepare` starts without torch.
         from hgru_gym.model.frozen import FrozenModel
 
@@ -273,17 +286,14 @@ class Run:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """Return a run folder's `run.json`, upgraded to the current format."""
     manifest = read_json(path / RUN)
     require(RUN in own_files(path), f"{path / RUN} is damaged, or not hgru's: give a run folder.")
-    require(
-        manifest.get("format") in _READ_FORMATS,
-        f"The run at {path} has format {manifest.get('format')}, and this hgru-gym reads formats "
-        f"1 to {FORMAT}: upgrade hgru-gym.",
-    )
-    return manifest
+    return upgrade_manifest(manifest, path)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or raise an error that names the damage."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -1,8 +1,8 @@
-"""Settings that a run, a checkpoint or a study stored: parsed into their dataclass, then compared.
+"""Parsing and comparing the settings that a run, a checkpoint or a search stored.
 
-A field's `metadata` may hold:
-    `if_absent`: the value that work stored before the field existed had. By default its default.
-    `speed_only`: true if stored work goes on under any value.
+A dataclass field's `metadata` may hold:
+    `if_absent`: The value for work that was stored before the field existed, if not its default.
+    `speed_only`: True if stored work can be resumed under any value.
 """
 
 import json
@@ -16,21 +16,27 @@ Settings = TypeVar("Settings")
 
 
 def parse_settings(kind: type[Settings], stored: Mapping[str, Any]) -> Settings:
-    """The dataclass `kind`, nested ones too, from what `asdict` gave in any version so far."""
-    known, hints = fields(kind), get_type_hints(kind)  # type: ignore[arg-type]
-    unknown = sorted(set(stored) - {field.name for field in known})
+    """Rebuild the dataclass `kind`, and nested ones, from what `asdict` gave in any release."""
+    hints = get_type_hints(kind)
+    values: dict[str, Any] = {}
+    for field in fields(kind):  # type: ignore[arg-type]
+        if field.name in stored:
+            values[field.name] = stored[field.name]
+        elif "if_absent" in field.metadata:
+            values[field.name] = field.metadata["if_absent"]
+        elif is_dataclass(hints[field.name]):
+            values[field.name] = {}
+    unknown = sorted(stored.keys() - values)
     require(
         not unknown,
         f"The stored settings hold {', '.join(unknown)}, which this version does not know: "
         "upgrade hgru-gym.",
     )
-    values = {one.name: one.metadata["if_absent"] for one in known if "if_absent" in one.metadata}
-    values = {one.name: {} for one in known if is_dataclass(hints[one.name])} | values | {**stored}
-    return kind(**{name: _parse(hints[name], value) for name, value in values.items()})
+    return kind(**{name: _parse_value(hints[name], value) for name, value in values.items()})
 
 
 def differences(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:
-    """Each way in which `stored` is not `wanted`: a dataclass, or a mapping that may hold some."""
+    """Describe each way in which `stored` differs from `wanted`, a dataclass or a mapping."""
     prefix = f"{name}." if name else ""
     if is_dataclass(wanted) and isinstance(stored, Mapping):
         stored = parse_settings(type(wanted), stored)
@@ -38,26 +44,26 @@ def differences(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:
         for key in (field.name for field in fields(wanted) if not field.metadata.get("speed_only")):
             yield from differences(getattr(stored, key), getattr(wanted, key), prefix + key)
     elif isinstance(wanted, Mapping) and isinstance(stored, Mapping):
-        # At the top, more may be stored than is asked about.
+        # At the top level, more may be stored than is asked about.
         for key in {**wanted, **stored} if name else wanted:
             yield from differences(stored.get(key), wanted.get(key), prefix + key)
-    elif _as_stored(stored) != _as_stored(wanted):
+    elif _through_json(stored) != _through_json(wanted):
         yield f"{name}={stored!r}, not {wanted!r}"
 
 
-def require_same(stored: Mapping[str, Any], wanted: Any, subject: str, way_out: str) -> None:
+def require_same(stored: Mapping[str, Any], wanted: Any, subject: str, advice: str) -> None:
     """Refuse settings other than the `stored` ones, and name the first that differs."""
     for difference in differences(stored, wanted):
-        raise InputError(f"{subject} has {difference}: {way_out}.")
+        raise InputError(f"{subject} has {difference}: {advice}.")
 
 
-def _parse(hint: Any, value: Any) -> Any:
-    kinds = [kind for kind in (hint, *get_args(hint)) if is_dataclass(kind)]
-    if kinds and isinstance(value, Mapping):
-        return parse_settings(kinds[0], value)  # type: ignore[arg-type]
+def _parse_value(hint: Any, value: Any) -> Any:
+    for kind in (hint, *get_args(hint)):
+        if is_dataclass(kind) and isinstance(value, Mapping):
+            return parse_settings(kind, value)  # type: ignore[arg-type]
     # Settings are frozen, so what JSON gives as a list was a tuple.
-    return tuple(_parse(hint, one) for one in value) if isinstance(value, list) else value
+    return tuple(_parse_value(hint, one) for one in value) if isinstance(value, list) else value
 
 
-def _as_stored(value: Any) -> Any:
+def _through_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=repr))

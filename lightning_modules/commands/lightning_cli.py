@@ -20,7 +20,7 @@ from hgru_gym._support.devices import resolve_device
 from hgru_gym._support.files import is_remote, local_path
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.errors import InputError, require
-from hgru_gym.runs.claim import locked, take
+from hgru_gym.runs.claim import locked, start_inventory
 from lightning_modules.configs import fit_config, upgraded
 from lightning_modules.fitting.cluster import NO_ROOT, honest_exits, slurm_environment
 from lightning_modules.fitting.fitter import TRAINER_DEFAULTS, quiet_lightning
@@ -85,7 +85,8 @@ class _CLI(LightningCLI):
     def instantiate_trainer(self, **options: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
         if self.subcommand == "fit" and self.model.store:
-            take(self.model.run.path)  # before the logger starts, so that its files are entered
+            # This precedes the logger, so that its files are entered.
+            start_inventory(self.model.run.path)
         root = config.default_root_dir or self.model.run.path / "logs"
         loggers = [StageLogger(root, name=self.model.name), *_listed(config.logger)]
         plugins, callbacks = _listed(config.plugins), _listed(config.callbacks)

@@ -25,6 +25,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
         if is_remote(path):
             return super().save_checkpoint(checkpoint, path)
+        reserve(Path(path))
         with atomic_write(Path(path)) as partial, partial.open("wb") as file:
             try:
                 torch.save(checkpoint, file)

@@ -15,12 +15,12 @@ from filelock import FileLock
 from lightning import Callback, LightningModule, Trainer
 from optuna.trial import FrozenTrial, TrialState
 
-from hgru_gym._support.files import require_unused, reserve, write_bytes, write_json
+from hgru_gym._support.files import reserve, write_bytes, write_json
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.probe import Probe
 from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.errors import DivergenceError, InputError, require
-from hgru_gym.runs.claim import LOCK, claimed, free_folder, take
+from hgru_gym.runs.claim import LOCK, claimed, free_folder, start_inventory
 from hgru_gym.runs.ownership import TUNING
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.run import Run, log_digest
@@ -113,8 +113,8 @@ def tune(
     config, lock = out / f"best-{name}.json", FileLock(out / LOCK)
     with ExitStack() as stack:
         with lock:
-            take(out, TUNING)
-            require_unused(config)
+            start_inventory(out, TUNING)
+            reserve(config)
             write_json(out / TUNING, {"format": 1})
             if not storage:
                 reserve(out / DATABASE)
@@ -145,6 +145,7 @@ def _shared_run(
     with FileLock(path.with_suffix(".lock")), claimed(path, prepared) as run:
         if target == "agent":
             if not run.has(_ENVIRONMENT) and (donor := Run.at(source)) and _has(donor, model):
+                reserve(run.file(_ENVIRONMENT))
                 write_bytes(run.file(_ENVIRONMENT), donor.file(_ENVIRONMENT).read_bytes())
             stages = Stages(run, settings, fitter, Tracker())
             stages.model("environment", settings.model, "environment")

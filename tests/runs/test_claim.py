@@ -1,10 +1,11 @@
-import json
 import shutil
+from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from hgru_gym import InputError, Recommender
+from hgru_gym import InputError, Recommender, save_backbone
 from hgru_gym._support.files import INVENTORY, add_to_inventory, write_json
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed, free_folder, locked
@@ -64,17 +65,17 @@ def test_a_rerun_passes_over_a_users_files(run_copy):
 
 
 @pytest.mark.parametrize("name", ["report.html", "config.json", "models/hgru4rec.safetensors"])
-@pytest.mark.parametrize("inventory", [True, False])
-def test_a_users_file_under_a_name_of_ours_is_not_replaced(prepared, tmp_path, name, inventory):
+def test_a_users_file_under_a_name_of_ours_is_not_replaced(prepared, tmp_path, name):
     with claimed(tmp_path, prepared):
         plant(tmp_path, [name])
-    if not inventory:
-        (tmp_path / INVENTORY).unlink()
     before = contents(tmp_path)
     with pytest.raises(InputError, match=f"{name} was not written by hgru"):
         run_pipeline(tiny_log(), tmp_path, TINY, fitter=QUIET, overwrite=True)
     with pytest.raises(InputError, match="not written by hgru"):
-        write_json(tmp_path / name, {})
+        if name.endswith("safetensors"):
+            Run(tmp_path).save("models/hgru4rec", {}, {})
+        else:
+            write_json(tmp_path / name, {})
     assert contents(tmp_path) == before
 
 
@@ -94,17 +95,49 @@ def test_a_strangers_folder_is_not_taken_for_ours(tmp_path, job, marker, text):
 def test_studies_and_searches_of_format_1_are_known(tmp_path):
     study, search = tmp_path / "study", tmp_path / "search"
     shutil.copytree(FORMAT_1, study / "seed-0")
-    plant(study, ["report.html"])
-    assert own_files(study) == {STUDY}
-    plant(study, [STUDY], '{"by_seed": {}}')
+    plant(study, ["notes.txt"])
     with locked(free_folder(study, STUDY), STUDY):
         assert own_files(study) == {STUDY, "report.html"}
     shutil.copytree(FORMAT_1, search / "runs/0123")
-    shutil.copy(FORMAT_1 / "config.json", search / "best-model.json")
-    plant(search, [TUNING, "best-mine.json"], json.dumps({"format": 1}))
+    plant(search, [TUNING, "best-model.json", "notes.txt"])
     assert own_files(search) == {TUNING, "optuna.db", "best-model.json"}
-    with pytest.raises(InputError, match=r"best-mine\.json was not written"):
-        tune(tiny_log(), search, TINY, name="mine", fitter=QUIET)
+
+
+@pytest.mark.parametrize("entered", [False, True], ids=["now", "by format 2's release"])
+def test_overwrite_keeps_what_the_user_saved_into_the_run(run_copy, prepared, entered):
+    events, weights = ["events.parquet", "ranks/day-1.parquet", "saved/day"], "models/a.safetensors"
+    recommender = Recommender.load(run_copy.path)
+    recommender.observe("user-1", "item-1", datetime(2030, 1, 1))
+    for name in events:
+        recommender.save(run_copy.path / name)
+    network = run_copy.load_model("hgru4rec", "cpu").network
+    save_backbone(network, range(len(network.output_bias)), run_copy.path / weights)
+    if entered:
+        add_to_inventory(run_copy.path, [*events, weights])
+    before = contents(run_copy.path)
+    with claimed(run_copy.path, prepared, overwrite=True):
+        assert all(contents(run_copy.path).get(name) == before[name] for name in [*events, weights])
+    recommender.observe("user-1", "item-2", datetime(2030, 1, 2))
+    recommender.save(run_copy.path / events[0])
+
+
+@pytest.mark.parametrize("inventory", [True, False])
+def test_the_withdrawn_simulators_files_are_the_runs_own(run_copy, prepared, inventory):
+    run_copy.save("models/second-user", *run_copy.load("models/environment"))
+    run_copy.save("users/second-user", {"ends": np.zeros(3)}, {"repeats": 1.0})
+    write_json(run_copy.path / "simulation.json", {"simulated": True, "models": {}})
+    if not inventory:
+        (run_copy.path / INVENTORY).unlink()
+    assert len(Recommender.load(run_copy.path).recommend("user-1", ["item-1"])) == 5
+    with claimed(run_copy.path, prepared, overwrite=True):
+        assert set(contents(run_copy.path)) == {RUN, "log.safetensors", "ids.json", "data.json"}
+
+
+def test_a_file_url_is_decoded(tiny_run, tmp_path):
+    folder = shutil.copytree(tiny_run.path, tmp_path / "my runs" / "100% café")
+    assert "%20" in folder.as_uri()
+    assert free_folder(folder.as_uri()) == folder
+    assert Run(folder.as_uri()).path == Run.at(folder.as_uri()).path == folder
 
 
 def test_an_inventory_reaches_nothing_outside_its_folder(run_copy, prepared, tmp_path):
