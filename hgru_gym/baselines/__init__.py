@@ -1,1 +1,1 @@
-"""The non-neural methods to beat. Import each from its own module."""
+"""The non-neural methods that the models are compared with. `registry.METHODS` names them."""

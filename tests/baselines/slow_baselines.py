@@ -1,6 +1,7 @@
 """Plain versions of the baselines' scores: one target at a time, in lists and dense arrays."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,18 +14,28 @@ class Moment:
     session: int
     so_far: list[int]
     earlier: dict[int, list[int]]  # the user's past, oldest first
+    events: list[int]  # everyone's known events, oldest first
+    known: dict[int, list[int]]  # the same by session, as items
 
     @property
     def earlier_items(self):
         return [item for items in self.earlier.values() for item in items]
 
 
-def moments(log, sessions):
+def moments(log, sessions, training):
+    owners = log.session_of_event
+    times = log.times if log.is_forward else log.session_times[owners]
     for session in sessions:
         earlier = listed(log, range(*log.past(session)))
         items = log.session_items(session).tolist()
         for position in range(len(items)):
-            yield Moment(session, items[:position], earlier)
+            now = times[log.session_offsets[session] + max(position - 1, 0)]
+            is_known = np.isin(owners, training) | (log.is_forward & (times < now))
+            events = sorted(np.flatnonzero(is_known), key=times.__getitem__)
+            known = {}
+            for event in events:
+                known.setdefault(owners[event], []).append(log.items[event])
+            yield Moment(session, items[:position], earlier, events, known)
 
 
 def listed(log, sessions):
@@ -41,20 +52,39 @@ def successors(sequences, state, weights, n_items):
     return scores
 
 
-def boosted_rules(log, fitted, moment, weights, boost):
-    last = moment.so_far[-1:] or ["start"]
-    shared = successors(fitted.values(), last, weights, log.n_items)
-    started = [["start", *items] for items in moment.earlier.values()]
-    own = successors(started, last, weights, log.n_items)
+def rules(log, moment, weights, boost):
+    last = moment.so_far[-1:] or [None]
+    shared = successors(moment.known.values(), last, weights, log.n_items)
+    own = successors(moment.earlier.values(), last, weights, log.n_items) * (boost > 0)
     return np.where(own > 0, (shared + own) * (1 + boost), shared)
 
 
-def markov_mixture(log, fitted, moment, settings):
+def trending(log, moment):
+    counts = np.zeros(log.n_items)
+    for age, event in enumerate(reversed(moment.events)):
+        counts[log.items[event]] += (1 + age / 200) ** -2
+    return counts / (counts.sum() + 3)
+
+
+def live_rules(log, moment, settings):
+    scores = trending(log, moment) * settings.trend_weight
+    for item, weight in zip(moment.so_far[::-1], (1, settings.previous_weight), strict=False):
+        counts = np.zeros(log.n_items)
+        for event in [e for e in moment.events if log.items[e] == item][-settings.occurrences :]:
+            session = log.session_of_event[event]
+            following = moment.known[session][event + 1 - log.session_offsets[session] :]
+            for later, successor in enumerate(following[:6]):
+                counts[successor] += settings.later_weight / later if later else 1
+        scores += weight * counts / (counts.sum() + 3)
+    return scores
+
+
+def markov_mixture(log, moment, settings):
     scores = np.zeros(log.n_items)
     weights = [0.5**skipped for skipped in range(settings.skips + 1)]
     for order in range(settings.lowest_order, settings.order + 1):
         if order <= len(moment.so_far):
-            counts = successors(fitted.values(), moment.so_far[-order:], weights, log.n_items)
+            counts = successors(moment.known.values(), moment.so_far[-order:], weights, log.n_items)
             if counts.any():
                 scores += (
                     settings.order_weight**order * counts / (counts.sum() + settings.smoothing)
@@ -62,21 +92,21 @@ def markov_mixture(log, fitted, moment, settings):
     return scores
 
 
-def clustered_markov(log, fitted, moment, clusters, similarity):
+def clustered_markov(log, moment, settings):
     """Every training state adds its transitions to the cluster of each place where it agrees."""
-    order, weights = clusters.order, [0.5**skipped for skipped in range(clusters.skips + 1)]
+    order, weights = settings.order, [0.5**skipped for skipped in range(settings.skips + 1)]
     state = ([None] * order + moment.so_far)[-order:]
     own, pooled = np.zeros(log.n_items), np.zeros((order, log.n_items))
-    for items in fitted.values():
+    for items in moment.known.values():
         for end in range(1, len(items)):
             other = ([None] * order + items[:end])[-order:]
             agree = np.array([a is not None and a == b for a, b in zip(state, other, strict=True)])
             for item, weight in zip(items[end:], weights, strict=False):
                 own[item] += weight * agree.all()
                 pooled[:, item] += weight * agree
-    factors = [similarity.own_weight, *similarity.decay ** np.arange(order)]
+    factors = [settings.own_weight, *settings.decay ** np.arange(order)]
     return sum(
-        factor * counts / (counts.sum() + clusters.smoothing or 1)
+        factor * counts / (counts.sum() + settings.smoothing or 1)
         for factor, counts in zip(factors, [own, *pooled[::-1]], strict=True)
     )
 
@@ -88,7 +118,7 @@ def reminded(scores, moment, settings):
         for item in items:
             reminders[item] += 1 / sessions_ago
     scores = best_is_one(scores) + settings.reminders * best_is_one(reminders)
-    scores[moment.so_far] *= settings.repeats
+    scores[moment.so_far + moment.earlier_items * settings.repeats_in_past] *= settings.repeats
     return scores
 
 
@@ -99,7 +129,7 @@ def context(moment, window, decay, n_items):
     return weights
 
 
-def session_knn(log, fitted, moment, settings):
+def session_knn(log, training, moment, settings):
     items = moment.so_far
     if len(items) < settings.extend:
         items = (moment.earlier_items + items)[-settings.extend :]
@@ -109,16 +139,12 @@ def session_knn(log, fitted, moment, settings):
             ages.setdefault(item, age)
 
     def offered(item):
-        holders = [session for session in fitted if item in fitted[session]]
-        holders = sorted(holders, key=lambda session: -log.session_times[session])
-        if not settings.boost:
-            return holders[: settings.sample]
-        own = [session for session in moment.earlier if item in moment.earlier[session]]
-        others = [
-            session for session in holders[: settings.sample] if session not in moment.earlier
-        ]
-        return others + own[-settings.neighbours :]
+        events = [event for event in moment.events if log.items[event] == item][-settings.sample :]
+        own = [one for one, past in moment.earlier.items() for x in past if x == item]
+        own = own[-settings.neighbours :] if settings.boost else []
+        return {*log.session_of_event[events], *own} - {moment.session}
 
+    known = moment.known | moment.earlier
     shared = {}
     for item in ages:
         for session in offered(item):
@@ -126,7 +152,7 @@ def session_knn(log, fitted, moment, settings):
     similarities = []
     for session, common in shared.items():
         similarity = sum(fade(ages[item], settings.position_scale) for item in common)
-        similarity /= math.sqrt(len(set(log.session_items(session))))
+        similarity /= math.sqrt(len(set(known[session])))
         days = abs(log.session_times[session] - log.session_times[moment.session]) / 86_400
         similarity *= math.exp(-days / (settings.days_scale or math.inf))
         similarity *= 1 + settings.boost * (session in moment.earlier)
@@ -136,11 +162,11 @@ def session_knn(log, fitted, moment, settings):
     for similarity, session in sorted(similarities, reverse=True)[: settings.neighbours]:
         anchor = shared[session][0]
         vote = similarity * math.exp(-ages[anchor] / (settings.anchor_scale or math.inf))
-        places = {item: place for place, item in enumerate(log.session_items(session))}
+        places = {item: place for place, item in enumerate(known[session])}
         for item, place in places.items():
             scores[item] += vote * fade(abs(place - places[anchor]), settings.distance_scale)
-    support = np.maximum(log.support(np.array(list(fitted))), 1)
-    return best_is_one(scores * (1 + settings.idf * np.log(len(fitted) / support).clip(min=0)))
+    support = np.maximum(log.support(training), 1)
+    return scores * (1 + settings.idf * np.log(len(training) / support).clip(min=0))
 
 
 def fade(distance, scale):
@@ -151,10 +177,14 @@ def best_is_one(scores):
     return scores / (scores.max() or 1)
 
 
-def rank(scores, target, known=None):
-    """With ties to the lower item. Items from `known` on stay tied, and unscored are a miss."""
-    known = known or len(scores)
-    keys = [(-score, min(item, known)) for item, score in enumerate(scores)]
-    if target >= known and not scores[target]:
+def by_popularity(items):
+    return [item for item, _ in Counter(items.tolist()).most_common()]
+
+
+def rank(scores, target, popular, excluded=()):
+    """Ties go to the more `popular` item. Other items stay tied, and unscored are a miss."""
+    places = [popular.index(x) if x in popular else len(popular) for x in range(len(scores))]
+    keys = list(zip(-scores.astype(np.float32), places, strict=True))
+    if target in excluded or (target not in popular and not scores[target]):
         return 21
-    return min(sum(key <= keys[target] for key in keys), 21)
+    return min(sum(key <= keys[target] for x, key in enumerate(keys) if x not in excluded), 21)

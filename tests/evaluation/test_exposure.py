@@ -84,15 +84,12 @@ def test_lists_between_decisions_come_from_the_carried_state():
 
 @pytest.mark.parametrize("name", ["popularity", "recent", "rules", "rules-live"])
 def test_a_baselines_lists_and_deep_ranks_follow_from_its_scores(boost_run, name):
-    log, results = boost_run.log, boost_run.read_json("results.json")["test"][name]["all"]
-    targets = log.targets(log.sessions("test"))
-    baseline = fitter(name, log, log.sessions("train"))({})
-    filled = baseline.n_known * baseline.breaks_ties
-    lists = [
-        [i for i in np.argsort(-row, kind="stable") if row[i] or i < filled]
-        for row in baseline.scores(targets).toarray().astype(np.float32)
-    ]
-    expected = hand_count(lists, baseline.log)
+    log, stored = boost_run.log, boost_run.read_json("results.json")
+    results, targets = stored["test"][name]["all"], log.targets(log.sessions("test"))
+    baseline = fitter(name, log, log.sessions("train"))(stored["chosen"][name])
+    scores = baseline.scores(targets).toarray()
+    lists = [[i for i in np.argsort(-row, kind="stable") if row[i]] for row in scores]
+    expected = hand_count(lists, log)
     assert {name: results[name] for name in expected.expected} == expected
-    hits = [item in one[:100] for item, one in zip(baseline.log.items[targets], lists, strict=True)]
+    hits = [item in one[:100] for item, one in zip(log.items[targets], lists, strict=True)]
     assert results["recall@100"] == pytest.approx(np.mean(hits))

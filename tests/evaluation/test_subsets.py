@@ -11,11 +11,11 @@ import torch
 
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.evaluation.stored import stored_ranks
-from hgru_gym.evaluation.targets import MOST_TYPES, OPENING, Targets
+from hgru_gym.evaluation.targets import MAX_TYPES, OPENING, Targets
 from hgru_gym.model.trace import Trace
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
-from lightning_modules.baseline_search import CHEAP, METHODS, score_baselines
+from lightning_modules.baseline_search import CHEAP, score_baselines
 from tests.baselines.small_logs import forward_log
 
 FORMAT_1 = Path(__file__).parents[1] / "stored/format_1"
@@ -42,7 +42,7 @@ def test_subsets_match_a_plain_loop(seed):
         assert subsets[name].tolist() == flags
 
 
-@pytest.mark.parametrize(("types", "shown"), [(1, 0), (3, 3), (MOST_TYPES + 1, 0)])
+@pytest.mark.parametrize(("types", "shown"), [(1, 0), (3, 3), (MAX_TYPES + 1, 0)])
 def test_each_of_a_few_types_is_a_subset(types, shown):
     log = forward_log(0)
     codes = (np.arange(len(log.items)) % types).astype(np.int8)
@@ -68,9 +68,7 @@ def test_openings_are_reported_apart(forward_run):
     assert pl.read_parquet(forward_run.path / "ranks.parquet")["position"].min() == 2
 
 
-def test_a_run_of_format_1_gets_its_openings_and_deep_figures_and_keeps_its_ranks(
-    tmp_path, monkeypatch
-):
+def test_a_run_of_format_1_gets_its_openings_and_deep_figures_and_keeps_its_ranks(tmp_path):
     run, said = Run(shutil.copytree(FORMAT_1, tmp_path / "run")), []
     before = stored_ranks(run)
     shallow = write_outputs(run)
@@ -80,15 +78,24 @@ def test_a_run_of_format_1_gets_its_openings_and_deep_figures_and_keeps_its_rank
         assert figures["recall@50"] is figures["mrr@100"] is figures["coverage@5"] is None
     assert "recall@50" not in shallow["paired"]["hgru4rec+agent"]["recent"]["all"]
     assert pl.read_parquet(run.path / "ranks.parquet")["deep_rank"].max() == 20
-    monkeypatch.setitem(METHODS, "timed", (replace(METHODS["recent"][0], needs_times=True),))
     scorer = Scorer(run, torch.device("cpu"), said.append)
     scorer.networks()
-    score_baselines(scorer, ["timed"], seed=0)
     for method, ranks in stored_ranks(run).items():
         assert ranks.clip(max=21).tolist() == before[method].clip(max=21).tolist()
+    score_baselines(scorer, ["trending"], seed=0)
     assert stored_ranks(run, OPENING).keys() == before.keys()
-    (line,) = (line for line in said if "timed" in line)
+    (line,) = (line for line in said if "trending" in line)
     assert "hgru run LOG" in line
-    score_baselines(scorer, CHEAP, seed=0)
     for subsets in write_outputs(run)["test"].values():
         assert OPENING in subsets and subsets["all"]["recall@100"] >= subsets["all"]["recall@20"]
+
+
+def test_an_earlier_releases_baselines_open_as_stored_and_are_scored_again_once(tmp_path):
+    run, said = Run(shutil.copytree(FORMAT_1.with_name("format_2"), tmp_path / "run")), []
+    stored = run.read_json("results.json")["test"]
+    for name, subsets in write_outputs(run)["test"].items():
+        assert subsets["all"]["mrr@20"] == pytest.approx(stored[name]["all"]["mrr@20"])
+    for _ in range(2):
+        score_baselines(Scorer(run, torch.device("cpu"), said.append), [], seed=0)
+    assert sorted(said) == sorted(f"Scoring {name}" for name in CHEAP)
+    assert write_outputs(run)["test"]["rules"]["all"]["mrr@20"] > stored["rules"]["all"]["mrr@20"]

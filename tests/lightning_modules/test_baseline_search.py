@@ -7,32 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
+import torch
 
-from hgru_gym.baselines.history import session_of
+from hgru_gym.baselines.history import History
 from hgru_gym.data.log import Split
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
+from hgru_gym.ranking import rank_scores
 from lightning_modules.baseline_search import (
     CHEAP,
     METHODS,
-    TUNED,
     climb,
     fitter,
     run_baseline,
-    search,
 )
 from tests.baselines.small_logs import make_log, random_log
 
 ROOT = Path(__file__).parents[2]
 RETAIL = ROOT.parent / "shared/data/online_retail.csv.gz"
-LIVE = [name for name, layers in METHODS.items() if layers[0].needs_times]
+GLOBO = RETAIL.with_name("globo.parquet")
+LIVE = [name for name, space in METHODS.items() if space.start.needs_times]
 OPTIONS = [
-    (name, key, values)
-    for name, layers in METHODS.items()
-    for layer in layers
-    for key, values in layer.space.items()
+    (name, key, values) for name, space in METHODS.items() for key, values in space.values.items()
 ]
 
 
@@ -53,19 +52,17 @@ def scrambled(log, events):
 
 
 def scores(baseline, targets):
-    if hasattr(baseline, "scores"):
-        return baseline.scores(targets).toarray()
-    return baseline.catalogue.scores(baseline.states(targets)).numpy()
+    return baseline.scores(targets).toarray()
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name not in LIVE])
-def test_scores_come_only_from_the_fit_and_the_users_own_past(name):
+def test_under_the_last_session_split_scores_come_only_from_the_fit_and_the_users_own_past(name):
     sessions = LOG.sessions("environment")
     unfitted = np.setdiff1d(np.arange(len(LOG.items)), LOG.events(sessions))
     choices = {"extend": 5}
     baseline = fitter(name, LOG, sessions)(choices)
     for target in np.intersect1d(unfitted, LOG.targets(np.arange(len(LOG.session_times))))[::60]:
-        user = LOG.session_users[session_of(LOG, target)]
+        user = LOG.session_users[LOG.session_of_event[target]]
         past = np.arange(LOG.session_offsets[LOG.user_offsets[user]], target)
         other = fitter(name, scrambled(LOG, np.setdiff1d(unfitted, past)), sessions)(choices)
         np.testing.assert_array_equal(scores(other, target[None]), scores(baseline, target[None]))
@@ -85,16 +82,18 @@ def test_a_run_ranks_every_test_target_with_settings_that_ignore_them(name):
 @pytest.mark.parametrize(("name", "key", "values"), OPTIONS)
 def test_every_searched_option_has_an_effect(name, key, values):
     # These limits are searched over values that a log this small never reaches.
-    low, high = (2, 1000) if key in ("neighbours", "sample") else (values[0], values[-1])
+    low, high = (
+        (2, 1000) if key in ("neighbours", "sample", "occurrences") else (values[0], values[-1])
+    )
     fit, targets = fitter(name, LOG, LOG.sessions("train")), LOG.targets(LOG.sessions("test"))
-    assert not np.allclose(scores(fit({key: low}), targets), scores(fit({key: high}), targets))
+    one, other = (scores(fit({"repeats": 0.3, key: value}), targets) for value in (low, high))
+    assert not np.allclose(one, other)
 
 
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("rules", "successors", 2),
-        ("slim", "candidates", 2),
+        ("slim", "neighbours", 2),
         ("slim", "sweeps", 1),
         ("mf", "factors", 4),
         ("mf", "window", 1),
@@ -147,9 +146,34 @@ def test_climb_goes_both_ways_and_judges_each_point_once():
     assert len(judged) == len(set(judged))
 
 
-def test_the_cheap_ones_need_no_search():
-    assert all(search(name, LOG, 0) == {} for name in CHEAP)
-    assert all(any(layer.space for layer in METHODS[name]) for name in TUNED)
+def forward(sessions):
+    """A log under the time split, with a user and an hour for each of `sessions`."""
+    rows = [
+        (f"u{number}", f"s{number}", f"i{item}", 1_700_000_000 + 3600 * number + step)
+        for number, items in enumerate(sessions)
+        for step, item in enumerate(items)
+    ]
+    events = pl.DataFrame(rows, ["user", "session", "item", "time"], orient="row")
+    return prepare(events, DataSettings(test_share=0.3))[0]
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if name != "recent"])
+def test_under_the_time_split_a_baseline_learns_from_earlier_test_sessions(name):
+    """Every test session is of two items that training never saw."""
+    training = np.random.default_rng(0).integers(30, size=(140, 3)).tolist()
+    log = forward(training + [[100, 101]] * 60)
+    test = log.sessions("test")
+    ranks = fitter(name, log, log.sessions("train"))({}).rank(log.targets(test))
+    assert ranks[0] == 21 and ranks[-1] <= 2
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("recent", "mf")])
+def test_a_baseline_drops_seen_items_if_valid_says_so(name):
+    generator = np.random.default_rng(0)
+    sessions = [generator.permutation(8)[:6].tolist() for _ in range(300)]
+    assert run_baseline(name, forward(sessions), 0)[1]["repeats"] < 1
+    sessions = [session[:3] * 2 for session in sessions]
+    assert run_baseline(name, forward(sessions), 0)[1]["repeats"] == 1
 
 
 def test_an_unknown_name_lists_the_known_ones():
@@ -161,10 +185,22 @@ def test_an_unknown_name_lists_the_known_ones():
 def test_level_with_session_rec_on_online_retail():
     log, _ = prepare(RETAIL, DataSettings(split="last-session"))
 
-    def lead(name, recall, mrr):
-        ranks, _ = run_baseline(name, log, seed=0)
+    def lead(ranks, recall, mrr):
         return np.array([np.mean(ranks <= 5) - recall, np.mean((ranks <= 5) / ranks) - mrr])
 
-    assert abs(lead("markov", 0.260, 0.171)).max() < 0.005
-    assert abs(lead("rules", 0.281, 0.181)).max() < 0.005
-    assert lead("rules-boosted", 0.295, 0.189).min() > -0.005
+    def untuned(name):
+        """With its ties left in, as session-rec leaves them."""
+        history, targets = History(log, log.sessions("train")), log.targets(log.sessions("test"))
+        counts = METHODS[name].start.scores(history, targets)
+        return rank_scores(counts, torch.from_numpy(log.items[targets])).numpy()
+
+    assert abs(lead(untuned("markov"), 0.260, 0.171)).max() < 0.005
+    assert abs(lead(untuned("rules"), 0.281, 0.181)).max() < 0.005
+    assert lead(run_baseline("rules-boosted", log, seed=0)[0], 0.295, 0.189).min() > -0.005
+
+
+@pytest.mark.skipif(not GLOBO.exists(), reason="needs the Globo log")
+def test_a_default_baseline_is_strong_on_news():
+    assert "rules-live" in CHEAP
+    ranks, _ = run_baseline("rules-live", prepare(GLOBO, DataSettings())[0], seed=0)
+    assert np.mean(ranks <= 5) >= 0.396 and np.mean((ranks <= 5) / ranks) >= 0.238

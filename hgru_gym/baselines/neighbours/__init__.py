@@ -1,1 +1,0 @@
-"""The baselines that sum over similar items or similar sessions."""
