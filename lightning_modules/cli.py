@@ -5,13 +5,13 @@ import importlib
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 
-# Name: its module in `commands`, and what it does.
+# Each command's module, and its description.
 COMMANDS = {
     "run": ("run", "Do the main job: prepare a log, train the models and the agent, evaluate."),
-    "update": ("update", "Go on from a run: take in new events, and fit on all that it holds."),
+    "update": ("update", "Add new events to a run, and fit its model on all of them."),
     "study": ("run", "Repeat the thesis's study: every strategy and ablation, over seeds."),
     "prepare": ("prepare", "Read, filter and split a log, and print the counts."),
     "fit": ("lightning_cli", "Train the model or the agent with the Lightning CLI."),
@@ -25,7 +25,12 @@ COMMANDS = {
 }
 
 
+class _Terminated(KeyboardInterrupt):
+    """Raised on SIGTERM. Every library cleans up after Ctrl-C, so SIGTERM takes the same path."""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand, and return its exit status. Bad input prints one line."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="hgru",
@@ -37,57 +42,50 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparsers.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
 
-    from hgru_gym._support.imports import allow_imports
     from hgru_gym.errors import InputError
 
     again = "repeat the command" + " without --overwrite" * ("--overwrite" in arguments)
-    terminations: list[int] = []
+    status = 1
     try:
-        with _sigterm_as_ctrl_c(terminations):
-            shared, rest = _shared_flags().parse_known_args(arguments[1:])
-            allow_imports(*shared.allow_import)
-            module = importlib.import_module(f"lightning_modules.commands.{COMMANDS[command][0]}")
-            module.main(command, rest)
+        _run(command, arguments[1:])
+        return 0
     except (InputError, argparse.ArgumentError) as error:
-        return _fail(command, str(error))
+        message = str(error)
     except BrokenPipeError:
         return 1
     except OSError as error:
-        return _fail(command, f"{error}. Earlier files are whole: fix that, and {again}.")
+        message = f"{error}. Earlier files are whole: fix that, and {again}."
+    except _Terminated as error:
+        message = f"terminated. To resume, {again}{error}."
+        status = 128 + signal.SIGTERM
     except KeyboardInterrupt as error:
-        cause = "terminated" if terminations else "interrupted"
-        _fail(command, f"{cause}. To go on, {again}{error}.")
-        return 128 + (signal.SIGTERM if terminations else signal.SIGINT)
-    return 0
+        message = f"interrupted. To resume, {again}{error}."
+        status = 128 + signal.SIGINT
+    print(f"hgru {command}:", *message.split(), file=sys.stderr)
+    return status
 
 
-def _shared_flags() -> argparse.ArgumentParser:
+def _run(command: str, arguments: Sequence[str]) -> None:
+    from hgru_gym._support.imports import allow_imports
+
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--allow-import", action="append", default=[])
-    return parser
+    shared, arguments = parser.parse_known_args(arguments)
+    allow_imports(*shared.allow_import)
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, _raise_terminated)
+            stack.callback(signal.signal, signal.SIGTERM, earlier)
+        if "torch" in sys.modules:  # a host program may have changed its defaults
+            from hgru_gym._support.devices import torch_defaults
+
+            stack.enter_context(torch_defaults())
+        module = importlib.import_module(f"lightning_modules.commands.{COMMANDS[command][0]}")
+        module.main(command, arguments)
 
 
-@contextmanager
-def _sigterm_as_ctrl_c(terminations: list[int]) -> Iterator[None]:
-    """Every library cleans up after Ctrl-C, so SIGTERM takes the same way out."""
-
-    def stop(number: int, _: object) -> None:
-        terminations.append(number)
-        raise KeyboardInterrupt
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
-
-
-def _fail(command: str, message: str) -> int:
-    print(f"hgru {command}: {' '.join(message.split())}", file=sys.stderr)
-    return 1
+def _raise_terminated(*_: object) -> None:
+    raise _Terminated
 
 
 if __name__ == "__main__":

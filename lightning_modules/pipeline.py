@@ -32,6 +32,7 @@ from hgru_gym.runs.settings import require_same
 from lightning_modules.baseline_search import CHEAP, TUNED, score_baselines
 from lightning_modules.fitting.beside import beside
 from lightning_modules.fitting.fitter import Fitter
+from lightning_modules.fitting.isolation import isolated_from_host
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.model_module import HGRU4RECModule
@@ -41,6 +42,7 @@ from lightning_modules.tracking.tracker import Tracker
 OPTIONAL_METHODS = (*CONTROL_NAMES, FLAT, *TUNED)
 
 
+@isolated_from_host()
 def run_pipeline(
     source: Any,
     out: str | Path,

@@ -24,10 +24,12 @@ class RunSettings:
         require_range(self, "seed", 0, 2**32 - 1)
 
 
-# The first release's default, so that its runs and searches go on under the `memory` preset.
-FIRST_MODEL = ModelSettings(
-    learning_rate=0.08, layer_share=1.0, averaging=0.6, epochs=15, warm_start=False
-)
+# The class of the settings in a run's config, and in each LightningModule's.
+SETTINGS_CLASSES: dict[str, type] = {
+    "run": RunSettings,
+    "HGRU4RECModule": ModelSettings,
+    "DDPGModule": AgentSettings,
+}
 THESIS_DATA = DataSettings(split="last-session")
 # The Tianchi column of the thesis's Table 2, with about 100 targets a step.
 THESIS_MODEL = ModelSettings(
@@ -54,7 +56,7 @@ THESIS_MODEL = ModelSettings(
 
 
 def thesis_agent(strategy: str) -> AgentSettings:
-    """Plain DDPG with the Tianchi column of the thesis's Table 3, over whole users."""
+    """Return plain DDPG over whole users, with the Tianchi column of the thesis's Table 3."""
     return AgentSettings(
         env=replace(default_settings(strategy), episode="user"),
         steps=25_000,
@@ -80,7 +82,13 @@ def thesis_agent(strategy: str) -> AgentSettings:
 
 PRESETS = {
     "boost": RunSettings(),
-    "memory": RunSettings(model=FIRST_MODEL, agent=AgentSettings(env=default_settings("memory"))),
+    "memory": RunSettings(
+        # Stored runs and searches of this preset resume only under these values.
+        model=ModelSettings(
+            learning_rate=0.08, layer_share=1.0, averaging=0.6, epochs=15, warm_start=False
+        ),
+        agent=AgentSettings(env=default_settings("memory")),
+    ),
     "thesis-noise": RunSettings(data=THESIS_DATA, model=THESIS_MODEL, agent=thesis_agent("noise")),
     "thesis-gate": RunSettings(data=THESIS_DATA, model=THESIS_MODEL, agent=thesis_agent("gate")),
 }

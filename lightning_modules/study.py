@@ -20,6 +20,7 @@ from hgru_gym.report import write_report
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import free_folder, locked
 from hgru_gym.runs.ownership import STUDY
+from lightning_modules.fitting.isolation import isolated_from_host
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import STUDY_SEEDS, RunSettings, thesis_agent
 from lightning_modules.tracking.tracker import Tracker
@@ -57,6 +58,7 @@ def run_study(
     return run_seeds(source, out, settings, methods=methods, extra_agents=agents, **options)
 
 
+@isolated_from_host()
 def run_seeds(
     source: Any,
     out: str | Path,

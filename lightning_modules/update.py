@@ -18,6 +18,7 @@ from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL
 from hgru_gym.runs.settings import parse_settings
 from hgru_gym.runs.update import carry_over, copy_config, prepare_update, require_apart
 from lightning_modules.fitting.fitter import Fitter
+from lightning_modules.fitting.isolation import isolated_from_host
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.update_module import UpdateModule
 
@@ -27,6 +28,7 @@ _HELD_BACK = (
 )
 
 
+@isolated_from_host()
 def run_update(
     run: Run,
     source: Any,

@@ -48,6 +48,22 @@ def full_precision() -> Iterator[None]:
             torch.set_autocast_enabled(name, True)
 
 
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Compute in float32, with gradients and without autocast, whatever the host has set.
+
+    The default dtype belongs to the whole process, so other threads see it change meanwhile.
+    """
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), full_precision():
+            yield
+    finally:
+        if dtype != torch.float32:  # otherwise another thread's block may have restored the host's
+            torch.set_default_dtype(dtype)
+
+
 def batch_size(on_cpu: int, device: torch.device) -> int:
     """Return `on_cpu`, which fits a CPU's cache, or a larger batch that keeps a GPU busy."""
     return on_cpu if device.type == "cpu" else on_cpu * _ACCELERATOR_BATCHES

@@ -42,7 +42,8 @@ class _Graphed:
     def __init__(self, function: Callable[..., Any], generator: torch.Generator):
         self._function, self._calls = function, 0
         self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        self._graph.register_generator_state(generator)
+        if torch.__version__ < "2.14.0a0":  # later versions register it on use, and warn of this
+            self._graph.register_generator_state(generator)
 
     def __call__(self, *arguments: Any) -> Any:
         self._calls += 1

@@ -65,7 +65,7 @@ def upgrade_config(
         # That release ignored this, so its checkpoints are of the module's own seed.
         config["seed_everything"] = False
     if is_format_1 or path.with_name("hparams.yaml").exists():
-        settings = parse_settings(settings_classes[name], options.get("settings", {}))
+        settings: Any = parse_settings(settings_classes[name], options.get("settings", {}))
         options["settings"] = asdict(settings)
     # The parser finds a module by its name alone, wherever it has moved.
     return config | {"model": {"class_path": name, "init_args": options}}

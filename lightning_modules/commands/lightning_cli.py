@@ -10,54 +10,60 @@ from typing import Any
 
 import fsspec
 from jsonargparse import Namespace
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback, Trainer
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment
 
-from hgru_gym._support.devices import resolve_device
 from hgru_gym._support.files import is_remote, local_path
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.errors import InputError, require
 from hgru_gym.runs.claim import locked, start_inventory
-from lightning_modules.configs import fit_config, upgraded
-from lightning_modules.fitting.cluster import NO_ROOT, honest_exits, slurm_environment
-from lightning_modules.fitting.fitter import TRAINER_DEFAULTS, quiet_lightning
-from lightning_modules.fitting.progress import StageLines
-from lightning_modules.stages.agent_module import DDPGModule  # noqa: F401  (found by name in --model)
-from lightning_modules.stages.callbacks import SafeCheckpointIO, StageLogger
+from lightning_modules.commands.parsing import with_upgraded_configs
+from lightning_modules.fitting.fitter import (
+    TRAINER_DEFAULTS,
+    Fitter,
+    SafeCheckpointIO,
+    StageLogger,
+    StageProgress,
+)
+from lightning_modules.fitting.isolation import (
+    NO_ROOT,
+    isolated_from_host,
+    signal_exits,
+    slurm_environment,
+)
+
+# These two are imported so that --model finds them by name.
+from lightning_modules.stages.agent_module import DDPGModule  # noqa: F401
 from lightning_modules.stages.datamodule import RunDataModule
 from lightning_modules.stages.model_module import HGRU4RECModule  # noqa: F401
 from lightning_modules.stages.stage import StageModule
 
-_FOLDER_KEYS = ("default_root_dir", "dirpath", "save_dir", "ckpt_path")
+_PATH_KEYS = ("default_root_dir", "dirpath", "save_dir", "ckpt_path")
 
 
-class _HoldRun(Callback):
-    """Locks the run folder while a module that will be stored there trains."""
+class _CommandCallback(Callback):
+    """Locks the run folder during training, and keeps the command's SIGTERM handler."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
+        self._sigterm_handler = signal.getsignal(signal.SIGTERM)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        assert isinstance(pl_module, StageModule)
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if stage == "fit" and pl_module.store and trainer.is_global_zero:
             self._stack.enter_context(locked(pl_module.run.path))
 
-
-class _KeepSigterm(Callback):
-    """Lightning's handler broadcasts in the middle of a step, which can hang the other ranks."""
-
-    def __init__(self) -> None:
-        self._handler = signal.getsignal(signal.SIGTERM)
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.world_size > 1 and callable(self._handler):
-            signal.signal(signal.SIGTERM, self._handler)
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        # Lightning's handler broadcasts in the middle of a step, which can hang the other ranks.
+        if trainer.world_size > 1 and callable(self._sigterm_handler):
+            signal.signal(signal.SIGTERM, self._sigterm_handler)
 
 
 class _CLI(LightningCLI):
+    """The Lightning CLI, with hgru's logs, checkpoints, seeding and exits."""
+
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self._flags = {word.partition("=")[0] for word in args}
         super().parse_arguments(parser, args)
@@ -66,11 +72,13 @@ class _CLI(LightningCLI):
         parser.link_arguments("data.run", "model.init_args.run")
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would let a checkpoint silently override the flags. Modules check instead."""
+        """Do nothing. Lightning would let a checkpoint silently override the flags."""
 
     def before_instantiate_classes(self) -> None:
         config = self.config[str(self.subcommand)]
         _resolve_urls(config)
+        if isinstance(config.trainer.accelerator, str):
+            config.trainer.accelerator = Fitter(config.trainer.accelerator).device.type
         if (seed := config.seed_everything) is False:
             return
         # A module draws from its own seed alone, never from the global generators.
@@ -80,58 +88,64 @@ class _CLI(LightningCLI):
             own == seed or not (own_is_flag or (own and "--seed_everything" not in self._flags)),
             f"seed_everything is {seed} and model.seed is {own}: give only one of them.",
         )
-        config.model.init_args.seed, config.seed_everything = seed, False
+        config.model.init_args.seed = seed
+        config.seed_everything = False
 
     def instantiate_trainer(self, **options: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
+        run_path = self.model.run.path
         if self.subcommand == "fit" and self.model.store:
-            # This precedes the logger, so that its files are entered.
-            start_inventory(self.model.run.path)
-        root = config.default_root_dir or self.model.run.path / "logs"
-        loggers = [StageLogger(root, name=self.model.name), *_listed(config.logger)]
-        plugins, callbacks = _listed(config.plugins), _listed(config.callbacks)
-        if not _holds(plugins, CheckpointIO):
+            start_inventory(run_path)  # before the logger starts, so that its files are entered
+        logger = StageLogger(config.default_root_dir or run_path / "logs", name=self.model.name)
+        plugins = _as_list(config.plugins)
+        if not _has_instance(plugins, CheckpointIO):
             plugins.append(SafeCheckpointIO())
-        if not _holds(plugins, ClusterEnvironment):
-            plugins += _listed(
+        if not _has_instance(plugins, ClusterEnvironment):
+            plugins += _as_list(
                 slurm_environment(config.accelerator, config.devices, config.num_nodes)
             )
-        bar = config.enable_progress_bar is not False and not _holds(callbacks, ProgressBar)
+        callbacks = _as_list(config.callbacks)
+        bar = config.enable_progress_bar is not False and not _has_instance(callbacks, ProgressBar)
         if bar and not (sys.stdout.isatty() and sys.stderr.isatty()):
-            options |= {"enable_progress_bar": False, "callbacks": [*callbacks, StageLines()]}
+            options["enable_progress_bar"] = False
+            options["callbacks"] = [*callbacks, StageProgress(redraw=False)]
         return super().instantiate_trainer(
-            default_root_dir=NO_ROOT, logger=loggers, plugins=plugins, **options
+            default_root_dir=NO_ROOT,
+            logger=[logger, *_as_list(config.logger)],
+            plugins=plugins,
+            **options,
         )
 
     def _run_subcommand(self, subcommand: str) -> None:
         try:
-            with honest_exits(self.trainer), sharing_cores():
+            with signal_exits(self.trainer), sharing_cores():
                 super()._run_subcommand(subcommand)
-        except KeyboardInterrupt:
-            folder = getattr(self.trainer.checkpoint_callback, "dirpath", None) or ""
-            saved = get_filesystem(folder).glob(f"{folder}/*.ckpt") if folder else []
-            if not saved:
-                raise
-            last = Path(max(saved, key=get_filesystem(folder).modified)).name
-            raise KeyboardInterrupt(f" with --ckpt_path {folder}/{last}") from None
+        except KeyboardInterrupt as error:
+            if folder := getattr(self.trainer.checkpoint_callback, "dirpath", None):
+                files = get_filesystem(folder)
+                if saved := files.glob(f"{folder}/*.ckpt"):
+                    last = Path(max(saved, key=files.modified)).name
+                    error.args = (f" with --ckpt_path {folder}/{last}",)  # ends the last line
+            raise
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
+    """Return a Trainer argument, which may be one object, a list or a flag, as a list."""
     given = value if isinstance(value, list) else [value]
     return [one for one in given if one not in (None, True, False)]
 
 
-def _holds(values: list[Any], kind: type) -> bool:
+def _has_instance(values: list[Any], kind: type) -> bool:
     return any(isinstance(value, kind) for value in values)
 
 
 def _resolve_urls(config: Namespace) -> None:
-    """Lightning takes `file://` for a relative path, and a missing driver gives a traceback."""
+    """Turn `file://` URLs, which Lightning misreads, into paths. Refuse a URL with no driver."""
     for key, value in list(config.items()):
-        for one in _listed(value):
-            if isinstance(one, Namespace):
-                _resolve_urls(one)
-        if not (key.endswith(_FOLDER_KEYS) and isinstance(value, str | Path)):
+        for nested in _as_list(value):
+            if isinstance(nested, Namespace):
+                _resolve_urls(nested)
+        if not (key.endswith(_PATH_KEYS) and isinstance(value, str | Path)):
             continue
         if str(value).startswith("file:"):
             config[key] = str(local_path(value))
@@ -142,11 +156,11 @@ def _resolve_urls(config: Namespace) -> None:
                 raise InputError(f"{key} cannot be used ({error}): give a local path.") from None
 
 
+@isolated_from_host()
 def main(command: str, arguments: Sequence[str]) -> None:
-    quiet_lightning()
-    warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
-    warnings.filterwarnings("ignore", message="The dirpath has changed")  # as on every resume
-    # Lightning's own use of jsonargparse is deprecated, which is nothing a user can act on.
+    # The second warning would come with every resume.
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter|The dirpath has changed")
+    # Lightning's own use of jsonargparse is deprecated, which a user cannot act on.
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning")
     with ExitStack() as stack:
         try:
@@ -156,13 +170,9 @@ def main(command: str, arguments: Sequence[str]) -> None:
                 subclass_mode_model=True,
                 seed_everything_default=False,
                 auto_configure_optimizers=False,
-                trainer_defaults={
-                    **TRAINER_DEFAULTS,
-                    "accelerator": resolve_device("auto").type,
-                    "callbacks": [_HoldRun(stack), _KeepSigterm()],
-                },
+                trainer_defaults=TRAINER_DEFAULTS | {"callbacks": [_CommandCallback(stack)]},
                 parser_kwargs={"prog": "hgru", "exit_on_error": False},
-                args=[command, *upgraded(arguments, fit_config)],
+                args=[command, *with_upgraded_configs(arguments)],
             )
         except ValueError as error:
             # jsonargparse wraps whatever a constructor raises.

@@ -1,17 +1,20 @@
 """`hgru run` and `hgru study`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
-from jsonargparse import ArgumentParser, Namespace
+from jsonargparse import ArgumentParser
 
+from hgru_gym.agent.settings import AgentSettings
 from lightning_modules.commands.parsing import add_show_ids_flag, fitter_of, parse_run
+from lightning_modules.presets import STUDY_SEEDS, thesis_agent
 
 
-def _add_run_flags(parser: ArgumentParser) -> None:
+def _add_flags(command: str, parser: ArgumentParser) -> None:
     parser.add_argument(
         "--seeds",
-        type=int | None,
+        type=int if command == "study" else int | None,
+        default=STUDY_SEEDS if command == "study" else None,
         help="Make this many runs, from --seed on, in OUT/seed-N, and report them together.",
     )
     parser.add_argument(
@@ -34,58 +37,40 @@ def _add_run_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--overwrite", action="store_true", help="Replace the runs in --out that this would write."
     )
+    if command == "study":
+        parser.add_argument("--no-ablations", action="store_true", help="Skip Table 5's agents.")
+        parser.add_argument("--thesis", type=AgentSettings, default=thesis_agent("noise"))
 
 
-def _add_study_flags(parser: ArgumentParser) -> None:
-    from hgru_gym.agent.settings import AgentSettings
-    from lightning_modules.presets import STUDY_SEEDS, thesis_agent
+def main(command: str, arguments: Sequence[str]) -> None:
+    options, settings = parse_run(command, arguments, partial(_add_flags, command))
 
-    _add_run_flags(parser)
-    parser.set_defaults(seeds=STUDY_SEEDS)
-    parser.add_argument("--no-ablations", action="store_true", help="Leave out Table 5's agents.")
-    parser.add_argument("--thesis", type=AgentSettings, default=thesis_agent("noise"))
-
-
-def _pipeline_arguments(options: Namespace) -> dict[str, Any]:
-    """What those flags say, for `run_pipeline`."""
-    from lightning_modules.pipeline import OPTIONAL_METHODS
+    from hgru_gym.evaluation.results import results_table
+    from lightning_modules.pipeline import OPTIONAL_METHODS, run_pipeline
+    from lightning_modules.study import run_seeds, run_study
 
     tracker = None
     if options.wandb or options.wandb_run_folder:
         from lightning_modules.tracking.wandb_tracker import WandbTracker
 
         tracker = WandbTracker(options.out, options.quiet, options.wandb_run_folder)
-    return {
-        "items": options["items"],
-        "methods": OPTIONAL_METHODS if options.all_methods else options.methods,
-        "fitter": fitter_of(options),
-        "tracker": tracker,
-        "overwrite": options.overwrite,
-        "show_ids": options.show_ids,
-    }
-
-
-def main(command: str, arguments: Sequence[str]) -> None:
-    is_study = command == "study"
-    options, settings = parse_run(
-        command, arguments, _add_study_flags if is_study else _add_run_flags
+    job = partial(run_pipeline)
+    if command == "study":
+        ablations = not options.no_ablations
+        job = partial(run_study, seeds=options.seeds, thesis=options.thesis, ablations=ablations)
+    elif options.seeds is not None:
+        job = partial(run_seeds, seeds=options.seeds)
+    results = job(
+        options.log,
+        options.out,
+        settings,
+        items=options["items"],
+        methods=OPTIONAL_METHODS if options.all_methods else options.methods,
+        fitter=fitter_of(options),
+        tracker=tracker,
+        overwrite=options.overwrite,
+        show_ids=options.show_ids,
     )
-
-    from hgru_gym.evaluation.results import results_table
-    from lightning_modules.pipeline import run_pipeline
-    from lightning_modules.study import run_seeds, run_study
-
-    job: Callable[..., dict[str, Any]] = run_pipeline
-    given = _pipeline_arguments(options)
-    if options.seeds is not None:
-        job, given["seeds"] = run_seeds, options.seeds
-    if is_study:
-        job, given["thesis"], given["ablations"] = (
-            run_study,
-            options.thesis,
-            not options.no_ablations,
-        )
-    results = job(options.log, options.out, settings, **given)
     log = " on the synthetic demo log" * (options.log is None)
-    seeds = f", the mean of {len(results['seeds'])} seeds" if "seeds" in results else ""
+    seeds = f", the mean of {options.seeds} seeds" if options.seeds else ""
     print(f"\nTest results{log}{seeds}, in {options.out}:\n{results_table(results)}")

@@ -17,10 +17,12 @@ from hgru_gym.evaluation.results import gains_over_base
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
 from hgru_gym.report import holds_no_ids
 from hgru_gym.runs.ownership import SIMULATION, own_files
+from lightning_modules.fitting.isolation import restored_variables
 from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking import tracker
 
 DEFAULT_PROJECT = "hgru-gym"
+_STAGING_VARIABLES = ("WANDB_DATA_DIR", "WANDB_CACHE_DIR")
 _STAGE_AXES = {"models": "epoch", "agents": "env_steps"}
 _SUMMARY = ("served", "split", "verdict", "verdict_text")
 _GAIN_FIGURES = ("gain", "low", "high", "p")
@@ -53,16 +55,9 @@ def wandb_errors() -> Iterator[None]:
 def _staged_in_wandb_dir() -> Iterator[None]:
     """W&B would keep copies of tables and artifacts under the user's home."""
     folder = Path(os.environ.get("WANDB_DIR", "")).expanduser().resolve() / "wandb"
-    before = {name: os.environ.get(name) for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR")}
-    os.environ.update(dict.fromkeys(before, str(folder / "staged")))
-    try:
+    with restored_variables(*_STAGING_VARIABLES):
+        os.environ.update(dict.fromkeys(_STAGING_VARIABLES, str(folder / "staged")))
         yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 def is_online() -> bool:

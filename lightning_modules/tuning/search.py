@@ -26,6 +26,7 @@ from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.run import Run, log_digest
 from hgru_gym.runs.settings import differences
 from lightning_modules.fitting.fitter import Fitter
+from lightning_modules.fitting.isolation import isolated_from_host
 from lightning_modules.pipeline import Stages, require_buildable, require_trainable
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
@@ -55,6 +56,7 @@ class SearchResult:
         return "\n".join([*lines, f"Train with it: hgru run LOG --out DIR --config {self.config}"])
 
 
+@isolated_from_host()
 def tune(
     source: Any,
     out: str | Path,
@@ -96,7 +98,6 @@ def tune(
     prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, [settings.agent] if target == "agent" else [])
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
     base = getattr(settings, target)
@@ -112,6 +113,8 @@ def tune(
     pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=base.epochs // 3)
     config, lock = out / f"best-{name}.json", FileLock(out / LOCK)
     with ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
         with lock:
             start_inventory(out, TUNING)
             reserve(config)

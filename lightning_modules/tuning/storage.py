@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from hgru_gym.errors import InputError, require
 from hgru_gym.runs.settings import require_same
+from hgru_gym.runs.upgrade import upgrade_search_basis
 
 # A trial whose worker has been silent for the grace period is marked as failed.
 _HEARTBEAT_SECONDS, _GRACE_SECONDS = 30, 600
@@ -79,21 +79,17 @@ def join_study(
         stored["log"] == basis["log"],
         f"The study {name!r} is of another log: give its log and data settings, {way_out}.",
     )
-    require_same(_nested(stored), basis, f"The study {name!r}", f"repeat its settings, {way_out}")
+    require_same(
+        upgrade_search_basis(stored),
+        basis,
+        f"The study {name!r}",
+        f"repeat its settings, {way_out}",
+    )
     return study
 
 
 def _is_blank(study: optuna.Study) -> bool:
     return _BASIS not in study.user_attrs and not study.get_trials(deepcopy=False)
-
-
-def _nested(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A study of format 1 holds its basis under dotted keys."""
-    nested: dict[str, Any] = {}
-    for key, value in stored.items():
-        *parents, last = key.split(".")
-        reduce(lambda level, parent: level.setdefault(parent, {}), parents, nested)[last] = value
-    return nested
 
 
 def _parse(url: str) -> URL:

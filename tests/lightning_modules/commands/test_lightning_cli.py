@@ -14,8 +14,8 @@ from hgru_gym._support.files import INVENTORY
 from hgru_gym.runs import Run
 from hgru_gym.runs.prepared import Prepared
 from lightning_modules.cli import main
-from lightning_modules.configs import run_config, upgraded
-from lightning_modules.fitting.cluster import slurm_environment
+from lightning_modules.commands.parsing import with_upgraded_configs
+from lightning_modules.fitting.isolation import slurm_environment
 from lightning_modules.stages.model_module import HGRU4RECModule
 from tests.support import QUIET, TINY, write_tiny_inputs
 
@@ -105,12 +105,12 @@ def test_a_run_ends_on_sigterm_and_goes_on(tiny_run, tmp_path, sigterm_in_epoch_
     before, inputs = signal.getsignal(signal.SIGTERM), write_tiny_inputs(tmp_path)
     arguments = ["run", *inputs, "--out", str(tmp_path / "run")]
     assert main(arguments) == 143
-    assert capsys.readouterr().err == "hgru run: terminated. To go on, repeat the command.\n"
+    assert capsys.readouterr().err == "hgru run: terminated. To resume, repeat the command.\n"
     assert main([word for word in arguments if word != "--quiet"]) == 0
     assert Run(tmp_path / "run").read_json("results.json") == tiny_run.read_json("results.json")
     assert signal.getsignal(signal.SIGTERM) == before
     progress = capsys.readouterr().err
-    assert "\r" not in progress and "\nagent: done in" in progress
+    assert "\r" not in progress and "\nagent: 100% after" in progress
 
 
 def test_sigterm_outside_training_gets_one_line_too(tmp_path, monkeypatch, capsys):
@@ -157,6 +157,6 @@ def test_only_a_runs_own_config_is_completed(run_copy):
     for name in ("config.json", "mine.json"):
         (run_copy.path / name).write_text('{"seed": 3}')
     mine = ["--config", str(run_copy.path / "mine.json")]
-    assert upgraded(mine, run_config) == mine
-    _, text = upgraded([f"--config={run_copy.path}/config.json"], run_config)
+    assert with_upgraded_configs(mine) == mine
+    _, text = with_upgraded_configs([f"--config={run_copy.path}/config.json"])
     assert json.loads(text)["seed"] == 3 and "epochs" in json.loads(text)["model"]
