@@ -1,16 +1,14 @@
 """The ranges that `hgru tune` searches, and how a trial draws from them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from optuna import Study, Trial
-from optuna.distributions import BaseDistribution
 from optuna.distributions import CategoricalDistribution as OneOf
 from optuna.distributions import FloatDistribution as Between
-from optuna.samplers import BaseSampler, RandomSampler, TPESampler
-from optuna.trial import FrozenTrial, TrialState
+from optuna.samplers import BruteForceSampler, TPESampler
+from optuna.trial import TrialState
 
-from hgru_gym._support.seeding import derive_seed
 from hgru_gym.errors import require, require_choice
 from hgru_gym.model.backbone import backbone_class
 from lightning_modules.presets import RunSettings
@@ -40,7 +38,7 @@ RANGES: dict[str, dict[str, Ranges]] = {
             "tau": Between(5e-4, 0.05, log=True),
         },
     },
-    # Section 5.1.3.
+    # The thesis's section 5.1.3.
     "thesis": {
         "model": {
             "learning_rate": OneOf([0.05, 0.1, 0.15, 0.2]),
@@ -55,30 +53,46 @@ RANGES: dict[str, dict[str, Ranges]] = {
     },
 }
 _RANDOM_TRIALS = 8
-_REDRAWS = 1000
 
 
 def ranges_of(name: str, target: str, settings: RunSettings, fixed: Collection[str] = ()) -> Ranges:
+    """Return the named ranges, without `fixed` settings and those that would have no effect."""
     require_choice("ranges", name, RANGES)
     require_choice("target", target, RANGES[name])
     ranges = RANGES[name][target]
     for field in fixed:
         require_choice("setting in --fixed", field, ranges)
-    if name == "default" and not settings.agent.env.carry:
-        # An action then has no later effect, so there is nothing to discount.
-        fixed = (*fixed, "gamma", "tau")
+    left_out = set(fixed)
+    agent = settings.agent
     if name == "default":
-        fixed = (*fixed, *settings.agent.unread)
-        if settings.agent.group_size > 1:  # the reward's scale then only does what the penalty does
-            fixed = (*fixed, "reward_scale")
+        left_out.update(agent.unread)
+        if not agent.env.carry:  # an action has no later effect, so nothing is discounted
+            left_out |= {"gamma", "tau"}
+        if agent.group_size > 1:  # the reward's scale then only does what the penalty does
+            left_out.add("reward_scale")
     if target == "model":
-        fixed = (*fixed, *backbone_class(settings.model).training_scheme().ignores)
-    ranges = {field: values for field, values in ranges.items() if field not in fixed}
+        left_out.update(backbone_class(settings.model).training_scheme().ignores)
+    ranges = {field: values for field, values in ranges.items() if field not in left_out}
     require(bool(ranges), "--fixed leaves nothing to search: name fewer settings.")
     return ranges
 
 
-def suggest(trial: Trial, ranges: Ranges) -> dict[str, Any]:
+def enqueue_base(study: Study, ranges: Ranges, base: object) -> None:
+    """Make the `base` settings the next trial, if they are in range and every trial has failed."""
+    values = {field: getattr(base, field) for field in ranges}
+    is_new = all(trial.state == TrialState.FAIL for trial in study.trials)
+    if is_new and all(map(_contains, ranges.values(), values.values())):
+        study.enqueue_trial(values)
+
+
+def suggest(trial: Trial, ranges: Ranges, seed: int) -> dict[str, Any]:
+    """Draw a trial's settings by TPE or, from a grid, at random without repeats."""
+    if all(isinstance(values, OneOf) for values in ranges.values()):
+        trial.study.sampler = BruteForceSampler(seed)
+    else:
+        trial.study.sampler = TPESampler(
+            seed=seed, n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True
+        )
     return {
         field: trial.suggest_categorical(field, values.choices)
         if isinstance(values, OneOf)
@@ -87,51 +101,7 @@ def suggest(trial: Trial, ranges: Ranges) -> dict[str, Any]:
     }
 
 
-class FreshSampler(BaseSampler):
-    """TPE that starts from the `base` settings and does not repeat a trial.
-
-    Each trial is seeded by its number, so workers that share a seed still draw differently.
-    """
-
-    def __init__(self, ranges: Ranges, base: object, seed: int) -> None:
-        self._ranges, self._seed = ranges, seed
-        self._base = {field: getattr(base, field) for field in ranges}
-
-    def infer_relative_search_space(
-        self, study: Study, trial: FrozenTrial
-    ) -> dict[str, BaseDistribution]:
-        return dict(self._ranges)
-
-    def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        states = (TrialState.RUNNING, TrialState.COMPLETE, TrialState.PRUNED)
-        taken = [other.params for other in study.get_trials(deepcopy=False, states=states)]
-        for values in self._candidates(study, trial, search_space):
-            if values and values not in taken:
-                break
-        return values
-
-    def sample_independent(self, study: Study, trial: FrozenTrial, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError("All settings are drawn together.")
-
-    def _candidates(
-        self, study: Study, trial: FrozenTrial, space: dict[str, BaseDistribution]
-    ) -> Iterator[dict[str, Any]]:
-        # Offered to every trial, as the first that took them may have failed.
-        if all(map(_holds, self._ranges.values(), self._base.values())):
-            yield self._base
-        seed = derive_seed(self._seed, trial.number) % 2**32
-        tpe = TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True)
-        yield tpe.sample_relative(study, trial, space)  # empty during the random trials
-        random = RandomSampler(seed)
-        for _ in range(_REDRAWS):
-            yield {
-                name: random.sample_independent(study, trial, name, space[name]) for name in space
-            }
-
-
-def _holds(values: OneOf | Between, value: Any) -> bool:
+def _contains(values: OneOf | Between, value: Any) -> bool:
     if isinstance(values, OneOf):
         return value in values.choices
     return values.low <= value <= values.high

@@ -12,10 +12,11 @@ from typing import Any
 
 import optuna
 from filelock import FileLock
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback, Trainer
 from optuna.trial import FrozenTrial, TrialState
 
-from hgru_gym._support.files import reserve, write_bytes, write_json
+from hgru_gym._support.files import reserve, write_json
+from hgru_gym._support.seeding import derive_seed
 from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.probe import Probe
 from hgru_gym.envs.rewards import ACCURACY
@@ -34,33 +35,36 @@ from lightning_modules.stages.judging import CHOICE_METRIC, REWARD_METRIC
 from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking.tracker import Tracker
-from lightning_modules.tuning.ranges import FreshSampler, Ranges, ranges_of, suggest
-from lightning_modules.tuning.storage import DATABASE, join_study, local_url, opened
+from lightning_modules.tuning.ranges import Ranges, enqueue_base, ranges_of, suggest
+from lightning_modules.tuning.storage import DATABASE, join_study, local_url, open_storage
 
 _ENVIRONMENT = "models/environment"
-# A running trial does not count: its worker may be dead.
+# A running trial does not count, as its worker may be dead.
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 @dataclass(frozen=True)
 class SearchResult:
+    """The best trial, the number of finished ones, the best config's path, and the metric."""
+
     best: FrozenTrial
     trials: int
     config: Path
     metric: str
 
     def describe(self) -> str:
-        lines = [f"Best of {self.trials} trials: {_describe(self.best, self.metric)}"]
+        """Return the summary that `hgru tune` prints."""
+        text = f"Best of {self.trials} trials: {_describe(self.best, self.metric)}\n"
         if self.best.user_attrs["best_epoch"] == 0:
-            lines.append("No trial beat the neutral policy on valid.")
-        return "\n".join([*lines, f"Train with it: hgru run LOG --out DIR --config {self.config}"])
+            text += "No trial beat the neutral policy on valid.\n"
+        return f"{text}Train with it: hgru run LOG --out DIR --config {self.config}"
 
 
 @isolated_from_host()
 def tune(
     source: Any,
     out: str | Path,
-    settings: RunSettings | None = None,
+    settings: RunSettings = RunSettings(),
     *,
     items: Any = None,
     target: str = "model",
@@ -69,9 +73,9 @@ def tune(
     trials: int = 20,
     storage: str | None = None,
     name: str | None = None,
-    fitter: Fitter | None = None,
+    fitter: Fitter = Fitter(),
 ) -> SearchResult:
-    """What `hgru tune` does: work on a study until it has `trials` finished trials.
+    """Work on an Optuna study until it has `trials` finished trials, as `hgru tune` does.
 
     Args:
         source: As for `run_pipeline`.
@@ -86,19 +90,19 @@ def tune(
         name: The study's name in the storage. None is the target.
         fitter: Where to train.
     """
-    settings, fitter, out = settings or RunSettings(), fitter or Fitter(), free_folder(out, TUNING)
+    out = free_folder(out, TUNING)
+    name = name or target
+    device = fitter.device  # refuses a bad accelerator before a trial is spent on it
     require_buildable(settings.model, [settings.agent])
-    name, space = name or target, ranges_of(ranges, target, settings, fixed)
+    space = ranges_of(ranges, target, settings, fixed)
     require(trials >= 1, f"--trials must be at least 1; it is {trials}.")
     require(
         re.fullmatch(r"[\w.-]{1,100}", name) is not None,
         f"--study {name!r} also names a file: use up to 100 letters, digits, dots and dashes.",
     )
-    _ = fitter.device  # refuses a bad accelerator before a trial is spent on it
     prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, [settings.agent] if target == "agent" else [])
-    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
     base = getattr(settings, target)
     basis = {
@@ -108,10 +112,10 @@ def tune(
         "ranges": {field: vars(values) for field, values in space.items()},
     }
     if target == "agent":
-        basis["reward_digest"] = Probe.of(settings.agent.env, prepared.log, fitter.device).digest
-    sampler = FreshSampler(space, base, settings.seed)
-    pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=base.epochs // 3)
-    config, lock = out / f"best-{name}.json", FileLock(out / LOCK)
+        basis["reward_digest"] = Probe.of(settings.agent.env, prepared.log, device).digest
+    config = out / f"best-{name}.json"
+    lock = FileLock(out / LOCK)
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
     with ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -121,49 +125,51 @@ def tune(
             write_json(out / TUNING, {"format": 1})
             if not storage:
                 reserve(out / DATABASE)
-            database = stack.enter_context(opened(storage or local_url(out)))
-            study = join_study(database, name, basis, sampler, pruner)
+            database = stack.enter_context(open_storage(storage or local_url(out)))
+            study = join_study(database, name, basis)
+            optuna.storages.fail_stale_trials(study)
+            enqueue_base(study, space, base)
+        study.pruner = optuna.pruners.MedianPruner(4, n_warmup_steps=base.epochs // 3)
         stack.enter_context(sharing_cores())
         run = _shared_run(out, source, prepared, settings, target, fitter)
-        worker = _Worker(study, run, settings, target, space, fitter, lock)
-        return worker.work(trials, config)
+        return _Worker(run, settings, target, space, fitter, lock).work(study, trials, config)
 
 
 def _shared_run(
     out: Path, source: Any, prepared: Prepared, settings: RunSettings, target: str, fitter: Fitter
 ) -> Run:
-    """The run that trials read. The first worker makes it while the others wait."""
+    """Return the run that trials read. The first worker makes it while the others wait."""
     log = {"log": log_digest(prepared.log), "data": settings.data}
     model = {"seed": settings.seed, "settings": settings.model}
-    # Found by what it holds, as a new setting changes the name that it would get.
+    # It is found by its contents, as a release with a new setting would name it differently.
     for manifest in sorted(out.glob("runs/*/run.json")):
         with suppress(InputError):  # another worker is making it
             run = Run(manifest.parent)
             is_same = not any(differences(run.manifest, log)) and run.holds(prepared.log)
-            if is_same and (target == "model" or _has(run, model)):
+            if is_same and (target == "model" or _has_model(run, model)):
                 return run
-    identity = json.dumps([*log.values(), target == "agent" and model], default=asdict)
+    identity = json.dumps([log, target == "agent" and model], default=asdict)
     path = out / "runs" / hashlib.sha256(identity.encode()).hexdigest()[:12]
-    path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")), claimed(path, prepared) as run:
         if target == "agent":
-            if not run.has(_ENVIRONMENT) and (donor := Run.at(source)) and _has(donor, model):
-                reserve(run.file(_ENVIRONMENT))
-                write_bytes(run.file(_ENVIRONMENT), donor.file(_ENVIRONMENT).read_bytes())
-            stages = Stages(run, settings, fitter, Tracker())
-            stages.model("environment", settings.model, "environment")
+            if not run.has(_ENVIRONMENT) and (donor := Run.at(source)) and _has_model(donor, model):
+                run.save(_ENVIRONMENT, *donor.load(_ENVIRONMENT))
+            Stages(run, settings, fitter, Tracker()).model(
+                "environment", settings.model, "environment"
+            )
     return run
 
 
-def _has(run: Run, model: dict[str, Any]) -> bool:
-    """Whether the run holds a whole environment model with these facts."""
-    facts = run.facts(_ENVIRONMENT) if run.has(_ENVIRONMENT) else {}
+def _has_model(run: Run, model: dict[str, Any]) -> bool:
+    """Return whether the run holds a fully trained environment model with this metadata."""
+    facts = run.current_facts(_ENVIRONMENT)
     return not (facts.get("cut_short") or any(differences(facts, model)))
 
 
 @dataclass(frozen=True)
 class _Worker:
-    study: optuna.Study
+    """One process's part in a study."""
+
     run: Run
     settings: RunSettings
     target: str
@@ -172,73 +178,71 @@ class _Worker:
     lock: FileLock
 
     @property
-    def _metric(self) -> str:
+    def metric(self) -> str:
+        """The validation metric that trials maximise."""
         is_accuracy = self.target == "model" or self.settings.agent.env.reward in ACCURACY
         return CHOICE_METRIC if is_accuracy else REWARD_METRIC
 
-    def work(self, trials: int, config: Path) -> SearchResult:
-        optuna.storages.fail_stale_trials(self.study)
-        while self._count(*_FINISHED) < trials:
-            self.study.optimize(self._score, n_trials=1, gc_after_trial=True, callbacks=[self._say])
-            if self._count(TrialState.COMPLETE):
-                self._write_best(config)
-        require(
-            self._count(TrialState.COMPLETE) > 0,
-            "Every trial diverged: raise --trials, or start a new --study with a lower learning "
-            "rate that --fixed names.",
-        )
-        return SearchResult(self._write_best(config), self._count(*_FINISHED), config, self._metric)
+    def work(self, study: optuna.Study, trials: int, config: Path) -> SearchResult:
+        """Run trials until the study has enough, and keep the best settings in `config`."""
+        while True:
+            finished = len(study.get_trials(states=_FINISHED))
+            best = None
+            # Under the lock, an older best cannot overwrite a newer one.
+            with self.lock:
+                if study.get_trials(states=[TrialState.COMPLETE]):
+                    best = study.best_trial
+                    write_json(config, asdict(self._settings_with(best.params)))
+            if finished >= trials:
+                break
+            study.optimize(self._score, n_trials=1, gc_after_trial=True, callbacks=[self._report])
+        if best is None:
+            raise InputError(
+                "Every trial diverged: raise --trials, or start a new --study with a lower "
+                "learning rate that --fixed names."
+            )
+        return SearchResult(best, finished, config, self.metric)
 
     def _score(self, trial: optuna.Trial) -> float:
+        seed = self.settings.seed
         # Under the lock, the next worker to draw sees what this one drew.
         with self.lock:
-            settings = self._settings_with(suggest(trial, self.ranges))
-        path, name = str(self.run.path), f"trial {trial.number}"
-        seed, graphs = settings.seed, settings.agent.cuda_graphs
-        module = (
-            DDPGModule(path, settings.agent, name, seed, store=False)
-            if self.target == "agent"
-            else HGRU4RECModule(
-                path, settings.model, name=name, seed=seed, store=False, cuda_graphs=graphs
-            )
-        )
+            values = suggest(trial, self.ranges, derive_seed(seed, trial.number) % 2**32)
+        settings = self._settings_with(values)
+        options = {"name": f"trial {trial.number}", "seed": seed, "store": False}
+        path = str(self.run.path)
+        if self.target == "agent":
+            module: StageModule = DDPGModule(path, settings.agent, **options)  # type: ignore[arg-type]
+        else:
+            options["cuda_graphs"] = settings.agent.cuda_graphs
+            module = HGRU4RECModule(path, settings.model, **options)  # type: ignore[arg-type]
         try:
-            self.fitter.fit(module, callbacks=[_Pruning(trial, self._metric)])
+            self.fitter.fit(module, callbacks=[_Pruning(trial, self.metric)])
         except DivergenceError:
             # Unlike a failed trial, a pruned one counts, and steers the sampler away.
             trial.set_user_attr("diverged", True)
             raise optuna.TrialPruned from None
         trial.set_user_attr("best_epoch", module.best_epoch)
-        return module.highest(self._metric)
+        return module.highest(self.metric)
 
     def _settings_with(self, values: dict[str, Any]) -> RunSettings:
         tuned = replace(getattr(self.settings, self.target), **values)
         return replace(self.settings, **{self.target: tuned})
 
-    def _write_best(self, config: Path) -> FrozenTrial:
-        # Under the lock, an older best cannot overwrite a newer one.
-        with self.lock:
-            best = self.study.best_trial
-            write_json(config, asdict(self._settings_with(best.params)))
-        return best
-
-    def _count(self, *states: TrialState) -> int:
-        return len(self.study.get_trials(deepcopy=False, states=states))
-
-    def _say(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        self.fitter.say(_describe(trial, self._metric))
+    def _report(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        self.fitter.say(_describe(trial, self.metric))
 
 
+@dataclass
 class _Pruning(Callback):
     """Reports the best score on `valid` after each epoch, and ends a trial that lags."""
 
-    def __init__(self, trial: optuna.Trial, metric: str) -> None:
-        self._trial, self._metric = trial, metric
+    trial: optuna.Trial
+    metric: str
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, StageModule)
-        self._trial.report(pl_module.highest(self._metric), trainer.current_epoch + 1)
-        if not pl_module.finished() and self._trial.should_prune():
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.trial.report(pl_module.highest(self.metric), trainer.current_epoch + 1)
+        if not pl_module.finished() and self.trial.should_prune():
             raise optuna.TrialPruned
 
 

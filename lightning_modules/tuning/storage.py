@@ -5,13 +5,12 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.exceptions import DuplicatedStudyError, StorageInternalError
-from optuna.pruners import BasePruner
-from optuna.samplers import BaseSampler
 from optuna.storages import RDBStorage
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
@@ -21,19 +20,21 @@ from hgru_gym.runs.settings import require_same
 from hgru_gym.runs.upgrade import upgrade_search_basis
 
 # A trial whose worker has been silent for the grace period is marked as failed.
-_HEARTBEAT_SECONDS, _GRACE_SECONDS = 30, 600
+_HEARTBEAT_SECONDS = 30
+_GRACE_SECONDS = 600
 _CREATION_SECONDS = 10
 _BASIS = "basis"
 DATABASE = "optuna.db"
 
 
 def local_url(folder: Path) -> str:
+    """Return the URL of the SQLite database in a search's folder."""
     return URL.create("sqlite", database=str(folder.resolve() / DATABASE)).render_as_string()
 
 
 @contextmanager
-def opened(url: str) -> Iterator[RDBStorage]:
-    """The storage at `url`. Its failures, then and later, become one line."""
+def open_storage(url: str) -> Iterator[RDBStorage]:
+    """Yield the storage at `url`. Its failures, now or in the block, become an `InputError`."""
     parsed = _parse(url)
     try:
         storage = _connect(url, parsed)
@@ -53,43 +54,33 @@ def opened(url: str) -> Iterator[RDBStorage]:
         ) from None
 
 
-def join_study(
-    storage: RDBStorage,
-    name: str,
-    basis: Mapping[str, Any],
-    sampler: BaseSampler,
-    pruner: BasePruner,
-) -> optuna.Study:
+def join_study(storage: RDBStorage, name: str, basis: Mapping[str, Any]) -> optuna.Study:
     """Create or load a study. `basis` is all that must be equal for trials to be comparable."""
-    options: dict[str, Any] = {"storage": storage, "sampler": sampler, "pruner": pruner}
     try:
-        study = optuna.create_study(study_name=name, direction="maximize", **options)
+        study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
     except DuplicatedStudyError:
-        study = optuna.load_study(study_name=name, **options)
+        study = optuna.load_study(storage=storage, study_name=name)
         # Its creator may be about to write the basis.
         deadline = time.monotonic() + _CREATION_SECONDS
         while _is_blank(study) and time.monotonic() < deadline:
             time.sleep(0.2)
     if _is_blank(study):
         study.set_user_attr(_BASIS, json.loads(json.dumps(basis, default=asdict)))
-    stored, way_out = study.user_attrs.get(_BASIS), "or name a new one with --study"
+    stored = study.user_attrs.get(_BASIS)
+    subject = f"The study {name!r}"
+    advice = "or name a new one with --study"
     if stored is None or study.direction != optuna.study.StudyDirection.MAXIMIZE:
-        raise InputError(f"The study {name!r} was not made by `hgru tune`: delete it, {way_out}.")
+        raise InputError(f"{subject} was not made by `hgru tune`: delete it, {advice}.")
     require(
         stored["log"] == basis["log"],
-        f"The study {name!r} is of another log: give its log and data settings, {way_out}.",
+        f"{subject} is of another log: give its log and data settings, {advice}.",
     )
-    require_same(
-        upgrade_search_basis(stored),
-        basis,
-        f"The study {name!r}",
-        f"repeat its settings, {way_out}",
-    )
+    require_same(upgrade_search_basis(stored), basis, subject, f"repeat its settings, {advice}")
     return study
 
 
 def _is_blank(study: optuna.Study) -> bool:
-    return _BASIS not in study.user_attrs and not study.get_trials(deepcopy=False)
+    return _BASIS not in study.user_attrs and not study.trials
 
 
 def _parse(url: str) -> URL:
@@ -111,15 +102,13 @@ def _connect(url: str, parsed: URL) -> RDBStorage:
         not is_file or parsed.database not in (None, "", ":memory:"),
         "--storage names no file: write it as sqlite:///FILE.",
     )
-    engine: dict[str, Any] = (
-        {"connect_args": {"timeout": 60}} if is_file else {"pool_pre_ping": True}
+    connect = partial(
+        RDBStorage,
+        url,
+        {"connect_args": {"timeout": 60}} if is_file else {"pool_pre_ping": True},
+        heartbeat_interval=_HEARTBEAT_SECONDS,
+        grace_period=_GRACE_SECONDS,
     )
-
-    def connect() -> RDBStorage:
-        return RDBStorage(
-            url, engine, heartbeat_interval=_HEARTBEAT_SECONDS, grace_period=_GRACE_SECONDS
-        )
-
     try:
         return connect()
     except ImportError as error:

@@ -78,10 +78,10 @@ def test_a_study_of_format_1_goes_on_when_a_field_is_added():
     study.set_user_attr("basis", {"log": "a", "model.epochs": 15, "ranges.tau.choices": [1, 2]})
     model = LaterModel(epochs=15, layer_share=1.0, warm_start=False)
     basis = {"log": "a", "model": replace(model, changed=0), "ranges": {"tau": {"choices": (1, 2)}}}
-    assert join_study(storage, "old", basis, None, None).study_name == "old"
+    assert join_study(storage, "old", basis).study_name == "old"
     for change, cause in [({"model": model}, "changed=0"), ({"ranges": {}}, "ranges.tau")]:
         with pytest.raises(InputError, match=cause):
-            join_study(storage, "old", basis | change, None, None)
+            join_study(storage, "old", basis | change)
 
 
 def test_the_memory_preset_has_the_first_releases_default_model():

@@ -23,7 +23,7 @@ from lightning_modules.presets import PRESETS
 from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.tuning import ranges as tuning_ranges
 from lightning_modules.tuning import tune
-from lightning_modules.tuning.ranges import FreshSampler, ranges_of, suggest
+from lightning_modules.tuning.ranges import enqueue_base, ranges_of, suggest
 from lightning_modules.tuning.storage import local_url
 from tests.support import BOOST, QUIET, TINY, write_tiny_inputs
 
@@ -121,10 +121,11 @@ def test_the_first_trial_is_the_base_and_other_logs_and_settings_are_refused(tin
 def test_the_base_is_tried_again_after_its_trial_failed():
     space = ranges_of("default", "model", PRESETS["memory"])
     base = PRESETS["memory"].model
-    study, drawn = optuna.create_study(sampler=FreshSampler(space, base, 0)), []
+    study, drawn = optuna.create_study(), []
     for ending in ({"state": TrialState.FAIL}, {"values": 1}, {"values": 1}):
+        enqueue_base(study, space, base)
         trial = study.ask()
-        drawn.append(replace(base, **suggest(trial, space)))
+        drawn.append(replace(base, **suggest(trial, space, trial.number)))
         study.tell(trial, **ending)
     assert drawn[0] == drawn[1] == base != drawn[2]
 
@@ -141,10 +142,15 @@ def test_a_bad_trial_ends_early_and_the_study_goes_on(
     tiny_run, tmp_path, monkeypatch, other_rate, diverges
 ):
     good_rates = [0.08] if diverges else [0.08, 0.07, 0.09, 0.1]
-    rates = iter([*good_rates, other_rate, 0.06])
-    space = {"learning_rate": CategoricalDistribution([*good_rates, other_rate, 0.06])}
+    rates = [*good_rates, other_rate, 0.06]
+    space = {"learning_rate": CategoricalDistribution(rates)}
     monkeypatch.setitem(tuning_ranges.RANGES["default"], "model", space)
-    monkeypatch.setattr(FreshSampler, "sample_relative", lambda *_: {"learning_rate": next(rates)})
+
+    def enqueue_rates(study, *_):
+        for rate in rates:
+            study.enqueue_trial({"learning_rate": rate})
+
+    monkeypatch.setattr(f"{tune.__module__}.enqueue_base", enqueue_rates)
     result = tune(tiny_run.path, tmp_path, QUICK, trials=len(good_rates) + 2, fitter=QUIET)
     bad, _ = trials_in(tmp_path)[-2:]
     assert bad.state == TrialState.PRUNED and bad.params["learning_rate"] == other_rate
@@ -155,15 +161,16 @@ def test_a_bad_trial_ends_early_and_the_study_goes_on(
 
 @pytest.mark.parametrize("target", ["model", "agent"])
 @pytest.mark.parametrize("name", ["default", "thesis"])
-def test_workers_with_one_seed_draw_distinct_valid_settings(name, target):
+@pytest.mark.filterwarnings("ignore:BruteForceSampler is experimental")
+def test_two_workers_draw_distinct_valid_settings(name, target):
     settings, storage = PRESETS["thesis-gate"], optuna.storages.InMemoryStorage()
     space, base = ranges_of(name, target, settings), getattr(settings, target)
     shared = {"storage": storage, "study_name": "shared", "load_if_exists": True}
-    workers = [optuna.create_study(sampler=FreshSampler(space, base, 0), **shared) for _ in "ab"]
+    workers = [optuna.create_study(**shared) for _ in "ab"]
     drawn = set()
     for _ in range(12):
         trials = [worker.ask() for worker in workers]
-        drawn |= {replace(base, **suggest(trial, space)) for trial in trials}
+        drawn |= {replace(base, **suggest(trial, space, trial.number)) for trial in trials}
         for worker, trial in zip(workers, trials, strict=True):
             worker.tell(trial, sum(trial.params.values()))
     assert len(drawn) == 24
