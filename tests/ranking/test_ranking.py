@@ -11,7 +11,7 @@ from tests import references
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     """So that a few hundred items go through every screen, tile and block."""
-    sizes = {"_TILE_SCORES": 1024, "_BLOCK_ROWS": 16, "_HEAD": 16, "_PROBED": 16}
+    sizes = {"_TILE_SCORES": 1024, "_BLOCK_ROWS": 16, "_HEAD_ITEMS": 16, "_PROBED_ITEMS": 16}
     for name, size in sizes.items():
         monkeypatch.setattr(lists, name, size)
     monkeypatch.setattr(ranking, "_SCREENED_ROWS", 37)
@@ -56,7 +56,9 @@ def test_twins_and_last_bit_rivals_rank_the_same_at_any_batch_size(seed):
 def test_each_screen_keeps_every_rival(screen, scale, axes, monkeypatch):
     # With few axes a bound is the score itself, so only the allowance for rounding keeps twins.
     monkeypatch.setattr(
-        lists.Screens, "_cheapest", lambda _, sides, probed, low: torch.full(low.shape, screen)
+        lists.ScreenedSearch,
+        "_cheapest_screens",
+        lambda _, projected, band, low: torch.full(low.shape, screen),
     )
     torch.manual_seed(screen)
     basis = torch.randn(axes, 40) * 0.8 ** torch.arange(axes)[:, None]
@@ -100,6 +102,7 @@ def test_a_non_finite_score_raises(bad):
         lambda: rank_scores(csr_array(values.numpy()), target),
         lambda: Catalogue(torch.eye(2), torch.zeros(2)).rank(values, target),
         lambda: Catalogue(values, torch.zeros(1)).rank(torch.ones(1, 2), target),
+        lambda: Catalogue(values.T, torch.zeros(2)).rank(torch.ones(1, 1), target),
     ):
         with pytest.raises(FloatingPointError):
             rank()
