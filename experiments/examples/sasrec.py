@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 import hgru_gym
 
-FADING, SEEN_GAIN = 0.85, 3.0
+RECENCY_DECAY = 0.85
+SEEN_GAIN = 3.0
 
 
 class SASRec(hgru_gym.Windowed):
@@ -27,8 +28,10 @@ class SASRec(hgru_gym.Windowed):
         weight_decay: float = 0.05,
     ) -> None:
         super().__init__()
-        self.hidden_size, self.context = hidden_size, context
-        self.learning_rate, self.item_rate = learning_rate, item_rate
+        self.hidden_size = hidden_size
+        self.context = context
+        self.learning_rate = learning_rate
+        self.item_rate = item_rate
         self.weight_decay = weight_decay
         self.output_embeddings = nn.Parameter(0.05 * torch.randn(n_items, hidden_size))
         self.output_bias = nn.Parameter(torch.zeros(n_items))
@@ -46,7 +49,7 @@ class SASRec(hgru_gym.Windowed):
         # Without it, the residual stream would rank the item that was just seen first.
         self.project = nn.Linear(hidden_size, hidden_size)
         # Not in SASRec: a path around attention from the session's latest items. It learns
-        # whether they come up again, which peers are told by a filter.
+        # whether they come up again, where other libraries filter out seen items.
         self.seen = nn.Linear(hidden_size, hidden_size, bias=False)
         nn.init.zeros_(self.seen.weight)
 
@@ -59,9 +62,12 @@ class SASRec(hgru_gym.Windowed):
         for block in self.blocks:
             states = block(states, mask, is_causal=True)
         steps, sessions = torch.arange(length, device=items.device), opens.cumsum(1)
-        fading = (FADING ** (steps[:, None] - steps).abs()).tril().to(states.dtype)
-        seen = (fading * (sessions[:, :, None] == sessions[:, None])) @ embedded
+        recency = (RECENCY_DECAY ** (steps[:, None] - steps).abs()).tril().to(states.dtype)
+        seen = (recency * (sessions[:, :, None] == sessions[:, None])) @ embedded
         return self.dropout(self.project(self.norm(states))) + SEEN_GAIN * self.seen(seen)
+
+    def item_tables(self) -> dict[str, int]:
+        return {"output_embeddings": 0, "output_bias": 0}
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         # An item's row has a gradient in few steps, so it takes larger ones.

@@ -1,1 +1,1 @@
-"""Sequence models, and their states over a log."""
+"""Sequence models: HGRU4REC, the interface for other backbones, and how both are trained."""

@@ -1,4 +1,4 @@
-"""Weights that go into a model of another catalogue: a file's, or an earlier model's."""
+"""Saving a backbone's weights, and transferring weights to a model of another catalogue."""
 
 import json
 import warnings
@@ -8,37 +8,55 @@ from pathlib import Path
 import numpy as np
 import safetensors
 import safetensors.torch
+import torch
+from torch import Tensor
 
 from hgru_gym._support.files import local_path, write_bytes
 from hgru_gym.data.log import Log
 from hgru_gym.errors import InputError, require
 from hgru_gym.model.backbone import Backbone
-from hgru_gym.model.checker import are_close, check_backbone, evaluating, made_up_users, states_of
+from hgru_gym.model.checker import (
+    check_backbone,
+    evaluating,
+    require_close,
+    states_of,
+    synthetic_log,
+)
 
-_CHECKED_ITEMS = 4096
-_LEAST_KNOWN = 0.5  # of the events; with fewer, the ids are of another kind or catalogue
+_MIN_KNOWN_SHARE = 0.5  # of the events; with fewer, the ids must be those of another catalogue
+_NOT_TRANSFERRED = (
+    "The backbone gives other states or scores once its weights are copied into a new one. Keep "
+    "all that it draws or learns in its state_dict, with a row per item in each item table, after "
+    "any extra rows such as padding."
+)
 
 
 def save_backbone(backbone: Backbone, item_ids: Iterable[object], path: str | Path) -> None:
-    """Write a trained backbone for the `weights` setting. `item_ids` are the log's ids of its
-    items 0, 1, 2 and so on."""
+    """Write a trained backbone to a file, for the `weights` setting.
+
+    Args:
+        backbone: The trained model. It must pass `check_backbone`.
+        item_ids: The log's id for each of its items, in its own order.
+        path: The file to write.
+    """
     check_backbone(backbone)
-    ids, n_items = list(map(str, item_ids)), len(backbone.output_bias)
+    ids = [str(item) for item in item_ids]
+    n_items = len(backbone.output_bias)
     require(
         len(ids) == len(set(ids)) == n_items,
         f"The backbone has {n_items} items, and there are {len(ids)} ids, {len(set(ids))} of them "
         "distinct: give each item's id once, in order.",
     )
-    # Copies, since safetensors refuses weights that are tied.
+    # safetensors refuses tied weights, so each is copied.
     weights = {name: x.cpu().contiguous().clone() for name, x in backbone.state_dict().items()}
     write_bytes(local_path(path), safetensors.torch.save(weights, {"item_ids": json.dumps(ids)}))
 
 
 def load_weights(network: Backbone, path: str, log: Log) -> None:
-    """Fill `network`, which has the items of `log`, from a file of `save_backbone`."""
+    """Load a file of `save_backbone` into `network`, matching its items to those of `log` by id."""
     try:
         with safetensors.safe_open(local_path(path), "pt") as file:
-            ids = json.loads((file.metadata() or {})["item_ids"])
+            ids = json.loads(file.metadata()["item_ids"])
             weights = file.get_tensors()
         numbers = {str(item): number for number, item in enumerate(ids)}
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
@@ -46,58 +64,59 @@ def load_weights(network: Backbone, path: str, log: Log) -> None:
             f"{path} holds no weights with item ids ({error!r}): write it with "
             "hgru_gym.save_backbone."
         ) from None
-    rows = np.array([numbers.get(item, -1) for item in log.item_ids])
-    known, lacking = (rows >= 0)[log.items].mean(), np.flatnonzero(rows < 0)
-    if len(lacking):
-        counts = f"{path} lacks {len(lacking):,} of the log's items, {1 - known:.1%} of its events"
+    source_items = np.array([numbers.get(item, -1) for item in log.item_ids])
+    missing = np.flatnonzero(source_items < 0)
+    if len(missing):
+        known = np.mean(source_items[log.items] >= 0)
+        counts = f"{path} lacks {len(missing):,} of the log's items, {1 - known:.1%} of its events"
         require(
-            known >= _LEAST_KNOWN,
-            f"{counts}, such as {log.item_ids[lacking[0]]!r}; its own ids are like "
-            f"{list(numbers)[:3]}: save it with the ids that the log has.",
+            known >= _MIN_KNOWN_SHARE,
+            f"{counts}, such as {log.item_ids[missing[0]]!r}; its own ids are like {ids[:3]}: "
+            "save it with the ids that the log has.",
         )
         warnings.warn(f"{counts}. Each starts as its average item.", stacklevel=1)
-    carry(network.restore(len(ids), network.settings, weights), network, rows, fill=True)
+    transfer_weights(network.restore(len(ids), network.settings, weights), network, source_items)
 
 
-def carry(old: Backbone, new: Backbone, rows: np.ndarray | None = None, fill: bool = False) -> None:
-    """Give `new` the weights of `old`. Its item i is `rows[i]` there, or -1 if `old` lacks it; by
-    default the old items come first. With `fill` a new item is the old ones' mean."""
-    n_old, n_new = len(old.output_bias), len(new.output_bias)
-    if rows is None:
-        rows = np.where(np.arange(n_new) < n_old, np.arange(n_new), -1)
-    kept, weights = np.flatnonzero(rows >= 0), old.to(new.output_bias.device).state_dict()
-    # A model of another catalogue's size shows which of the weights go by item.
-    moved = n_old == n_new and (rows != np.arange(n_new)).any()
-    resized = new.build(n_new + 1, new.settings, 0).state_dict() if moved else weights
-    for name, weight in new.state_dict().items():
-        axes = np.flatnonzero(np.not_equal(weight.shape, resized[name].shape))
-        if not len(axes):
-            weight.copy_(weights[name])
-            continue
-        into, source = (one.movedim(int(axes[0]), 0) for one in (weight, weights[name]))
-        extra = len(into) - n_new
-        _require_carried(len(axes) == 1 and 0 <= extra == len(source) - n_old)
-        if fill:
-            into[extra:] = source[extra:].float().mean(0)
-        into[:extra], into[extra + kept] = source[:extra], source[extra + rows[kept]]
-    kept = kept[:: -(-len(kept) // _CHECKED_ITEMS)]
-    users = made_up_users(len(kept))
-    with evaluating(old), evaluating(new):
-        found, expected = (
-            [
-                states_of(network, [[items[session] for session in user] for user in users]),
-                network.output_embeddings[items],
-                network.output_bias[items],
-            ]
-            for network, items in ((new, kept), (old, rows[kept]))
-        )
-        _require_carried(all(map(are_close, found, expected)))
+def transfer_weights(
+    source: Backbone, target: Backbone, source_items: np.ndarray | None = None
+) -> None:
+    """Copy the weights of `source` into `target`, and check that the two then agree.
+
+    Item i of `target` is item `source_items[i]` of `source`, or their mean where that is -1.
+    Without `source_items`, the source's items come first, and later items stay as they are.
+    """
+    n_source = len(source.output_bias)
+    n_target = len(target.output_bias)
+    weights = source.to(target.output_bias.device).state_dict()
+    if source_items is None:
+        shared = originals = np.arange(min(n_source, n_target))
+    else:
+        shared = np.flatnonzero(source_items >= 0)
+        originals = source_items[shared]
+    tables = {}
+    if not n_source == n_target == np.count_nonzero(shared == originals):
+        # A constructor that loads its own table may be unable to build a still larger model.
+        tables = (source if n_source < n_target else target).item_tables()
+    try:
+        for name, axis in tables.items():
+            old = weights[name].movedim(axis, 0)
+            weights[name] = target.state_dict()[name]
+            new = weights[name].movedim(axis, 0)
+            extra = len(new) - n_target
+            if source_items is not None:
+                new[extra:] = old[extra:].float().mean(0)
+            new[:extra] = old[:extra]
+            new[extra + shared] = old[extra + originals]
+        target.load_state_dict(weights)
+    except (IndexError, RuntimeError) as error:
+        raise InputError(_NOT_TRANSFERRED) from error
+    require_close(_outputs(target, shared), _outputs(source, originals), _NOT_TRANSFERRED)
 
 
-def _require_carried(condition: bool) -> None:
-    require(
-        condition,
-        "The backbone gives other states or scores once its weights are copied into a new one. "
-        "Keep all that it draws or learns in its state_dict, with a row per item in each item "
-        "table, after any extra rows such as padding.",
-    )
+def _outputs(network: Backbone, items: np.ndarray) -> Tensor:
+    """Return, in one vector, a network's states on a log of `items` and its scores for them."""
+    with evaluating(network):
+        states = states_of(network, synthetic_log(items, 1, len(network.output_bias)))
+        scores = torch.addmv(network.output_bias, network.output_embeddings, states[-1])
+        return torch.cat([states.flatten(), scores[items]])

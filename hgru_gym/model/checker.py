@@ -1,24 +1,24 @@
-"""Says what is wrong with a backbone, by running it on small made-up logs."""
+"""Checks that a backbone is causal, by running it on a small synthetic log."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.devices import full_precision
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import Log, offsets
 from hgru_gym.errors import InputError, require
-from hgru_gym.model.backbone import Backbone, Recurrent, require_shape
+from hgru_gym.model.backbone import Backbone, Recurrent
 from hgru_gym.model.frozen import Borrowed
 from hgru_gym.model.trace import Trace, bare_log
 
-User = Sequence[np.ndarray]  # sessions of items
-_LENGTHS = ((3, 1, 6, 4), (2,), (5, 2, 3))
-_MOST_CUTS = 12  # in one session
-# Of the largest state: what another batch shape may change by rounding. GPUs may use TF32.
-_ROUNDING, _GPU_ROUNDING = 1e-4, 3e-3
+_MAX_PREFIXES = 12  # about how many prefixes of a long session are checked
+# How far rounding may move a state in a batch of another shape, as a share of the largest state.
+_CPU_TOLERANCE = 1e-4
+_GPU_TOLERANCE = 3e-3  # a GPU may use TF32
 
 
 def check_backbone(backbone: Backbone) -> None:
@@ -31,216 +31,119 @@ def check_backbone(backbone: Backbone) -> None:
         f"{backbone!r:.80} is no backbone: give an instance of a subclass of hgru_gym.Windowed, "
         "Recurrent or Backbone.",
     )
-    with evaluating(backbone):
-        _check_attributes(backbone)
-        users = made_up_users(len(backbone.output_bias))
-        long = np.random.default_rng(0).choice(np.concatenate(users[0]), 2 * backbone.context + 3)
-        try:
-            if isinstance(backbone, Recurrent):
-                _check_recurrence(backbone, [*users[0], long], users)
-            else:
-                _check_encoding(backbone, [*users, [users[1][0], long, users[0][0]]])
-        except NotImplementedError as error:
-            raise InputError(
-                "The backbone lacks a method: a Windowed needs forward, a Recurrent needs step, "
-                "end_session and start_session, and any other needs encode."
-            ) from error
+    try:
+        with evaluating(backbone):
+            _check(backbone)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The backbone fails on a small log that includes an empty session ({error!r}): check "
+            "its hidden_size, and the shapes and dtypes of its weights and states."
+        ) from error
+
+
+def _check(network: Backbone) -> None:
+    n_items = len(network.output_bias)
+    log = synthetic_log(np.arange(n_items), network.context, n_items)
+    states = states_of(network, log)
+    scores = torch.addmv(network.output_bias, network.output_embeddings, states[-1])
+    require(
+        scores.dtype in (torch.float32, torch.get_default_dtype()),
+        f"The backbone's scores are {scores.dtype}: use float32.",
+    )
+    require(
+        bool(states.isfinite().all() and scores.isfinite().all()),
+        "The backbone gave NaN or infinity: look for a row that is wholly masked.",
+    )
+    require(
+        float(states.abs().max()) <= network.state_bound * (1 + _CPU_TOLERANCE),
+        "The backbone gave a state beyond its state_bound: raise the bound, or leave it out.",
+    )
+    for tensor in network.state_dict().values():
+        tensor.numpy(force=True)  # fails now on what could not be stored after training
+    require_close(
+        states_of(network, log),
+        states,
+        "The backbone gives other states each time: draw and drop out only if self.training, and "
+        "keep no state between calls.",
+    )
+    _check_causality(network, log, states)
+    if isinstance(network, Recurrent):
+        initial = states[-len(log.session_lengths) :]
+        sessions = (log.items % n_items, log.session_lengths, initial, initial.flip(0))
+        require_close(
+            network.run_sessions(*sessions),
+            Recurrent.run_sessions(network, *sessions),
+            "The backbone's run_sessions gives other states than one step after another: make "
+            "them agree, or leave run_sessions out.",
+        )
+
+
+def _check_causality(network: Backbone, log: Log, states: Tensor) -> None:
+    """Check that each state is what it would be in serving, where nothing later is known."""
+    served = []
+    expected = []
+    for session, session_states in enumerate(states.split(log.session_lengths.tolist())):
+        (first,), (stop,) = log.past(np.array([session]))
+        past = [log.session_items(earlier) for earlier in range(first, stop)]
+        items = log.session_items(session)
+        for length in range(len(items), 0, -(1 + len(items) // _MAX_PREFIXES)):
+            so_far = _log_of([[*past, items[:length]]], log.n_items)
+            served.append(Trace(Borrowed(network), so_far).states(np.array([len(past)])))
+            expected.append(session_states[:length])
+    require_close(
+        torch.cat(served),
+        torch.cat(expected),
+        "The backbone sees the future, or mixes users: a state changed once later events, "
+        "unfinished sessions and other users were left out. Mask later events, do not use a "
+        "session's length, read only log.past(sessions), and normalise and attend within a row.",
+    )
+
+
+def synthetic_log(items: np.ndarray, context: int, n_items: int) -> Log:
+    """Return a small log of some of `items`. The same positions in `items` are drawn each time.
+
+    Each session opens with the unknown item `n_items`. A backbone is not shown it, so the state
+    after it is the state before the session, and a session of nothing else is empty.
+    """
+    rng = np.random.default_rng(0)
+    lengths = [[3, 1, 6, 4], [2], [0, 2, 0, 2 * context + 3, 3], [5, 2, 3]]
+    users = [[np.append(n_items, rng.choice(items, size)) for size in user] for user in lengths]
+    log = _log_of(users, n_items + 1)
+    log.past_counts[-1] -= 1  # the last session starts before the previous one has ended
+    return log
+
+
+def _log_of(users: list[list[np.ndarray]], n_items: int) -> Log:
+    sessions = [session for user in users for session in user]
+    session_offsets = offsets(np.array([len(session) for session in sessions]))
+    user_offsets = offsets(np.array([len(user) for user in users]))
+    return bare_log(
+        np.concatenate(sessions, dtype=np.int32), session_offsets, user_offsets, n_items
+    )
+
+
+def states_of(network: Backbone, log: Log) -> Tensor:
+    """Return the state [events, H] after each event of `log`."""
+    return Trace(Borrowed(network), log).states(np.arange(len(log.session_users)))
+
+
+def require_close(found: Tensor, expected: Tensor, message: str) -> None:
+    """Raise an `InputError` with `message` unless the tensors differ by rounding alone."""
+    tolerance = _CPU_TOLERANCE if expected.is_cpu else _GPU_TOLERANCE
+    scale = expected.abs().max().clamp(min=1e-3)
+    require(bool((found - expected).abs().max() <= tolerance * scale), message)
 
 
 @contextmanager
 def evaluating(network: Backbone) -> Iterator[None]:
+    """Put `network` in eval mode for a block, with no gradients and no effect on random state."""
     modes = {module: module.training for module in network.modules()}
     try:
-        with torch.no_grad(), seeded_init(0):
+        with torch.no_grad(), full_precision(), seeded_init(0):
             network.eval()
             yield
     finally:
         for module, mode in modes.items():
             module.training = mode
-
-
-def made_up_users(n_items: int) -> list[User]:
-    rng = np.random.default_rng(0)
-    return [[rng.integers(n_items, size=size) for size in sizes] for sizes in _LENGTHS]
-
-
-def states_of(network: Backbone, users: Sequence[User]) -> Tensor:
-    """The state [events, H] after each event of `users`."""
-    log = _log_of(network, users)
-    return Trace(Borrowed(network), log).states(np.arange(len(log.session_users)))
-
-
-def are_close(found: Tensor, expected: Tensor) -> bool:
-    rounding = _ROUNDING if expected.is_cpu else _GPU_ROUNDING
-    return bool((found - expected).abs().max() <= rounding * expected.abs().max().clamp(min=1e-3))
-
-
-def _log_of(network: Backbone, users: Sequence[User]) -> Log:
-    sessions = [session for user in users for session in user]
-    bounds = [offsets(np.array(list(map(len, groups)))) for groups in (sessions, users)]
-    items = np.concatenate(sessions).astype(np.int32)
-    return bare_log(items, bounds[0], bounds[1], len(network.output_bias))
-
-
-def _check_attributes(network: Backbone) -> None:
-    for name in ("hidden_size", "context", "step_events"):
-        value = getattr(network, name, None)
-        require(
-            isinstance(value, int) and value > 0,
-            f"The backbone's {name} is {value!r}: set it to a positive integer.",
-        )
-    embeddings, bias = (getattr(network, f"output_{name}", None) for name in ("embeddings", "bias"))
-    require(
-        isinstance(embeddings, Tensor) and isinstance(bias, Tensor),
-        "The backbone needs the tensors output_embeddings [items, hidden_size] and output_bias "
-        "[items]: set them, or make them properties.",
-    )
-    require_shape("output_bias", bias, (network.output_bias.numel(),))
-    require_shape("output_embeddings", embeddings, (len(network.output_bias), network.hidden_size))
-    _check_values("output_embeddings", network.output_embeddings)
-    _check_values("output_bias", network.output_bias)
-    for name, value in network.state_dict().items():
-        require(
-            isinstance(value, Tensor) and value.dtype != torch.bfloat16 and not value.is_sparse,
-            f"The backbone's {name} cannot be stored: keep dense tensors, floats as float32.",
-        )
-
-
-def _check_values(name: str, values: Tensor, bound: float = torch.inf) -> None:
-    require(
-        values.dtype in (torch.float32, torch.get_default_dtype()),
-        f"The backbone's {name} gave {values.dtype}: use float32.",
-    )
-    largest = float(torch.stack(values.aminmax()).abs().max())
-    require(
-        largest < torch.inf,
-        f"The backbone's {name} gave NaN or infinity: look for a row that is wholly masked.",
-    )
-    require(
-        largest <= bound * (1 + _ROUNDING),
-        f"The backbone's {name} gave {largest:.3g}, beyond its state_bound of {bound:.3g}: raise "
-        "the bound, or leave it out.",
-    )
-
-
-def _require_same(found: Tensor, expected: Tensor, fault: str) -> None:
-    require(are_close(found, expected), f"The backbone {fault}.")
-
-
-_RANDOM = "gives other states each time: draw and drop out only if self.training, and keep no state"
-_MIXES = "mixes users: a state changed with the other rows. Normalise and attend within a row"
-
-
-def _encoded(network: Backbone, log: Log, sessions: np.ndarray) -> list[Tensor]:
-    """Each session's states [1 + events, H], from the one before it on."""
-    result, lengths = network.encode(log, sessions), log.session_lengths[sessions]
-    require(
-        isinstance(result, tuple | list) and len(result) == 2,
-        "The backbone's encode must give two tensors: the states before sessions and after events.",
-    )
-    for states, rows in zip(result, (len(sessions), int(lengths.sum())), strict=True):
-        require_shape("encode", states, (rows, network.hidden_size))
-    _check_values("encode", torch.cat(list(result)), network.state_bound)
-    pairs = zip(result[0], result[1].split(lengths.tolist()), strict=True)
-    return [torch.cat([first[None], states]) for first, states in pairs]
-
-
-def _check_encoding(network: Backbone, users: list[User]) -> None:
-    """A state must be what it would be in service, where the log ends with its event."""
-
-    def encoded(*users: User) -> list[Tensor]:
-        log = _log_of(network, users)
-        return _encoded(network, log, np.arange(len(log.session_users)))
-
-    def other(items: np.ndarray) -> np.ndarray:
-        return (items + 1) % len(network.output_bias)
-
-    together, alone = encoded(*users), list[Tensor]()
-    _require_same(torch.cat(encoded(*users)), torch.cat(together), _RANDOM)
-    for user in users:
-        alone += (whole := encoded(user))
-        for number, session in enumerate(user):
-            past, states = user[:number], encoded(user[: number + 1])[-1]
-            for seen in np.unique(np.linspace(1, len(session), _MOST_CUTS).astype(int))[:-1]:
-                _require_same(
-                    encoded([*past, session[:seen]])[-1][1:],
-                    states[1 : seen + 1],
-                    f"sees the future: the states up to event {seen} of a session changed with "
-                    "its later events. Mask them, and do not use a session's length",
-                )
-            _require_same(
-                encoded([*past, other(session[:1])])[-1][0],
-                states[0],
-                "sees the future: the state before a session changed with that session's events. "
-                "Take it from log.past(sessions) alone",
-            )
-            _require_same(
-                states,
-                whole[number],
-                "sees the future: a session's states changed with the user's later sessions. "
-                "Read only log.past(sessions)",
-            )
-    _require_same(torch.cat(together), torch.cat(alone), _MIXES)
-    some = np.arange(len(together))[::-2].copy()
-    _require_same(
-        torch.cat(_encoded(network, _log_of(network, users), some)),
-        torch.cat([together[session] for session in some]),
-        "depends on which sessions are asked for, or on their order: take the past from the log",
-    )
-    first, during, last = users[-1]
-    logs = [_log_of(network, [[first, one, last]]) for one in (during, other(during))]
-    for log in logs:
-        log.past_counts[2] = 1
-    found, expected = (_encoded(network, log, np.array([2]))[0] for log in logs)
-    _require_same(
-        found,
-        expected,
-        "sees the future: it read a session that began earlier but had not ended. Read only "
-        "log.past(sessions)",
-    )
-    try:
-        encoded([first[:0], first, first[:0], last], [first[:0]])
-        encoded([first[:0]])
-    except (IndexError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"The backbone fails on an empty session, as one of unknown items is ({error!r}): give "
-            "it a first state and no other."
-        ) from error
-
-
-def _check_recurrence(network: Recurrent, sessions: User, users: list[User]) -> None:
-    """The library takes the steps, so states are causal if each is one step from the last."""
-    model, size = Borrowed(network), network.hidden_size
-    items, lengths = np.concatenate(sessions), np.array(list(map(len, sessions)))
-    first, user = (torch.rand(2, len(sessions), size) - 0.5).to(network.output_bias)
-    first = first.clamp(-network.state_bound, network.state_bound)
-    for name, inputs in {
-        "step": (model.tensor(items[: len(first)]), first, user),
-        "end_session": (first, user),
-        "start_session": (user,),
-    }.items():
-        method = getattr(network, name)
-        require_shape(name, states := method(*inputs), tuple(first.shape))
-        _check_values(name, states, torch.inf if name == "end_session" else network.state_bound)
-        _require_same(method(*inputs), states, _RANDOM)
-        rows = [method(*(one[row, None] for one in inputs)) for row in range(len(first))]
-        _require_same(torch.cat(rows), states, _MIXES)
-    states = network.run_sessions(items.astype(np.int32), lengths, first, user)
-    require_shape("run_sessions", states, (len(items), size))
-    _check_values("run_sessions", states, network.state_bound)
-    before, owners = states.roll(1, 0), np.repeat(np.arange(len(lengths)), lengths)
-    before[offsets(lengths)[:-1]] = first
-    _require_same(
-        states,
-        network.step(model.tensor(items), before, user[owners]),
-        "may see the future: run_sessions gives other states than one step after another. Make "
-        "them agree, or leave run_sessions out",
-    )
-    if type(network).encode is not Backbone.encode:
-        trace = Trace(model, log := _log_of(network, users))
-        every = np.arange(len(log.session_users))
-        _require_same(
-            torch.cat(network.encode(log, every)),
-            torch.cat([trace.starts(every)[0], trace.states(every)]),
-            "has an encode that disagrees with its steps: make them agree, or leave encode out",
-        )

@@ -9,7 +9,7 @@ from torch import Tensor
 def minimise(
     loss: Callable[[], Tensor], parameters: Iterable[Tensor], rate: float, steps: int
 ) -> None:
-    """Adam on a loss that draws its own batch, with the rate falling linearly to zero."""
+    """Run Adam on a `loss` that draws its own batches, as the rate falls linearly to zero."""
     optimizer = torch.optim.Adam(parameters, rate)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     for _ in range(steps):

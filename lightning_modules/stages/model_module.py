@@ -1,4 +1,4 @@
-"""Trains a backbone."""
+"""The LightningModule that trains HGRU4REC or another backbone."""
 
 import copy
 import warnings
@@ -14,7 +14,7 @@ from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import allow_imports
 from hgru_gym.errors import require
 from hgru_gym.model.backbone import Backbone, backbone_class
-from hgru_gym.model.carrying import carry, load_weights
+from hgru_gym.model.carrying import load_weights, transfer_weights
 from hgru_gym.model.checker import check_backbone
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.rule_tables import RuleTables
@@ -25,9 +25,9 @@ from lightning_modules.stages.distributed import sum_gradients
 from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.stages.stage import StageModule
 
-# A model that is stale on `valid` creeps up by less than this for as long as it trains.
-_LEAST_GAIN = 3e-4
-INERTIA = 2.0  # weights that are gone on from move as slowly as after this many whole epochs
+# A model that has converged keeps gaining on `valid`, but by less than this.
+_MIN_GAIN = 3e-4
+_WARM_START_EPOCHS = 2.0  # a warm start moves the weights as slowly as after this many epochs
 
 
 class HGRU4RECModule(StageModule):
@@ -42,7 +42,7 @@ class HGRU4RECModule(StageModule):
         seed: Seeds the weights, the order of users, the negatives and dropout.
         store: Save the best weights in the run folder when training ends.
         cuda_graphs: On one GPU, replay HGRU4REC's step as a CUDA graph. Null is on there.
-        start: The name of one of the run's models, to go on from its weights.
+        start: The name of one of the run's models, to warm-start from its weights.
     """
 
     folder = "models"
@@ -64,11 +64,15 @@ class HGRU4RECModule(StageModule):
             {ENVIRONMENT: "environment", FINAL: "train"}.get(name, sessions) == sessions,
             f"The name {name} is kept for the model of other sessions: choose another name.",
         )
-        self.settings, self.split, self.cuda_graphs = settings, sessions, cuda_graphs
-        self.start, self.origin = start, self.run  # the run that holds `start`
-        self.learnt, self.sessions = self.run.log.learnt(sessions)
+        self.settings = settings
+        self.split = sessions
+        self.cuda_graphs = cuda_graphs
+        self.start = start
+        self.origin = self.run  # the run that holds `start`
+        self.training_log, self.sessions = self.run.log.learnt(sessions)
         allow_imports(settings.class_path)
-        self.network = backbone_class(settings).build(self.learnt.n_items, settings, seed)
+        self.network = backbone_class(settings).build(self.training_log.n_items, settings, seed)
+        # Checkpoints store the moving average and the best epoch's weights under these names.
         self.averaged = copy.deepcopy(self.network).requires_grad_(False)
         self.best: Backbone = copy.deepcopy(self.averaged)
 
@@ -78,51 +82,60 @@ class HGRU4RECModule(StageModule):
             require(stage != "validate", "This model trains on `valid` too: score it on `test`.")
             self.trainer.limit_val_batches = 0
         if self.fitting:
-            log, sessions, trainer = self.learnt, self.training_sessions(), self.trainer
+            log = self.training_log
+            sessions = self.training_sessions()
+            world_size = self.trainer.world_size
             self.targets = len(log.targets(sessions))
             require(
-                self.targets > 0 and len(sessions) >= trainer.world_size,
+                self.targets > 0 and len(sessions) >= world_size,
                 f"The {self.split} split has too few sessions to train on: bring a larger log.",
             )
             self.scheme = self.network.training_scheme()(
-                self.network, log, sessions, self.seed, self.global_rank, trainer.world_size
+                self.network, log, sessions, self.seed, self.global_rank, world_size
             )
-            # Weights that are brought get one idle step, so that they are judged and stored.
+            # Pretrained weights get one idle step, so that they are validated and stored.
             self.steps_per_epoch = self.scheme.steps if self.settings.trains else 1
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
         if self.on_gpu and self.trainer.precision != "32-true":
             warnings.warn("On a GPU models train in float32, which is faster here.", stacklevel=1)
-        settings, network, usual = self.settings, self.network, ModelSettings()
-        if idle := [x for x in self.scheme.ignores if getattr(settings, x) != getattr(usual, x)]:
+        settings = self.settings
+        network = self.network
+        ignored = [
+            name
+            for name in self.scheme.ignores
+            if getattr(settings, name) != getattr(ModelSettings, name)
+        ]
+        if ignored:
             warnings.warn(
-                f"{settings.class_path} ignores {', '.join(idle)}: give it init_args.",
+                f"{settings.class_path} ignores {', '.join(ignored)}: give it init_args.",
                 stacklevel=1,
             )
         check_backbone(network)
         require(
-            len(network.output_bias) == self.learnt.n_items,
-            f"The backbone was built for {self.learnt.n_items} items and scores "
+            len(network.output_bias) == self.training_log.n_items,
+            f"The backbone was built for {self.training_log.n_items} items and scores "
             f"{len(network.output_bias)}: leave padding out of its outputs.",
         )
-        twin = network.build(self.learnt.n_items, settings, self.seed + 1).to(self.device)
-        # An item table that no seed changes was not drawn: the constructor loaded it.
+        twin = network.build(self.training_log.n_items, settings, self.seed + 1).to(self.device)
+        # An item table that is the same under another seed was loaded by the constructor.
         table = twin.output_embeddings
         loaded = table.equal(network.output_embeddings) and bool((table != table[0]).any())
         self.pretrained = loaded or settings.weights is not None
         if self.start is not None:
-            facts = self.origin.facts(f"models/{self.start}")
-            self.pretrained |= facts.get("pretrained", False)
+            metadata = self.origin.facts(f"models/{self.start}")
+            self.pretrained |= metadata.get("pretrained", False)
             require(
-                facts["sessions"] in ("environment", self.split),
+                metadata["sessions"] in ("environment", self.split),
                 f"{self.start} was trained on `valid` too: give --model.sessions train.",
             )
-        carry(network, twin)  # finds now what storing it would lose
+        transfer_weights(network, twin)  # fails now if the state_dict leaves something out
         if settings.weights is not None and self.start is None and not self.restored:
-            load_weights(network, settings.weights, self.learnt)
+            load_weights(network, settings.weights, self.training_log)
 
     def training_sessions(self) -> np.ndarray:
+        """Return the sessions of `training_log` that an epoch passes over."""
         return self.sessions
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -143,9 +156,11 @@ class HGRU4RECModule(StageModule):
         self.scheme.start(use_graphs(self.cuda_graphs, self.device, self.trainer.world_size), saved)
         if self.start is not None and not self.restored:
             earlier = self.origin.load_model(self.start, self.device)
-            carry(earlier.network, self.network)
-            passes = INERTIA * len(self.learnt.targets(self.sessions)) / self.targets
-            backward = partial(self._backward, self.epochs)  # an order that no epoch has
+            transfer_weights(earlier.network, self.network)
+            passes = (
+                _WARM_START_EPOCHS * len(self.training_log.targets(self.sessions)) / self.targets
+            )
+            backward = partial(self._backward, self.epochs)  # in an order that no epoch uses
             self.scheme.settle(self.trainer.optimizers[0], earlier.n_items, passes, backward)
 
     def _backward(self, epoch: int, step: int) -> Tensor:
@@ -155,19 +170,21 @@ class HGRU4RECModule(StageModule):
         return loss
 
     def training_step(self, batch: int, batch_idx: int) -> None:
-        network, optimizer = self.network, self.optimizers()
-        assert not isinstance(optimizer, list)
         if self.settings.trains:
             with torch.autocast("cuda", enabled=False) if self.on_gpu else nullcontext():
                 self._loss += self._backward(self.current_epoch, batch_idx)
-            self.scheme.update(optimizer)
-            network.zero_grad()
+            self.scheme.update(self.optimizers())
+            self.network.zero_grad()
         if self.trainer.is_last_batch:
-            share = 1 - self.settings.averaging if self.current_epoch else 1.0
-            for mean, weight in zip(self.averaged.parameters(), network.parameters(), strict=True):
-                mean.lerp_(weight.detach(), share)
-            for kept, buffer in zip(self.averaged.buffers(), network.buffers(), strict=True):
-                kept.copy_(buffer)
+            self._update_average()
+
+    def _update_average(self) -> None:
+        """Move `averaged` towards this epoch's weights, and copy the buffers."""
+        share = 1 - self.settings.averaging if self.current_epoch else 1.0
+        for mean, weight in zip(self.averaged.parameters(), self.network.parameters(), strict=True):
+            mean.lerp_(weight.detach(), share)
+        for kept, buffer in zip(self.averaged.buffers(), self.network.buffers(), strict=True):
+            kept.copy_(buffer)
 
     def epoch_figures(self) -> dict[str, float]:
         loss = float(self.trainer.strategy.reduce(self._loss, reduce_op="sum")) / self.targets
@@ -179,7 +196,7 @@ class HGRU4RECModule(StageModule):
         scores = [row[CHOICE_METRIC] for row in self.history if CHOICE_METRIC in row]
         if patience is None or len(scores) <= patience:
             return super().finished()
-        return super().finished() or max(scores[-patience:]) < max(scores[:-patience]) + _LEAST_GAIN
+        return super().finished() or max(scores[-patience:]) < max(scores[:-patience]) + _MIN_GAIN
 
     def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
         model = FrozenModel(self.averaged if trained else self.best)
@@ -189,15 +206,15 @@ class HGRU4RECModule(StageModule):
         self.best.load_state_dict(self.averaged.state_dict())
 
     def save_to_run(self) -> None:
-        check_backbone(self.best)  # a weight that began at zero may have opened a leak since
-        model = FrozenModel(self.best, RuleTables.of(self.learnt, self.sessions))
+        check_backbone(self.best)  # training may have opened a leak that a zero weight had hidden
+        model = FrozenModel(self.best, RuleTables.of(self.training_log, self.sessions))
         self.run.save_model(self.name, model, self.facts() | {"pretrained": self.pretrained})
 
     def load_from_run(self) -> None:
-        on_valid = self.trainer.validating
         self.best = self.run.load_model(self.name, self.device).network
+        saw_valid = self.run.facts(f"models/{self.name}")["sessions"] == "train"
         require(
-            not (on_valid and self.run.facts(f"models/{self.name}")["sessions"] == "train"),
+            not (self.trainer.validating and saw_valid),
             f"{self.name} was trained on `valid` too: score it on `test`.",
         )
 

@@ -13,7 +13,7 @@ import yaml
 import hgru_gym
 from hgru_gym import InputError
 from hgru_gym._support.imports import VARIABLE
-from hgru_gym.model.carrying import carry
+from hgru_gym.model.carrying import transfer_weights
 from hgru_gym.model.settings import ModelSettings
 from lightning_modules.cli import main
 from lightning_modules.stages.model_module import HGRU4RECModule
@@ -242,4 +242,4 @@ def test_a_table_with_its_padding_last_is_not_renumbered_wrongly():
 
     old, new = (PaddedLast.build(9, ModelSettings(), seed) for seed in (0, 1))
     with pytest.raises(InputError, match="after any extra rows"):
-        carry(old, new, torch.arange(9).flip(0).numpy())
+        transfer_weights(old, new, torch.arange(9).flip(0).numpy())

@@ -63,36 +63,41 @@ def lengths_of(log, sessions):
     return torch.tensor(np.repeat(*[log.session_lengths[sessions]] * 2))[:, None]
 
 
+def with_bfloat16_buffer(n_items):
+    network = Decay(n_items)
+    network.register_buffer("unstorable", torch.ones(1).bfloat16())
+    return network
+
+
 FAULTS = [
-    ("its later events", changed(Plain, "events", one_ahead)),
-    ("its later events", changed(Lstm, "forward", lambda _, x, *a: x + x.roll(-1, 1) / 100)),
-    ("its later events", changed(Plain, "events", lambda _, x, *a: x / lengths_of(*a))),
-    ("before a session", with_first(lambda log, s: (s, s + 1))),
+    ("the future", changed(Plain, "events", one_ahead)),
+    ("the future", changed(Lstm, "forward", lambda _, x, *a: x + x.roll(-1, 1) / 100)),
+    ("the future", changed(Plain, "events", lambda _, x, *a: x / lengths_of(*a))),
+    ("the future", with_first(lambda log, s: (s, s + 1))),
     (
-        "later sessions",
+        "the future",
         with_first(lambda log, s: (s + 1, log.user_offsets[log.session_users[s] + 1])),
     ),
-    ("had not ended", with_first(lambda log, s: (log.past(s)[0], s))),
+    ("the future", with_first(lambda log, s: (log.past(s)[0], s))),
     ("mixes users", with_first(lambda log, s: (0 * s, s))),
     ("mixes users", changed(Decay, "step", lambda _, x, *a: x - x.mean(0))),
-    ("asked for", changed(Plain, "first", lambda _, x, log, s: x * bool(s[0] == 0))),
+    ("the future", changed(Plain, "first", lambda _, x, log, s: x * bool(s[0] == 0))),
     ("each time", changed(Lstm, "forward", lambda _, x, *a: torch.dropout(x, 0.1, True))),
     ("each time", changed(Decay, "step", lambda _, x, *a: torch.dropout(x, 0.1, True))),
     ("NaN", changed(Lstm, "forward", lambda _, x, *a: x.log())),
     ("forward gave", changed(Lstm, "forward", lambda _, x, *a: x[:, -1])),
-    ("encode gave", changed(Plain, "events", lambda _, x, *a: x[1:])),
-    ("two tensors", changed(Plain, "encode", lambda _, x, *a: x[1])),
-    ("float32", changed(Plain, "events", lambda _, x, *a: x.double())),
-    ("start_session gave", changed(Decay, "start_session", lambda _, x, *a: x[:, :3])),
+    ("shapes", changed(Plain, "events", lambda _, x, *a: x[1:])),
+    ("shapes", changed(Plain, "encode", lambda _, x, *a: x[1])),
+    ("dtypes", changed(Plain, "events", lambda _, x, *a: x.double())),
+    ("shapes", changed(Decay, "start_session", lambda _, x, *a: x[:, :3])),
     ("empty session", changed(Plain, "events", lambda _, x, *a: x + 0 * x[0])),
-    ("run_sessions gives", changed(Decay, "run_sessions", lambda _, x, *a: x.roll(-1, 0))),
-    (
-        "disagrees",
-        type("Wrong", (Decay,), {"encode": lambda *_: (torch.ones(8, 12), torch.ones(26, 12))}),
-    ),
+    ("the future", changed(Decay, "run_sessions", lambda _, x, *a: x.roll(-1, 0))),
+    ("run_sessions gives", changed(Decay, "run_sessions", lambda _, x, *a: x / 2)),
+    ("float32", lambda n: Decay(n).double()),
+    ("BFloat16", with_bfloat16_buffer),
     ("state_bound", type("Wrong", (Plain,), {"state_bound": 0.5})),
     ("hidden_size", type("Wrong", (Plain,), {"hidden_size": None})),
-    ("output_embeddings gave", type("Wrong", (Plain,), {"hidden_size": 5})),
+    ("shapes", type("Wrong", (Plain,), {"hidden_size": 5})),
     ("lacks a method", type("Wrong", (Lstm,), {"forward": Windowed.forward})),
     ("no backbone", lambda n: torch.nn.Linear(n, 2)),
 ]

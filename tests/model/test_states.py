@@ -3,10 +3,10 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from hgru_gym.model.hgru4rec import packed_gru
+from hgru_gym.model import ops
 from hgru_gym.model.hgru4rec.batches import Batches
-from hgru_gym.model.hgru4rec.packed_gru import run_gru
 from hgru_gym.model.hgru4rec.training import forward_lanes
+from hgru_gym.model.ops import run_gru
 from hgru_gym.model.trace import Trace
 from tests import references
 from tests.support import NO_DROPOUT, log_of, random_model, random_trace, random_users
@@ -28,14 +28,14 @@ def test_packed_gru_matches_torch_forwards_and_backwards():
 
 
 def test_the_fused_gru_carries_its_state_across_spans(monkeypatch):
-    monkeypatch.setattr(packed_gru, "_MOST_FUSED_STEPS", 2)
+    monkeypatch.setattr(ops, "_MAX_CUDNN_STEPS", 2)
     arguments = (
         torch.nn.GRU(4, 5),
         torch.randn(13, 4),
         torch.tensor([4, 4, 3, 1, 1]),
         torch.randn(4, 5),
     )
-    torch.testing.assert_close(packed_gru._fused(*arguments), run_gru(*arguments))
+    torch.testing.assert_close(ops._run_cudnn(*arguments), run_gru(*arguments))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -92,7 +92,7 @@ def test_the_fused_gru_leaves_the_users_cudnn_flags_alone(monkeypatch, request):
     gru.register_forward_hook(
         lambda *_: seen.append((cudnn.deterministic, cudnn.rnn.fp32_precision))
     )
-    packed_gru._fused(gru, torch.randn(2, 4), torch.tensor([1, 1]), torch.randn(1, 5))
+    ops._run_cudnn(gru, torch.randn(2, 4), torch.tensor([1, 1]), torch.randn(1, 5))
     assert seen == [(True, "ieee")]
     assert cudnn.rnn.fp32_precision == "tf32"
 

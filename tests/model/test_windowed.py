@@ -5,7 +5,7 @@ import torch
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.trace import Trace
-from hgru_gym.model.training.pieces import PieceTraining
+from hgru_gym.model.training import PieceTraining
 from tests.backbones import Transformer
 from tests.support import log_of, random_users
 

@@ -1,1 +1,1 @@
-"""HGRU4REC, its batches and its training step."""
+"""HGRU4REC: the network, its user-parallel batches and its training step."""

@@ -1,4 +1,8 @@
-"""User-parallel batches (thesis Fig. 6), with a piece of a session from each lane in a step."""
+"""User-parallel mini-batches (thesis Fig. 6).
+
+A lane is one row of the batch, which runs through some users' sessions in order. A step takes one
+piece of a session from each lane.
+"""
 
 from typing import NamedTuple
 
@@ -7,35 +11,35 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log, offsets, ranges
-from hgru_gym.model.hgru4rec.packing import Packing
+from hgru_gym.model.losses import NegativeSampler, distinct_rows
+from hgru_gym.model.ops import Packing
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.training.negatives import NegativeSampler, distinct_rows
 
-_STEP_EVENTS = 600
-_MOST_PADDED_EVENTS = 16 * _STEP_EVENTS  # the default pieces fit, however short the sessions
+_STEP_EVENTS = 600  # about how many events a step takes, unless the settings give the lanes
+_MAX_PADDED_EVENTS = 16 * _STEP_EVENTS  # the default pieces fit, however short the sessions are
 
 
 class Batch(NamedTuple):
-    """One step. Items are given as indices into `rows`, whose first entries are the negatives."""
+    """One training step's packed pieces. Items are indices into `rows`."""
 
-    rows: Tensor  # [rows] the distinct items that the step touches
+    rows: Tensor  # [rows] the distinct items that the step touches, negatives first
     lanes: Tensor  # [slots] the lane of each slot
-    resumes: Tensor  # [slots, 1] the lane's last piece was this user's
-    opens: Tensor  # [slots, 1] ... and it ended a session
-    batch_sizes: Tensor  # [steps] on the host, where the fused GRU wants it
-    slots: Tensor  # [events]
-    lasts: Tensor  # [slots] the event that ends each
+    same_user: Tensor  # [slots, 1] the lane's previous piece was this user's
+    new_session: Tensor  # [slots, 1] and that piece ended a session
+    batch_sizes: Tensor  # [steps] on the host, where cuDNN wants it
+    slots: Tensor  # [events] the slot of each event
+    lasts: Tensor  # [slots] the event that ends each slot
     inputs: Tensor  # [events]
     scored: Tensor  # [targets] the events that have a next item
     targets: Tensor  # [targets]
     negative_counts: Tensor  # [negatives] how often each was drawn
     negative_expected: Tensor  # [negatives] how often it is drawn on average
-    real_rows: int  # any after these are padding
-    real_targets: Tensor | None  # [targets] 0 for padding, if there is any
+    n_rows: int  # any later rows are padding
+    target_mask: Tensor | None = None  # [targets] 0 for padding; None if the batch is not padded
 
 
 class Batches:
-    """Lays the users end to end in a random order, and cuts that line into equal lanes.
+    """Concatenates the users in a random order, and cuts that sequence into equal lanes.
 
     So every lane is busy until the last step, however few or uneven the users are. A user who
     is cut in two starts the second lane from zero states.
@@ -50,102 +54,115 @@ class Batches:
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        self._items, self._seed, self._rank = log.items, seed, rank
+        self._items = log.items
+        self._seed = seed
+        self._rank = rank
         self._sampler = NegativeSampler(log.support(sessions), settings)
+        self._epoch = -1
+
+        # A session is cut into equal pieces, which leaves no stub at its end.
+        counts = -(-log.session_lengths[sessions] // settings.piece_length)
+        numbers = ranges(np.zeros_like(counts), counts)
+        sessions = sessions.repeat(counts)
+        counts = counts.repeat(counts)
         lengths = log.session_lengths[sessions]
-        counts = -(-lengths // settings.piece_length)
-        owner = np.repeat(np.arange(len(sessions)), counts)
-        number = np.arange(len(owner)) - offsets(counts)[owner]
-        # Equal pieces leave no stub at the end of a session.
-        begin = number * lengths[owner] // counts[owner]
-        self._lengths = (number + 1) * lengths[owner] // counts[owner] - begin
-        self._starts = log.session_offsets[sessions][owner] + begin
-        self._session_ends = log.session_offsets[sessions + 1][owner]
-        self._opens = number == 0
-        self._users = log.session_users[sessions][owner]
-        self._user_pieces = np.bincount(self._users)
+        begins = numbers * lengths // counts
+        self._lengths = (numbers + 1) * lengths // counts - begins
+        self._starts = log.session_offsets[sessions] + begins
+        self._session_ends = log.session_offsets[sessions + 1]
+        self._opens = numbers == 0
+        self._users = log.session_users[sessions]
+
+        n_pieces = len(sessions)
         wanted = settings.lanes or max(1, round(_STEP_EVENTS / self._lengths.mean()))
-        self.lanes = min(wanted, len(owner) // world_size)
-        lanes = self.lanes * world_size
-        bounds = np.arange(lanes + 1) * len(owner) // lanes
-        self.steps = int(np.diff(bounds).max())
-        # Dealt by length, so that each rank holds a longest lane whenever there are enough.
-        own = np.argsort(-np.diff(bounds), kind="stable")[rank::world_size]
-        self._lane_starts, self._lane_lengths = bounds[own], np.diff(bounds)[own]
-        self._epoch, self._line = -1, owner
+        self.lanes = min(wanted, n_pieces // world_size)
+        all_lanes = self.lanes * world_size
+        lane_offsets = np.arange(all_lanes + 1) * n_pieces // all_lanes
+        lane_lengths = np.diff(lane_offsets)
+        self.steps = int(lane_lengths.max())
+        # Lanes are dealt by length, so each process holds a longest one whenever there are enough.
+        own = np.argsort(-lane_lengths, kind="stable")[rank::world_size]
+        self._lane_starts = lane_offsets[own]
+        self._lane_lengths = lane_lengths[own]
+
         self._longest = int(self._lengths.max())
         events = self._longest * self.lanes
-        self._most_negatives = settings.negatives + settings.in_batch_negatives * events
-        self._can_pad = events <= max(_MOST_PADDED_EVENTS, 4 * self._lengths.mean() * self.lanes)
+        self._max_negatives = settings.negatives + settings.in_batch_negatives * events
+        self._can_pad = events <= max(_MAX_PADDED_EVENTS, 4 * self._lengths.mean() * self.lanes)
 
     def get(self, epoch: int, step: int, device: torch.device, pad: bool = False) -> Batch | None:
-        """The batch of one step, or None if this rank's lanes have just run out.
+        """Return the batch of one step, or None if this process's lanes have just run out.
 
-        With `pad`, all steps in which every lane is busy have one shape, unless a few long pieces
-        would make that shape huge.
+        With `pad`, all steps in which every lane is busy have one shape, as a CUDA graph needs,
+        unless a few long pieces would make that shape huge.
         """
         if epoch != self._epoch:
-            users = np.random.default_rng([self._seed, epoch]).permutation(len(self._user_pieces))
-            self._line = ranges(offsets(self._user_pieces)[users], self._user_pieces[users])
+            counts = np.bincount(self._users)
+            users = np.random.default_rng([self._seed, epoch]).permutation(len(counts))
+            self._shuffled = ranges(offsets(counts)[users], counts[users])
             self._epoch = epoch
         lanes = np.flatnonzero(step < self._lane_lengths)
         if not len(lanes):
             return None
-        places = self._lane_starts[lanes] + step
-        pieces = self._line[places]
-        packing = Packing.of(self._lengths[pieces])
+        positions = self._lane_starts[lanes] + step
+        pieces = self._shuffled[positions]
+        packing = Packing(self._lengths[pieces])
         events = packing.positions(self._starts[pieces])
-        lanes, places, pieces = (x[packing.order] for x in (lanes, places, pieces))
-        resumes = (self._users[pieces] == self._users[self._line[places - 1]]) & (step > 0)
+        pieces = pieces[packing.order]
+        previous = self._shuffled[positions[packing.order] - 1]
+        same_user = (self._users[pieces] == self._users[previous]) & (step > 0)
+
         scored = np.flatnonzero(events + 1 < self._session_ends[pieces][packing.slots])
-        inputs, targets = self._items[events], self._items[events[scored] + 1]
+        targets = self._items[events[scored] + 1]
         rng = np.random.default_rng([self._seed, epoch, step, self._rank])
         negatives, counts, expected = self._sampler.draw(targets, rng)
-        rows, indices = distinct_rows(negatives, np.concatenate([inputs, targets]))
+        rows, indices = distinct_rows(negatives, np.append(self._items[events], targets))
         arrays = {
             "rows": rows,
-            "lanes": lanes,
-            "resumes": resumes[:, None],
-            "opens": (resumes & self._opens[pieces])[:, None],
+            "lanes": lanes[packing.order],
+            "same_user": same_user[:, None],
+            "new_session": (same_user & self._opens[pieces])[:, None],
             "batch_sizes": packing.batch_sizes,
             "slots": packing.slots,
             "lasts": packing.lasts,
-            "inputs": indices[: len(inputs)],
+            "inputs": indices[: len(events)],
             "scored": scored,
-            "targets": indices[len(inputs) :],
+            "targets": indices[len(events) :],
             "negative_counts": counts,
             "negative_expected": expected,
         }
         if pad and self._can_pad and len(lanes) == self.lanes:
-            arrays |= self._padding(arrays, packing)
+            arrays |= self._padded(arrays, packing)
         tensors = {
             name: torch.from_numpy(values).to(
                 "cpu" if name == "batch_sizes" else device, non_blocking=True
             )
             for name, values in arrays.items()
         }
-        return Batch(real_rows=len(rows), real_targets=tensors.pop("real_targets", None), **tensors)
+        return Batch(n_rows=len(rows), **tensors)
 
-    def _padding(self, arrays: dict[str, np.ndarray], packing: Packing) -> dict[str, np.ndarray]:
-        """Every piece runs on to the longest's length, and nothing scores what it then does."""
-        events, negatives = self._longest * self.lanes, self._most_negatives
-        places = packing.steps * self.lanes + packing.slots
+    def _padded(self, arrays: dict[str, np.ndarray], packing: Packing) -> dict[str, np.ndarray]:
+        """Return the arrays that change when every piece is padded to the longest one's length."""
+        events = self._longest * self.lanes
+        negatives = self._max_negatives
+        positions = packing.steps * self.lanes + packing.slots
         inputs = np.zeros(events, np.int64)
-        inputs[places] = arrays["inputs"]
+        inputs[positions] = arrays["inputs"]
         return {
-            "rows": _filled(arrays["rows"], negatives + events + self.lanes),
+            "rows": _pad(arrays["rows"], negatives + events + self.lanes),
             "batch_sizes": np.full(self._longest, self.lanes),
             "slots": np.arange(events) % self.lanes,
-            "lasts": places[packing.lasts],
+            "lasts": positions[packing.lasts],
             "inputs": inputs,
-            "scored": _filled(places[arrays["scored"]], events),
-            "targets": _filled(arrays["targets"], events),
-            "real_targets": _filled(np.ones(len(arrays["targets"]), np.float32), events),
-            # The rows after the negatives join them, as drawn no times.
-            "negative_counts": _filled(arrays["negative_counts"], negatives),
-            "negative_expected": _filled(arrays["negative_expected"], negatives, 1),
+            "scored": _pad(positions[arrays["scored"]], events),
+            "targets": _pad(arrays["targets"], events),
+            "target_mask": _pad(np.ones_like(arrays["targets"], np.float32), events),
+            # The rows that follow the negatives join them, with a count of zero.
+            "negative_counts": _pad(arrays["negative_counts"], negatives),
+            "negative_expected": _pad(arrays["negative_expected"], negatives, 1),
         }
 
 
-def _filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
-    return np.concatenate([values, np.full(size - len(values), filler, values.dtype)])
+def _pad(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+    # This is several times faster than `np.pad`, and the host is what limits training on a GPU.
+    return np.append(values, np.full(size - len(values), filler, values.dtype))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,42 +12,42 @@ from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import offsets
 from hgru_gym.errors import require
 from hgru_gym.model.backbone import Recurrent
-from hgru_gym.model.hgru4rec.packed_gru import run_gru
-from hgru_gym.model.hgru4rec.packing import Packing
+from hgru_gym.model.ops import Packing, run_gru
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.training.base import Training
-
-Rows = TypeVar("Rows", Tensor, np.ndarray)
+from hgru_gym.model.training import Training
 
 
 class HGRU4REC(Recurrent):
-    """With session state s, user state u and item x:
+    """The hierarchical GRU for session-aware recommendation.
+
+    With session state s, user state u and item x:
 
         each event:      s <- GRU_s(embed(x), s)        score_j = s . out_j + b_j
         session ends:    u <- GRU_u(s, u)
         session starts:  s <- tanh(W u + b)             (zero for a user's first session)
 
-    Dropout belongs to the training step, so no train or eval mode changes what this computes.
+    Dropout belongs to the training step, so train and eval mode compute the same.
     """
 
-    state_bound, capturable = 1.0, True
+    state_bound = 1.0
+    capturable = True
 
     def __init__(self, n_items: int, settings: ModelSettings, seed: int = 0) -> None:
         super().__init__()
+        size = settings.hidden_size
         self.settings = settings
-        self.hidden_size = size = settings.hidden_size
+        self.hidden_size = size
         self.feeds_user = settings.hierarchical and settings.propagation == "all"
+        dtype = torch.float32  # whatever default the host program has set
         with seeded_init(seed):
             # A row is an item's output embedding, its bias and, unless tied, its input embedding.
             width = size + 1 if settings.tied_embeddings else 2 * size + 1
-            self.items = nn.Parameter(torch.randn(n_items, width, dtype=torch.float32) * 0.1)
+            self.items = nn.Parameter(torch.randn(n_items, width, dtype=dtype) * 0.1)
             self.items.data[:, size] = 0
-            self.session_gru = nn.GRU(
-                2 * size if self.feeds_user else size, size, dtype=torch.float32
-            )
+            self.session_gru = nn.GRU(2 * size if self.feeds_user else size, size, dtype=dtype)
             if settings.hierarchical:
-                self.user_gru = nn.GRUCell(size, size, dtype=torch.float32)
-                self.session_init = nn.Linear(size, size, dtype=torch.float32)
+                self.user_gru = nn.GRUCell(size, size, dtype=dtype)
+                self.session_init = nn.Linear(size, size, dtype=dtype)
 
     @classmethod
     def build(cls, n_items: int, settings: ModelSettings, seed: int) -> Self:
@@ -67,16 +67,20 @@ class HGRU4REC(Recurrent):
 
     @classmethod
     def training_scheme(cls) -> type[Training]:
-        from hgru_gym.model.hgru4rec.training import LaneTraining  # which runs this class
+        from hgru_gym.model.hgru4rec.training import LaneTraining
 
         return LaneTraining
 
+    def item_tables(self) -> dict[str, int]:
+        return {"items": 0}
+
     def make_optimizer(self) -> torch.optim.Optimizer:
-        rate, share = self.settings.learning_rate, self.settings.layer_share
+        rate = self.settings.learning_rate
+        share = self.settings.layer_share
         items, *layers = self.parameters()
         groups: Any = [{"params": [items]}, {"params": layers, "lr": rate * share}]
-        # With one rate there is one group, as checkpoints have it from before there were two.
-        groups = [items, *layers] if share == 1 else groups
+        if share == 1:  # stored checkpoints have one group when there is one rate
+            groups = self.parameters()
         return torch.optim.Adagrad(groups, rate, initial_accumulator_value=1e-10, eps=0)
 
     @property
@@ -87,51 +91,49 @@ class HGRU4REC(Recurrent):
     def output_bias(self) -> Tensor:  # type: ignore[override]
         return self.items[:, self.hidden_size]
 
-    def input_embeddings(self, rows: Rows) -> Rows:
-        """The input part of some `rows` of `items`."""
+    def embed(self, items: Tensor, table: Tensor) -> Tensor:
+        """Return the input embeddings of `items`, from `self.items` or a `table` of its rows."""
+        rows = table.index_select(0, items)
         size = self.hidden_size
         return rows[:, :size] if self.settings.tied_embeddings else rows[:, size + 1 :]
 
-    def embed(self, items: Tensor) -> Tensor:
-        return self.input_embeddings(self.items.index_select(0, items))
+    def step(self, items: Tensor, state: Tensor, user: Tensor) -> Tensor:
+        inputs = self.embed(items, self.items)
+        if self.feeds_user:
+            inputs = torch.cat([inputs, user], dim=1)
+        return torch.gru_cell(inputs, state, *self.session_gru.parameters())
 
     def end_session(self, state: Tensor, user: Tensor) -> Tensor:
         return self.user_gru(state, user) if self.settings.hierarchical else user
 
     def start_session(self, user: Tensor) -> Tensor:
         if self.settings.hierarchical:
-            return torch.tanh(self.session_init(user))
+            return self.session_init(user).tanh()
         return torch.zeros_like(user)
 
-    def run(
-        self, embedded: Tensor, batch_sizes: Tensor, slots: Tensor, state: Tensor, user: Tensor
+    def run_packed(
+        self, inputs: Tensor, batch_sizes: Tensor, slots: Tensor, first: Tensor, user: Tensor
     ) -> Tensor:
-        """Run packed sessions: the state [events, H] after each event."""
+        """Return the state [events, H] after each of `inputs`, the embeddings of packed events."""
         if self.feeds_user:
-            embedded = torch.cat([embedded, user.index_select(0, slots)], dim=1)
-        return run_gru(self.session_gru, embedded, batch_sizes, state)
+            inputs = torch.cat([inputs, user.index_select(0, slots)], dim=1)
+        return run_gru(self.session_gru, inputs, batch_sizes, first)
 
     def run_sessions(
         self, items: np.ndarray, lengths: np.ndarray, first: Tensor, user: Tensor
     ) -> Tensor:
-        if len(lengths) == 1 and first.is_cpu and not self.items.requires_grad:
-            return self._run_lone(items, first, user)
-        packing, tensor = Packing.of(lengths), partial(torch.as_tensor, device=first.device)
-        places, order = packing.positions(offsets(lengths)), tensor(packing.order)
-        embedded, sizes = self.embed(tensor(items[places])), torch.from_numpy(packing.batch_sizes)
-        packed = self.run(embedded, sizes, tensor(packing.slots), first[order], user[order])
-        return torch.empty_like(packed).index_copy_(0, tensor(places), packed)
-
-    def _run_lone(self, items: np.ndarray, first: Tensor, user: Tensor) -> Tensor:
-        from hgru_gym.model.hgru4rec.lone_gru import run_lone  # numba is slow to import
-
-        inputs = self.input_embeddings(self.items.numpy()[items])
-        if self.feeds_user:
-            inputs = np.hstack([inputs, user.numpy().repeat(len(items), 0)])
-        return run_lone(self.session_gru, inputs, first.to(self.items.dtype))
-
-    def step(self, items: Tensor, state: Tensor, user: Tensor) -> Tensor:
-        embedded = self.embed(items)
-        if self.feeds_user:
-            embedded = torch.cat([embedded, user], dim=1)
-        return torch.gru_cell(embedded, state, *self.session_gru.parameters())
+        tensor = partial(torch.as_tensor, device=first.device)
+        if len(lengths) == 1 and first.is_cpu and not self.feeds_user:
+            # Serving runs one session at a time, and packing it would take as long as running it.
+            return self.session_gru(self.embed(tensor(items), self.items), first)[0]
+        packing = Packing(lengths)
+        events = packing.positions(offsets(lengths))
+        order = tensor(packing.order)
+        packed = self.run_packed(
+            self.embed(tensor(items[events]), self.items),
+            torch.from_numpy(packing.batch_sizes),
+            tensor(packing.slots),
+            first[order],
+            user[order],
+        )
+        return torch.empty_like(packed).index_copy_(0, tensor(events), packed)

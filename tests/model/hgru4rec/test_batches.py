@@ -8,8 +8,8 @@ from hgru_gym.model.hgru4rec import training
 from hgru_gym.model.hgru4rec.batches import Batches
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, sparse_rows
+from hgru_gym.model.losses import NegativeSampler
 from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.training.negatives import NegativeSampler
 from tests.support import NO_DROPOUT, log_of, random_users
 
 
@@ -113,16 +113,15 @@ def test_the_update_of_a_padded_step_is_adagrads():
         backward, adagrad = Backward(network, torch.zeros(4, 2, 8), None), network.make_optimizer()
         for step in range(4):
             backward(batches.get(0, step, "cpu", pad))
-            assert backward.step_in_graph(adagrad.state) == pad
-            if not pad:
-                decay_and_step(network, adagrad.step)
+            backward.update(adagrad)
+            assert (network.items.grad is None) == pad  # so torch's own step had nothing to do
         results.append([[weight, adagrad.state[weight]["sum"]] for weight in network.parameters()])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
     network = HGRU4REC(5, ModelSettings(hidden_size=4))
-    Backward(network, torch.zeros(1, 2, 4), None).zero()
+    Backward(network, torch.zeros(1, 2, 4), None)(None)
     assert not any(weight.grad.to_dense().any() for weight in network.parameters())
     items = network.items.clone()
     decay_and_step(network, network.make_optimizer().step)
@@ -132,13 +131,13 @@ def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
 def test_one_huge_piece_is_no_reason_to_pad_every_lane_to_it():
     log = log_of([[np.zeros(5000)], *random_users(0, users=500)], 40)
     batches = Batches(log, np.arange(1000), ModelSettings(piece_length=5000), seed=0)
-    assert batches.get(0, 0, "cpu", pad=True).real_targets is None
+    assert batches.get(0, 0, "cpu", pad=True).target_mask is None
 
 
 @pytest.mark.parametrize("loss", ["cross-entropy", "bpr-max"])
 def test_bfloat16_products_give_nearly_the_gradients_of_float32(loss, monkeypatch):
     monkeypatch.setattr(training, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(training, "_BFLOAT16_FROM", 0)
+    monkeypatch.setattr(training, "_MIN_BFLOAT16_SIZE", 0)
     log, found = log_of(random_users(0, users=20), 40), []
     for bfloat16 in (False, True):
         settings = ModelSettings(

@@ -1,1 +1,0 @@
-"""Training a backbone: the losses, the negatives, and the steps."""
