@@ -1,8 +1,7 @@
-"""Training from Python, and the run that comes of it."""
+"""The Python API: `train`, and the `Run` that it returns."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -27,8 +26,7 @@ class Run(runs.Run):
         return f"Run({str(self.path)!r})"
 
     def results(self) -> pl.DataFrame:
-        """The figures on `test`: a row for each `method` and `subset`, with the metrics and the
-        number of `targets`."""
+        """Return the test metrics and the number of `targets`, by `method` and `subset`."""
         self.require_scored()
         rows = [
             {"method": method, "subset": subset, **figures}
@@ -38,8 +36,11 @@ class Run(runs.Run):
         return pl.DataFrame(rows, infer_schema_length=None).select(pl.exclude("targets"), "targets")
 
     def events(self, split: str = "train") -> pl.DataFrame:
-        """`user`, `session` (the user's nth), `item` and `time` of the events of `split`, in each
-        session's order. By default, all that a model may learn from."""
+        """Return the events of a split, in each session's order.
+
+        The columns are `user`, `session` (the user's nth), `item` and `time`. The default split,
+        `train`, is all that a model may learn from.
+        """
         log = self.log
         events = log.events(log.sessions(split))
         sessions = log.session_of_event[events]
@@ -56,13 +57,13 @@ class Run(runs.Run):
         )
 
     def remove_method(self, name: str) -> None:
-        """Take out of the results what `evaluate_policy` or `evaluate_ranker` added as `name`."""
+        """Remove a method that `evaluate_policy` or `evaluate_ranker` added to the results."""
         from hgru_gym.added.entry import remove
 
         remove(self, name)
 
     def recommender(self, device: "str | torch.device" = "auto") -> "Recommender":
-        """A new `Recommender` of the method that the run serves."""
+        """Return a new `Recommender` for the method that the run serves."""
         from hgru_gym.recommender import Recommender
 
         return Recommender.load(self.path, device)
@@ -78,22 +79,25 @@ class Run(runs.Run):
         quiet: bool = False,
         overwrite: bool = False,
     ) -> "Run":
-        """What `hgru update` does: a new run in `out`, whose served model goes on from this one's
-        and is fitted on all events, test days included. This run is never changed.
+        """Return a new run that is fitted on all events, as `hgru update` makes it.
+
+        Its served model warm-starts from this run's, and learns from the test days too. This run
+        is never changed.
 
         Args:
             new_log: A log like the run's, which may overlap it, or what `Recommender.save` wrote.
             out: The new run folder.
             data: How to read `new_log`, over the run's own settings.
             items: A catalogue that replaces the run's.
-            accelerator: Lightning's. `auto` takes a GPU if there is one.
+            accelerator: `cpu`, `cuda`, or `auto` for a GPU if there is one.
             quiet: Print nothing.
             overwrite: Replace a run that is in `out`.
         """
         if out is None:
             raise InputError("An update leaves this run as it is: give a new folder as `out`.")
-        options = {"items": items, "overwrite": overwrite}
-        _trainer().update(self, new_log, out, data, accelerator, quiet, **options)
+        from lightning_modules import calls  # imported late, as it brings Lightning
+
+        calls.update(self, new_log, out, data, accelerator, quiet, items=items, overwrite=overwrite)
         return Run(out)
 
 
@@ -112,10 +116,10 @@ def train(
     quiet: bool = False,
     overwrite: bool = False,
 ) -> Run:
-    """What `hgru run` does: train the models and the agent, and print the test results.
+    """Train the models and the agent and print the test results, as `hgru run` does.
 
-    Settings in a dict, which may be nested, go over the preset's. A dataclass replaces them.
-    The same call goes on from where it was interrupted.
+    Settings in a dict, which may be nested, override the preset's. A dataclass replaces them all.
+    Repeating an interrupted call resumes it.
 
     Args:
         frame_or_path: The log: a pandas or polars frame, a file, or a folder of parts.
@@ -127,19 +131,14 @@ def train(
         items: A catalogue's frame or path: item ids with names, categories or values.
         preset: `boost`, `memory`, `thesis-noise` or `thesis-gate`.
         methods: Controls and tuned baselines to score too.
-        accelerator: Lightning's. `auto` takes a GPU if there is one.
+        accelerator: `cpu`, `cuda`, or `auto` for a GPU if there is one.
         quiet: Print nothing.
         overwrite: Replace a run that is in `out`.
     """
     require(not isinstance(methods, str), f"methods is a list of names, such as [{methods!r}].")
+    from lightning_modules import calls  # imported late, as it brings Lightning
+
     given = {"data": data, "model": model, "agent": agent, "seed": seed}
     options = {"items": items, "methods": methods, "overwrite": overwrite}
-    _trainer().train(frame_or_path, out, preset, given, accelerator, quiet, **options)
+    calls.train(frame_or_path, out, preset, given, accelerator, quiet, **options)
     return Run(out)
-
-
-def _trainer() -> ModuleType:
-    """The library's one import from above. It waits until now, as it brings Lightning."""
-    from lightning_modules import calls
-
-    return calls

@@ -1,4 +1,4 @@
-"""The error that users can act on, and checks that raise it."""
+"""The errors that users can act on, and the checks that raise them."""
 
 import math
 from collections.abc import Collection
@@ -6,15 +6,17 @@ from numbers import Real
 
 
 class InputError(ValueError):
-    """Bad input. The message is one line that names the cause and the way out."""
+    """Bad input. The message is one line that names the cause and the fix."""
 
 
 def require(condition: bool, message: str) -> None:
+    """Raise an `InputError` with `message` unless `condition` holds."""
     if not condition:
         raise InputError(message)
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Raise an `InputError` that lists the `choices` unless `value` is one of them."""
     if value not in list(choices):
         raise InputError(f"Unknown {name} {value!r}: choose one of {', '.join(map(str, choices))}.")
 
@@ -22,7 +24,7 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
 def require_range(
     settings: object, names: str, low: float, high: float = math.inf, at: str = ""
 ) -> None:
-    """Check that the space-separated fields `names` lie in [low, high]. `at` begins their flags."""
+    """Check that the space-separated fields `names` lie in [low, high]. `at` prefixes each."""
     for name in names.split():
         value = getattr(settings, name)
         if not (isinstance(value, Real) and low <= float(value) <= high):

@@ -1,4 +1,4 @@
-"""What the library's functions do, as `commands` has what the `hgru` command does."""
+"""The implementation of `hgru_gym.train` and `Run.update`, which needs Lightning."""
 
 from argparse import ArgumentError
 from collections.abc import Mapping
@@ -32,9 +32,10 @@ def train(
     quiet: bool,
     **options: Any,
 ) -> None:
+    """Make a run with the `given` settings over the preset's, and print its results."""
     require(source is not None, "The log is None: give a path, or a pandas or polars frame.")
     require_choice("preset", preset, PRESETS)
-    settings = overlaid(PRESETS[preset], given)
+    settings = overridden(PRESETS[preset], given)
     results = run_pipeline(source, out, settings, fitter=Fitter(accelerator, not quiet), **options)
     if not quiet:
         print(f"\nTest results, in {out}:\n{results_table(results)}")
@@ -43,14 +44,15 @@ def train(
 def update(
     run: Run, source: Any, out: str | Path, data: Any, accelerator: str, quiet: bool, **options: Any
 ) -> None:
-    data = overlaid(RunSettings(data=run.data_settings), {"data": data}).data
+    """Update a run with the `data` settings over its own, and print a summary."""
+    data = overridden(RunSettings(data=run.data_settings), {"data": data}).data
     summary = run_update(run, source, out, data, fitter=Fitter(accelerator, not quiet), **options)
     if not quiet:
         print(summary)
 
 
-def overlaid(base: Settings, given: Mapping[str, Any]) -> Settings:
-    """The dataclass `base` under nested dicts or dataclasses, which are checked as flags are."""
+def overridden(base: Settings, given: Mapping[str, Any]) -> Settings:
+    """Return the dataclass `base` with `given` dicts or dataclasses, checked as flags are."""
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(type(base))
     try:
@@ -60,6 +62,7 @@ def overlaid(base: Settings, given: Mapping[str, Any]) -> Settings:
 
 
 def _merged(base: Any, given: Any, name: str = "") -> Any:
+    """Return the setting `name` as plain values, with `given` over `base`."""
     if name == "model.backbone":  # which may hold the class itself
         return ModelSettings(backbone=given).backbone
     if isinstance(given, Path):
@@ -69,16 +72,16 @@ def _merged(base: Any, given: Any, name: str = "") -> Any:
             return named(given)
         return given.item() if isinstance(given, np.generic) else given
     if given is None or isinstance(given, type(base)):
-        base, given = given or base, {}
+        return _merged(given or base, {}, name)
     require(
         isinstance(given, Mapping),
         f"{name} must be a dict or a {type(base).__name__}; it is a {type(given).__name__}.",
     )
     known = vars(base)
-    for key in (key for key in given if key not in known):
+    for key in given.keys() - known:
         close = get_close_matches(str(key), known, 1)
-        way_out = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}."
-        raise InputError(f"{name} has no setting {key!r}: {way_out}")
+        advice = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}."
+        raise InputError(f"{name} has no setting {key!r}: {advice}")
     return {
         key: _merged(value, given.get(key, value), f"{name}.{key}".lstrip("."))
         for key, value in known.items()

@@ -46,17 +46,17 @@ OPTIONAL_METHODS = (*CONTROL_NAMES, FLAT, *TUNED)
 def run_pipeline(
     source: Any,
     out: str | Path,
-    settings: RunSettings | None = None,
+    settings: RunSettings = RunSettings(),
     *,
     items: Any = None,
     methods: Collection[str] = (),
     extra_agents: Mapping[str, AgentSettings] | None = None,
-    fitter: Fitter | None = None,
+    fitter: Fitter = Fitter(),
     tracker: Tracker | None = None,
     overwrite: bool = False,
     show_ids: bool = False,
 ) -> dict[str, Any]:
-    """What `hgru run` does. Finished stages in `out` are reused. Returns `results.json`.
+    """Make a run as `hgru run` does, reusing finished stages, and return its `results.json`.
 
     Args:
         source: A log's path, a polars or pandas frame, a run folder, or None for the demo.
@@ -66,11 +66,11 @@ def run_pipeline(
         methods: Controls and tuned baselines to add, from `OPTIONAL_METHODS`.
         extra_agents: More agents to train against the same model, by name.
         fitter: Where to train.
-        tracker: Who is told of each stage and of the results.
+        tracker: The experiment tracker for the stages and the results.
         overwrite: Replace a run that is in `out`.
         show_ids: Put a test session, and the notices that may quote ids, in the report.
     """
-    settings, fitter, out = settings or RunSettings(), fitter or Fitter(), free_folder(out)
+    out = free_folder(out)
     tracker = tracker or Tracker()
     agents = {AGENT: settings.agent, **(extra_agents or {})}
     for method in methods:
@@ -85,12 +85,12 @@ def run_pipeline(
     probes = {name: Probe.of(agent.env, prepared.log, device) for name, agent in agents.items()}
 
     with claimed(out, prepared, overwrite) as run, sharing_cores():
-        # Until something is trained, a mistake in the settings can be put right in place.
+        # Until something is trained, a mistake in the settings can be corrected in place.
         begun = run.names("models") or any(run.path.glob("checkpoints/*.ckpt"))
         if begun and (run.path / "config.json").exists():
             require_same(run.read_json("config.json"), settings, str(run), SAME_SETTINGS)
         stages = Stages(run, settings, fitter, tracker)
-        stages.require_same("models/environment", settings.model)
+        stages.is_stored("models/environment", settings.model)
         write_json(run.path / "config.json", asdict(settings))
         fitter.say(prepared.describe())
         stages.model(ENVIRONMENT, settings.model, "environment")
@@ -98,8 +98,13 @@ def run_pipeline(
         with stages.meanwhile(partial(stages.final_model, ENVIRONMENT, FINAL, settings.model)):
             stages.agent(AGENT, agents[AGENT])
         if FLAT in methods:
-            own: dict[str, Any] = {"backbone": OWN_BACKBONE, "weights": None, "fine_tune": False}
-            flat = replace(settings.model, hierarchical=False, **own)
+            flat = replace(
+                settings.model,
+                hierarchical=False,
+                backbone=OWN_BACKBONE,
+                weights=None,
+                fine_tune=False,
+            )
             stages.model(FLAT_CHOOSER, flat, "environment")
             stages.final_model(FLAT_CHOOSER, FLAT, flat)
         for name, agent in agents.items():
@@ -109,8 +114,9 @@ def run_pipeline(
         store_states(run, device)
         scorer = Scorer(run, device, fitter.say)
         scorer.networks(envs={name: agent.env for name, agent in agents.items()})
-        for name in (name for name in CONTROL_NAMES if name in methods):
-            scorer.control(name, settings.seed)
+        for name in CONTROL_NAMES:
+            if name in methods:
+                scorer.control(name, settings.seed)
         tuned = (name for name in TUNED if name in methods)
         score_baselines(scorer, (*CHEAP, *tuned), settings.seed)
         results = write_outputs(run, show_ids)
@@ -146,12 +152,13 @@ def require_trainable(prepared: Prepared, agents: Collection[AgentSettings]) -> 
 
 
 class Stages:
-    """Trains what the run folder does not hold yet."""
+    """Trains the models and agents that the run folder does not hold yet."""
 
     def __init__(self, run: Run, settings: RunSettings, fitter: Fitter, tracker: Tracker) -> None:
-        self.run, self.fitter, self.tracker = run, fitter, tracker
-        self.seed, self.graphs = settings.seed, settings.agent.cuda_graphs
-        self._model = settings.model
+        self.run = run
+        self.settings = settings
+        self.fitter = fitter
+        self.tracker = tracker
 
     def model(
         self,
@@ -160,18 +167,21 @@ class Stages:
         sessions: Literal["environment", "train"],
         **options: Any,
     ) -> None:
-        if not self.require_same(f"models/{name}", settings):
-            options |= {"sessions": sessions, "cuda_graphs": self.graphs}
+        """Train a model on `sessions`, unless it is stored. `options` go to its module."""
+        if not self.is_stored(f"models/{name}", settings):
+            options |= {"sessions": sessions, "cuda_graphs": self.settings.agent.cuda_graphs}
             self._fit(HGRU4RECModule, settings=settings, name=name, **options)
 
     def final_model(
         self, chooser: str, name: str, settings: ModelSettings, callbacks: Sequence[Callback] = ()
     ) -> None:
-        """A model on all sessions, whose epochs follow from `chooser`'s best on `valid`."""
-        epochs, start = self.run.facts(f"models/{chooser}")["best_epoch"], None
+        """Train a model on all sessions, for a time set by `chooser`'s best epoch on `valid`."""
+        epochs = self.run.facts(f"models/{chooser}")["best_epoch"]
+        start = None
         ignored = backbone_class(settings).training_scheme().ignores
         if settings.warm_start and settings.weights is None and "warm_start" not in ignored:
-            epochs, start = (epochs + 1) // 2, chooser
+            epochs = (epochs + 1) // 2
+            start = chooser
         self.model(
             name, replace(settings, epochs=epochs), "train", start=start, callbacks=callbacks
         )
@@ -179,7 +189,7 @@ class Stages:
     @contextmanager
     def meanwhile(self, model: Callable[[Sequence[Callback]], None]) -> Iterator[None]:
         """Train a model beside the block if that pays and is safe, and else before it."""
-        scheme = backbone_class(self._model).training_scheme()
+        scheme = backbone_class(self.settings.model).training_scheme()
         has_cores = self.fitter.device.type == "cpu" and torch.get_num_threads() > 1
         if has_cores and not (scheme.draws_globally or self.tracker.takes_turns):
             with beside(model):
@@ -189,25 +199,30 @@ class Stages:
             yield
 
     def agent(self, name: str, settings: AgentSettings) -> None:
-        if not self.require_same(f"agents/{name}", settings):
+        """Train an agent, unless it is stored."""
+        if not self.is_stored(f"agents/{name}", settings):
             self._fit(DDPGModule, settings=settings, name=name)
 
-    def require_same(self, name: str, settings: ModelSettings | AgentSettings) -> bool:
-        """Whether the run holds `name`. One made with other settings is refused."""
-        if self.run.has(name):
-            wanted = {"seed": self.seed, "settings": settings}
-            require_same(self.run.facts(name), wanted, str(self.run.file(name)), SAME_SETTINGS)
-            require(
-                not self.run.facts(name).get("cut_short"),
-                f"{self.run.file(name)} was cut short by a --trainer flag: delete it to train it "
-                "in full, or score it as it is with `hgru evaluate`.",
-            )
-        return self.run.has(name)
+    def is_stored(self, name: str, settings: ModelSettings | AgentSettings) -> bool:
+        """Return whether the run holds `name`. Refuse one with other settings, or cut short."""
+        if not self.run.has(name):
+            return False
+        stored = self.run.facts(name)
+        file = str(self.run.file(name))
+        require_same(
+            stored, {"seed": self.settings.seed, "settings": settings}, file, SAME_SETTINGS
+        )
+        require(
+            not stored.get("cut_short"),
+            f"{file} was cut short by a --trainer flag: delete it to train it in full, or score "
+            "it as it is with `hgru evaluate`.",
+        )
+        return True
 
     def _fit(
         self, make: Callable[..., StageModule], callbacks: Sequence[Callback] = (), **options: Any
     ) -> None:
-        module = make(self.run, seed=self.seed, **options)
+        module = make(self.run, seed=self.settings.seed, **options)
         with self.tracker.stage(module) as loggers:
             self.fitter.fit(module, loggers, callbacks)
         del module, loggers

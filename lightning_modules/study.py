@@ -27,7 +27,7 @@ from lightning_modules.tracking.tracker import Tracker
 
 
 def thesis_agents(base: AgentSettings, ablations: bool) -> dict[str, AgentSettings]:
-    """Table 4's `noise` and `gate` agents, and Table 5's, each without one part."""
+    """Return the thesis's `noise` and `gate` agents (Table 4), and their ablations (Table 5)."""
     agents = {}
     for strategy in ("noise", "gate"):
         agents[strategy] = agent = replace(base, env=replace(base.env, strategy=strategy))
@@ -39,14 +39,14 @@ def thesis_agents(base: AgentSettings, ablations: bool) -> dict[str, AgentSettin
 def run_study(
     source: Any,
     out: str | Path,
-    settings: RunSettings | None = None,
+    settings: RunSettings = RunSettings(),
     *,
     thesis: AgentSettings | None = None,
     ablations: bool = True,
     methods: Collection[str] = (),
     **options: Any,
 ) -> dict[str, Any]:
-    """What `hgru study` does: `run_seeds`, with GRU4Rec and the thesis's agents.
+    """Call `run_seeds` with GRU4Rec and the thesis's agents, as `hgru study` does.
 
     Args:
         source, out, settings, methods, options: As for `run_seeds`.
@@ -62,7 +62,7 @@ def run_study(
 def run_seeds(
     source: Any,
     out: str | Path,
-    settings: RunSettings | None = None,
+    settings: RunSettings = RunSettings(),
     *,
     seeds: int = STUDY_SEEDS,
     items: Any = None,
@@ -70,7 +70,7 @@ def run_seeds(
     show_ids: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """What `hgru run --seeds` does. Finished stages are reused. Returns `study.json`.
+    """Make a run for each seed as `hgru run --seeds` does, and return `study.json`.
 
     Args:
         source: As for `run_pipeline`.
@@ -79,7 +79,7 @@ def run_seeds(
         seeds: How many seeds.
         items, tracker, show_ids, options: As for `run_pipeline`, in each seed's run.
     """
-    settings, out = settings or RunSettings(), free_folder(out, STUDY)
+    out = free_folder(out, STUDY)
     tracker = tracker or Tracker()
     require(seeds >= 1, f"--seeds must be at least 1; it is {seeds}.")
     folders = {seed: out / f"seed-{seed}" for seed in range(settings.seed, settings.seed + seeds)}
@@ -91,16 +91,21 @@ def run_seeds(
                 source, folder, own, items=items, tracker=tracker, show_ids=show_ids, **options
             )
             # Later seeds take the prepared log from this one.
-            source, items = folder, None
+            source = folder
+            items = None
         results = write_study(out, [Run(folder) for folder in folders.values()], show_ids)
         tracker.results(out, results, {**asdict(settings), "seeds": list(folders)})
         return results
 
 
 def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[str, Any]:
-    """`results.json` for several seeds: means over them, and intervals that count their spread.
-    It has the methods that every seed has."""
-    log, singles = runs[0].log, [run.read_json("results.json") for run in runs]
+    """Write a study's results and its report, and return the results.
+
+    They cover the methods that every seed has: means over the seeds, with intervals that include
+    the spread between them.
+    """
+    log = runs[0].log
+    singles = [run.read_json("results.json") for run in runs]
     ranks = {method: x for method, x in seed_ranks(runs).items() if len(x) == len(runs)}
     targets = Targets.of(log, log.sessions("test"))
     results = seed_results(runs, ranks, targets, singles[0]["served"])
@@ -127,7 +132,7 @@ def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[
 
 
 def _mean(values: Sequence[Any]) -> Any:
-    """Of the seeds' figures, or of each in their tables. Counts are the same in every seed."""
+    """Average the seeds' figures, key by key for dicts. Counts are the same in every seed."""
     if isinstance(values[0], dict):
         return {key: _mean([one[key] for one in values]) for key in values[0]}
     return values[0] if isinstance(values[0], int) else float(np.mean(values))

@@ -9,7 +9,7 @@ import hgru_gym
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import InputError
 from hgru_gym.model.settings import ModelSettings
-from lightning_modules.calls import overlaid
+from lightning_modules.calls import overridden
 from lightning_modules.presets import PRESETS
 from tests.support import BOOST, tiny_log
 
@@ -42,15 +42,15 @@ def test_results_has_every_figure_of_the_file(boost_run):
 
 def test_a_dict_goes_over_the_preset_and_a_dataclass_replaces_it():
     preset = PRESETS["thesis-noise"]
-    assert overlaid(preset, {"data": None}) == preset
+    assert overridden(preset, {"data": None}) == preset
     given = {"model": {"patience": 4}, "agent": {"env": {"interval": 7}}}
-    assert overlaid(preset, given | {"data": {"guest_ids": ["007", 0]}}) == replace(
+    assert overridden(preset, given | {"data": {"guest_ids": ["007", 0]}}) == replace(
         preset,
         data=replace(preset.data, guest_ids=("007", 0)),
         model=replace(preset.model, patience=4),
         agent=replace(preset.agent, env=replace(preset.agent.env, interval=7)),
     )
-    whole = overlaid(preset, {"model": ModelSettings(), "agent": {"env": EnvSettings("gate")}})
+    whole = overridden(preset, {"model": ModelSettings(), "agent": {"env": EnvSettings("gate")}})
     assert (whole.model, whole.agent.env) == (ModelSettings(), EnvSettings("gate"))
 
 

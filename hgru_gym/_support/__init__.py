@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of recommenders."""
+"""Helpers for devices, files, imports, compilation and random numbers."""

@@ -14,34 +14,40 @@ _WARM_UP_CALLS = 3
 
 
 def use_graphs(asked: bool | None, device: torch.device, world_size: int = 1) -> bool:
-    """As `asked`, or else wherever they can run: on an H100 they train six times as fast."""
+    """Return whether to use CUDA graphs: as `asked`, or by default wherever they can run.
+
+    On an H100 they train six times as fast.
+    """
     can_run = device.type == "cuda" and world_size == 1
     require(can_run or not asked, "cuda_graphs needs exactly one CUDA device: turn it off.")
     return can_run if asked is None else asked
 
 
 def graphed(function: Callable, generator: torch.Generator, enabled: bool | None) -> Callable:
-    """`function`, which draws from `generator`, as a graph if `enabled`."""
+    """Return `function`, as a CUDA graph if `enabled`. It may draw from `generator` alone."""
     return _Graphed(function, generator) if enabled else function
 
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float, in_graph: bool | None) -> None:
-    """A graph would freeze a rate that is not a tensor. A checkpoint may hold either kind."""
+    """Set the learning rate, as a tensor under a CUDA graph, which would freeze a float."""
     group = optimizer.param_groups[0]
+    # A checkpoint may have restored either kind.
     if in_graph and not (isinstance(group["lr"], Tensor) and group["lr"].is_cuda):
         group["lr"] = group["params"][0].new_empty(())
     group.update(lr=group["lr"].fill_(rate) if in_graph else rate, capturable=bool(in_graph))
 
 
 class _Graphed:
-    """Calls `function` plainly a few times, so that optimisers allocate, then replays a graph.
+    """Calls `function` eagerly a few times, so that optimisers allocate, then replays a graph.
 
     Only tensors may differ between calls, and each call overwrites the last one's results.
     """
 
     def __init__(self, function: Callable[..., Any], generator: torch.Generator):
-        self._function, self._calls = function, 0
-        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self._function = function
+        self._calls = 0
+        self._graph = torch.cuda.CUDAGraph()
+        self._stream = torch.cuda.Stream()
         if torch.__version__ < "2.14.0a0":  # later versions register it on use, and warn of this
             self._graph.register_generator_state(generator)
 

@@ -1,4 +1,4 @@
-"""The gate on code that a stored file names: nothing is imported that the user has not allowed."""
+"""The allow-list for imports: loading a run imports only what the user has allowed."""
 
 import os
 import pkgutil
@@ -21,7 +21,7 @@ def allow_imports(*paths: str) -> None:
 
 
 def allowed_import(path: str) -> Any:
-    """What `path` names, if the user has allowed it."""
+    """Import and return what `path` names, if the user has allowed it."""
     require_import_path(path)
     require(
         path in _allowed(),
@@ -46,6 +46,7 @@ def resolve(path: str) -> Any:
 
 
 def require_import_path(path: object) -> None:
+    """Refuse anything but a dotted name, such as `models.Mine`."""
     require(
         isinstance(path, str) and "." in path and all(map(str.isidentifier, path.split("."))),
         f"{path!r} is no import path: name a module and something at its top, as in models.Mine.",

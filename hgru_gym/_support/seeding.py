@@ -13,7 +13,7 @@ _DRAWING = threading.RLock()  # all threads share the global generators
 
 
 def derive_seed(*keys: int) -> int:
-    """One seed for a tuple such as (run seed, epoch, rank)."""
+    """Return one seed for a tuple such as (run seed, epoch, rank)."""
     return int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0] >> 1)
 
 
@@ -29,19 +29,19 @@ def seeded_init(seed: int, device: torch.device | None = None) -> Iterator[None]
 
 
 def drawn_index(seeds: Tensor, episodes: Tensor, count: int) -> Tensor:
-    """The index below `count` that each (seed, episode's number) stands for."""
+    """Return a random index below `count` for each pair of seed and episode number."""
     return _scramble(_scramble(seeds) + episodes) % count
 
 
 def uniforms(seeds: Tensor, episodes: Tensor, steps: Tensor, count: int) -> Tensor:
-    """The draws [rows, count] in [0, 1) that each (seed, episode's number, step) stands for."""
+    """Return uniform draws [n, count] in [0, 1) for each seed, episode number and step."""
     keys = _scramble(_scramble(seeds) + episodes) + steps * count
     words = _scramble(keys[:, None] + torch.arange(count, device=keys.device))
     return (words & (1 << _FLOAT_BITS) - 1) / (1 << _FLOAT_BITS)
 
 
 def _scramble(values: Tensor) -> Tensor:
-    """SplitMix64's mixing function, in wrapping int64 arithmetic."""
+    """Apply SplitMix64's mixing function, in wrapping int64 arithmetic."""
 
     def fold(values: Tensor, bits: int) -> Tensor:
         return values ^ ((values >> bits) & ((1 << 64 - bits) - 1))

@@ -61,7 +61,7 @@ def sharing_cores() -> Iterator[None]:
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """Set how many threads work for the calling one."""
+    """Set the number of torch's threads for the duration of the block."""
     threads = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -71,12 +71,12 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 def one_thread() -> Any:
-    """For operations so small that waking another thread costs more than it saves."""
+    """Use one thread, for operations so small that waking another costs more than it saves."""
     return using_threads(1)
 
 
 def shared_out(work: Callable[[range], None], parts: range) -> None:
-    """Deal `parts` to as many threads as torch may use, for work that mostly frees the GIL."""
+    """Split `parts` among as many threads as torch may use. `work` should release the GIL."""
     count = min(torch.get_num_threads(), len(parts) // 2, _MOST_SHARERS)
     if count <= 1:
         return work(parts)

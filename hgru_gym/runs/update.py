@@ -1,13 +1,11 @@
-"""What an update takes from the run that it goes on from."""
+"""The log of an update: a run's own log, extended by new events."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from hgru_gym._support.files import write_json
 from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
 from hgru_gym.data.extending.extend import extend, lacking, split_bounds
 from hgru_gym.data.extending.new_log import as_observed, read_new_log
@@ -16,34 +14,29 @@ from hgru_gym.data.log import Log, Split
 from hgru_gym.data.prepare import counts_of
 from hgru_gym.data.settings import FILTERS, DataSettings
 from hgru_gym.data.splits import BEFORE_AGENT, BEFORE_VALID
-from hgru_gym.errors import require
 from hgru_gym.runs.methods import AGENT
-from hgru_gym.runs.ownership import STAGES, own_files
+from hgru_gym.runs.ownership import STAGES
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.run import Run
 from hgru_gym.runs.settings import require_same
 
 
 class Update(NamedTuple):
+    """An update's prepared log, and what has to be trained on it."""
+
     prepared: Prepared
-    unlearnt: np.ndarray  # [events] those that the final model has yet to learn from
+    unlearnt: np.ndarray  # [events] true where the final model has not been trained on the event
     renews_agent: bool
-
-
-def require_apart(run: Run, out: Path) -> None:
-    require(
-        not out.resolve().is_relative_to(run.path),
-        f"An update leaves {run.path} as it is: give a folder outside it as --out.",
-    )
 
 
 def prepare_update(
     run: Run, known_items: int, source: Any, settings: DataSettings, items: Any
 ) -> Update:
-    """The run's log with `source` added, and what is left to train."""
+    """Return the run's log with `source` added, and what is left to train."""
     fixed = {name: getattr(settings.resolved(), name) for name in ("split", "test_share", *FILTERS)}
     require_same(run.manifest["data"], fixed, str(run), "an update can change only how it reads")
-    ledger, earlier = Ledger(), run.read_json("data.json")
+    ledger = Ledger()
+    earlier = run.read_json("data.json")
     bounds = earlier["update"]["bounds"] if run.is_update else split_bounds(run.log)
     catalogue = None if items is None else read_catalogue(items, settings, ledger)
     with ledger.explaining():
@@ -52,7 +45,8 @@ def prepare_update(
     if catalogue is not None:
         log = with_catalogue(log, catalogue, ledger)
     moved = _with_later_agent_sessions(log) if run.has(f"agents/{AGENT}") else None
-    log, weights = moved or log, {name: run.digest(name) for name in STAGES if run.has(name)}
+    log = moved or log
+    weights = {name: run.digest(name) for name in STAGES if run.has(name)}
     counts = counts_of(log, np.ones(log.n_items, bool), ledger)
     read = log.times if new is None else new.sessions.columns["event_times"]
     counts["read_until"] = max(_read_until(run), int(read.max()))
@@ -61,9 +55,13 @@ def prepare_update(
 
 
 def already_held(run: Run, log: Log, saved: pl.DataFrame) -> np.ndarray:
-    """Which `saved` events the run has counted: those that its log has and, if it is an update,
-    those that it merged or left out. `log` is the run's, or the start of it."""
-    held, settings = np.zeros(len(saved), bool), run.data_settings
+    """Return a mask of the `saved` events that the run has already counted.
+
+    Those are the events in `log`, which is the run's log or the start of it, and any that an
+    update merged or left out.
+    """
+    held = np.zeros(len(saved), bool)
+    settings = run.data_settings
     if log.event_times is None:
         return held
     is_updated = run.is_update and log is run.log
@@ -82,14 +80,18 @@ def already_held(run: Run, log: Log, saved: pl.DataFrame) -> np.ndarray:
 
 
 def _read_until(run: Run) -> int:
-    """The time of the latest event that the run has read, whether its log kept that or not."""
+    """Return the time of the latest event that the run has read, even if it was filtered out."""
     return run.read_json("data.json").get("read_until", int(run.log.times.max()))
 
 
 def _with_later_agent_sessions(log: Log) -> Log | None:
-    """Once the sessions that a new run would keep for its agent are all later than this agent's:
-    the log with only the latest as `valid`. `environment` has seen none of the others either."""
-    is_valid, starts = log.session_splits == Split.VALID, log.session_times
+    """Return the log with its older `valid` sessions moved to `agent`, or None if it is too soon.
+
+    That is due once a new run would train its agent only on sessions later than this agent's.
+    The `environment` model has seen none of the moved sessions.
+    """
+    is_valid = log.session_splits == Split.VALID
+    starts = log.session_times
     if not log.is_forward or is_valid.mean() < 1 - BEFORE_AGENT:
         return None
     stays = is_valid & (starts >= np.quantile(starts, BEFORE_VALID))
@@ -97,14 +99,3 @@ def _with_later_agent_sessions(log: Log) -> Log | None:
         return None
     splits = np.where(is_valid & ~stays, np.int8(Split.AGENT), log.session_splits)
     return replace(log, session_splits=splits)
-
-
-def carry_over(run: Run, updated: Run, name: str) -> None:
-    """Store weights that do not change, for the new catalogue."""
-    if run.has(name) and not updated.has(name):
-        updated.save(name, *run.load(name))
-
-
-def copy_config(run: Run, updated: Run) -> None:
-    if "config.json" in own_files(run.path) and (run.path / "config.json").exists():
-        write_json(updated.path / "config.json", run.read_json("config.json"))

@@ -11,7 +11,7 @@ from lightning_modules.commands.parsing import add_fitter_flags, fitter_of, new_
 
 def _parser(command: str, data: DataSettings) -> ArgumentParser:
     parser = new_parser(command)
-    parser.add_argument("run", help="The run folder to go on from. It is only read.")
+    parser.add_argument("run", help="The run folder to start from. It is only read.")
     parser.add_argument(
         "log",
         nargs="?",
@@ -27,12 +27,20 @@ def _parser(command: str, data: DataSettings) -> ArgumentParser:
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
+    # The first pass only finds the run, whose data settings are the defaults.
     run = Run(_parser(command, DataSettings()).parse_args(list(arguments)).run)
     parser = _parser(command, run.data_settings)
     options = parser.instantiate(parser.parse_args(list(arguments)))
 
     from lightning_modules.update import run_update
 
-    fitter = fitter_of(options)
-    chosen = {"items": options["items"], "fitter": fitter, "overwrite": options.overwrite}
-    print(run_update(run, options.log, options.out, options.data, **chosen))
+    summary = run_update(
+        run,
+        options.log,
+        options.out,
+        options.data,
+        items=options["items"],
+        fitter=fitter_of(options),
+        overwrite=options.overwrite,
+    )
+    print(summary)

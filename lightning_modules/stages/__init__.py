@@ -1,1 +1,1 @@
-"""The LightningModules, and what judges, logs and resumes them."""
+"""The LightningModules, with their data module, their metrics and their gradient exchange."""

@@ -1,4 +1,4 @@
-"""Lightning's view of a run folder."""
+"""The LightningDataModule of a run folder."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from hgru_gym.runs import Run
 
 
 class RunDataModule(LightningDataModule):
-    """Serves a prepared run.
+    """Provides the sessions of a prepared run.
 
     A training batch is only a step number: the model builds its batch from it, and the agent
     collects its own. A validation or test batch is this rank's share of the split's sessions.
@@ -23,32 +23,34 @@ class RunDataModule(LightningDataModule):
 
     def __init__(self, run: str, valid_events: int = 50_000) -> None:
         super().__init__()
-        self.run, self.valid_events = Run(run), valid_events
+        self.run = Run(run)
+        self.valid_events = valid_events
 
     def train_dataloader(self) -> range:
         assert self.trainer is not None
         module: Any = self.trainer.lightning_module
         return range(module.steps_per_epoch)
 
-    def val_dataloader(self) -> "_Share":
-        return self._share(self.run.log.thin(self._scorable("valid"), self.valid_events))
+    def val_dataloader(self) -> "_OneBatch":
+        return self._own_share(self.run.log.thin(self._scorable("valid"), self.valid_events))
 
-    def test_dataloader(self) -> "_Share":
+    def test_dataloader(self) -> "_OneBatch":
         self.run.require_held_out()
-        return self._share(self._scorable("test"))
+        return self._own_share(self._scorable("test"))
 
     def _scorable(self, split: str) -> np.ndarray:
+        """Return the sessions of `split` that have a target."""
         sessions = self.run.log.with_targets(self.run.log.sessions(split))
         require(len(sessions) > 0, f"The {split} split has no target: bring a larger log.")
         return sessions
 
-    def _share(self, sessions: np.ndarray) -> "_Share":
+    def _own_share(self, sessions: np.ndarray) -> "_OneBatch":
         assert self.trainer is not None
-        return _Share(sessions[self.trainer.global_rank :: self.trainer.world_size])
+        return _OneBatch(sessions[self.trainer.global_rank :: self.trainer.world_size])
 
 
-class _Share:
-    """One batch. A DataLoader would pad the ranks' shares, and count some targets twice."""
+class _OneBatch:
+    """A loader of one batch. A DataLoader would pad it under DDP, and count some targets twice."""
 
     def __init__(self, sessions: np.ndarray) -> None:
         self._sessions = sessions

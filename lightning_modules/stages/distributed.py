@@ -18,6 +18,7 @@ def sum_dense(grads: Sequence[Tensor], scale: float = 1.0) -> None:
 
 
 def average_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Average the gradients over the ranks. Use it as an optimiser's step pre-hook."""
     weights = optimizer.param_groups[0]["params"]
     if grads := [weight.grad for weight in weights if weight.grad is not None]:
         sum_dense(grads, 1 / dist.get_world_size())
@@ -33,7 +34,7 @@ def sum_gradients(network: torch.nn.Module) -> None:
 
 
 def sum_rows(grad: Tensor) -> Tensor:
-    """The sum over the ranks of a row-sparse gradient. Only touched rows travel."""
+    """Return the sum of a row-sparse gradient over the ranks. Only its non-zero rows are sent."""
     rows, values = grad.indices()[0], grad.values()
     longest = torch.full((), len(rows), device=rows.device)
     dist.all_reduce(longest, dist.ReduceOp.MAX)

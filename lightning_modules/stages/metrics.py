@@ -1,4 +1,4 @@
-"""The metrics as a torchmetrics `Metric`. Its state is a sum, so it adds up across devices."""
+"""The ranking metrics as a torchmetrics `Metric`, whose state adds up across devices."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from hgru_gym.ranking import CUTOFF, gains
 
 
 class RankMetrics(Metric):
-    """Each of `METRICS` as a mean over the targets, and the number of `targets`."""
+    """Computes the mean of each of `METRICS` over the targets, and the number of `targets`."""
 
     full_state_update = False
     counts: Tensor
@@ -23,6 +23,7 @@ class RankMetrics(Metric):
         self.counts.index_add_(0, ranks.clamp(max=CUTOFF + 1), torch.ones_like(ranks))
 
     def compute(self) -> dict[str, Tensor]:
-        ranks, total = torch.arange(CUTOFF + 2, device=self.counts.device), self.counts.sum()
+        ranks = torch.arange(CUTOFF + 2, device=self.counts.device)
+        total = self.counts.sum()
         sums = {name: gains(kind, ranks, k) * self.counts for name, (kind, k) in METRICS.items()}
-        return {name: worth.sum() / total for name, worth in sums.items()} | {"targets": total}
+        return {name: values.sum() / total for name, values in sums.items()} | {"targets": total}

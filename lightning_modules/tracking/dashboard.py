@@ -9,11 +9,15 @@ from wandb_workspaces.workspaces import Section, Workspace
 from hgru_gym.errors import require
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
 from lightning_modules.stages.agent_module import TRAIN_KEYS
-from lightning_modules.tracking import tracker
 from lightning_modules.tracking.wandb_tracker import (
+    GAIN_KEY,
+    RESULTS_TABLE,
+    SERVED_KEY,
+    SUBSETS_TABLE,
     is_online,
     project_name,
     require_login,
+    slice_chart,
     wandb_errors,
 )
 
@@ -22,16 +26,17 @@ _VALID = tuple(f"valid/{metric}" for metric in METRICS)
 
 
 def build(entity: str, project: str) -> Workspace:
+    """Return the dashboard, without saving it."""
     sections: dict[str, list[Any]] = {
         "Results on test": [
-            _bars("The served method", tracker.SERVED_KEY),
-            _bars("The agent's gain", tracker.GAIN_KEY),
-            panels.WeavePanelSummaryTable(table_name=tracker.RESULTS_TABLE),
-            panels.WeavePanelSummaryTable(table_name=tracker.SUBSETS_TABLE),
+            _bars("The served method", SERVED_KEY),
+            _bars("The agent's gain", GAIN_KEY),
+            panels.WeavePanelSummaryTable(table_name=RESULTS_TABLE),
+            panels.WeavePanelSummaryTable(table_name=SUBSETS_TABLE),
         ],
         "Agents, by environment step": _curves("env_steps", *_VALID, *TRAIN_KEYS),
         "All stages, by epoch": _curves("epoch", *_VALID, "train/loss"),
-        "Slices of test": [_slice_chart(kind, metric) for kind in SLICES for metric in HEADLINE],
+        "Slices of test": [_slice_panel(kind, metric) for kind in SLICES for metric in HEADLINE],
     }
     return Workspace(
         entity=entity,
@@ -42,7 +47,7 @@ def build(entity: str, project: str) -> Workspace:
 
 
 def publish(entity: str | None = None, project: str | None = None) -> str:
-    """Save the dashboard as a new view of a project. Returns its address."""
+    """Save the dashboard as a new view of a project, and return its address."""
     with wandb_errors():
         require(is_online(), "W&B is set to offline: unset WANDB_MODE, or run `wandb online`.")
         require_login()
@@ -52,19 +57,19 @@ def publish(entity: str | None = None, project: str | None = None) -> str:
 
 
 def _bars(title: str, key: str) -> panels.BarPlot:
-    return panels.BarPlot(title=title, metrics=[key.format(metric=name) for name in HEADLINE])
+    return panels.BarPlot(title=title, metrics=[key.format(name) for name in HEADLINE])
 
 
 def _curves(axis: str, *keys: str) -> list[panels.LinePlot]:
     return [panels.LinePlot(title=key, x=axis, y=[key]) for key in keys]
 
 
-def _slice_chart(kind: str, metric: str) -> panels.CustomChart:
-    key = tracker.SLICE_KEY.format(kind=kind, metric=metric)
+def _slice_panel(kind: str, metric: str) -> panels.CustomChart:
+    key, title, fields = slice_chart(kind, metric)
     return panels.CustomChart(
         # W&B logs a chart's data under the chart's key, with this ending.
         query={"summaryTable": {"tableKey": f"{key}_table"}},
         chart_name="wandb/line/v0",
-        chart_fields=tracker.slice_fields(metric),
-        chart_strings={"title": tracker.slice_title(kind, metric)},
+        chart_fields=fields,
+        chart_strings={"title": title},
     )

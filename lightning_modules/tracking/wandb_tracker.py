@@ -6,12 +6,14 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import wandb
 from lightning.pytorch.loggers import Logger, WandbLogger
 
+from hgru_gym._support.files import local_path
 from hgru_gym.errors import InputError, require
 from hgru_gym.evaluation.results import gains_over_base
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
@@ -19,9 +21,15 @@ from hgru_gym.report import holds_no_ids
 from hgru_gym.runs.ownership import SIMULATION, own_files
 from lightning_modules.fitting.isolation import restored_variables
 from lightning_modules.stages.stage import StageModule
-from lightning_modules.tracking import tracker
+from lightning_modules.tracking.tracker import Tracker
 
 DEFAULT_PROJECT = "hgru-gym"
+# The keys that the dashboard reads.
+RESULTS_TABLE = "results"
+SUBSETS_TABLE = "subsets"
+SERVED_KEY = "served/{}"
+GAIN_KEY = "served/{}_gain"
+
 _STAGING_VARIABLES = ("WANDB_DATA_DIR", "WANDB_CACHE_DIR")
 _STAGE_AXES = {"models": "epoch", "agents": "env_steps"}
 _SUMMARY = ("served", "split", "verdict", "verdict_text")
@@ -42,6 +50,7 @@ _DATA_SETTINGS = (
 
 @contextmanager
 def wandb_errors() -> Iterator[None]:
+    """Turn a failure of W&B into an `InputError`."""
     try:
         yield
     except wandb.Error as error:
@@ -53,7 +62,7 @@ def wandb_errors() -> Iterator[None]:
 
 @contextmanager
 def _staged_in_wandb_dir() -> Iterator[None]:
-    """W&B would keep copies of tables and artifacts under the user's home."""
+    """Keep W&B's copies of tables and artifacts in its own folder, not in the user's home."""
     folder = Path(os.environ.get("WANDB_DIR", "")).expanduser().resolve() / "wandb"
     with restored_variables(*_STAGING_VARIABLES):
         os.environ.update(dict.fromkeys(_STAGING_VARIABLES, str(folder / "staged")))
@@ -61,14 +70,17 @@ def _staged_in_wandb_dir() -> Iterator[None]:
 
 
 def is_online() -> bool:
+    """Return whether W&B is set to upload."""
     return wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
 
 
 def project_name() -> str:
+    """Return the W&B project that runs go to."""
     return wandb.setup().settings.project or DEFAULT_PROJECT
 
 
 def require_login(other_way: str = "") -> None:
+    """Refuse to continue without a W&B login. `other_way` ends the message."""
     require(
         # While a run is active, `login` answers False without looking.
         wandb.run is not None or wandb.login(prompt=False),
@@ -76,21 +88,22 @@ def require_login(other_way: str = "") -> None:
     )
 
 
-class WandbTracker(tracker.Tracker):
-    """Tracks the job that writes to `out`. Making one checks the login.
+class WandbTracker(Tracker):
+    """Sends the curves and results of the job that writes to `out`. Creating one checks the login.
 
-    Only with `run_folder` does it send anything that holds an id or an event.
+    It sends ids and events only if `run_folder` is set.
     """
 
     takes_turns = True
 
     def __init__(self, out: str | Path, quiet: bool = False, run_folder: bool = False) -> None:
+        self._out = local_path(out).resolve()
+        self._quiet = quiet
         self._run_folder = run_folder
         with wandb_errors(), _staged_in_wandb_dir():
             if is_online():
                 require_login(", or set WANDB_MODE=offline to keep the runs on disk")
-        self._out, self._quiet = Path(out).expanduser().resolve(), quiet
-        # The same folder gives the same group, so a job that goes on stays together.
+        # The same folder gives the same group, so a resumed job stays together.
         suffix = hashlib.sha256(os.fsencode(self._out)).hexdigest()[:6]
         self._job = f"{_plain(self._out.name)}-{suffix}"
 
@@ -113,6 +126,7 @@ class WandbTracker(tracker.Tracker):
 
     @contextmanager
     def _run(self, folder: Path, name: str, job_type: str) -> Iterator[wandb.Run]:
+        """Yield a new W&B run in the job's group, and finish it afterwards."""
         with wandb_errors(), _staged_in_wandb_dir():
             run = wandb.init(
                 project=project_name(),
@@ -141,58 +155,57 @@ class WandbTracker(tracker.Tracker):
                 run.finish(exit_code)
 
     def _artifact(self, folder: Path, kind: str) -> wandb.Artifact:
+        """Return an artifact with those of hgru's files in `folder` that may be sent."""
         seed = "" if folder.resolve() == self._out else f"-{_plain(folder.name)}"
         artifact = wandb.Artifact(self._job + seed, type=f"hgru-{kind}")
         patterns = [*_RESULT_FILES, *(_PRIVATE_FILES if self._run_folder else ())]
         if self._run_folder or holds_no_ids(folder / "report.html"):
             patterns.append("report.html")
-        own = own_files(folder)
-        for file in (file for pattern in patterns for file in folder.glob(pattern)):
-            if (name := file.relative_to(folder).as_posix()) in own:
-                artifact.add_file(str(file), name, skip_cache=True)
+        for name in sorted(own_files(folder)):
+            if (folder / name).is_file() and any(fnmatch(name, one) for one in patterns):
+                artifact.add_file(str(folder / name), name, skip_cache=True)
         return artifact
 
 
 def _plain(name: str) -> str:
-    """As much of `name` as W&B allows in an artifact's name."""
+    """Return `name` in the characters and the length that W&B allows for an artifact."""
     return re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:50]
 
 
 def _headline(results: Mapping[str, Any]) -> dict[str, float]:
-    served, figures = results["served"], {}
+    """Return each method's overall metrics, and the served method's with its gains."""
+    served = results["served"]
+    figures = {}
     for metric in METRICS:
         for method, subsets in results["test"].items():
-            figures[tracker.METHOD_KEY.format(method=method, metric=metric)] = subsets["all"][
-                metric
-            ]
-        figures[tracker.SERVED_KEY.format(metric=metric)] = results["test"][served]["all"][metric]
+            figures[f"test/{method}/{metric}"] = subsets["all"][metric]
+        figures[SERVED_KEY.format(metric)] = figures[f"test/{served}/{metric}"]
     for metric, lead in gains_over_base(results, served).items():
-        figures[tracker.GAIN_KEY.format(metric=metric)] = lead["gain"]
+        figures[GAIN_KEY.format(metric)] = lead["gain"]
     return figures
 
 
 def _tables(results: Mapping[str, Any]) -> dict[str, wandb.Table]:
-    """A subset's name can quote an event type, so it stands in a cell and never in a key."""
+    """Return the result tables. A subset's name is the user's text, so it is never a key."""
     leads = [(metric, figure) for metric in HEADLINE for figure in _GAIN_FIGURES]
     columns: list[str | int] = ["subset", "method", *METRICS, "targets", *map(" ".join, leads)]
-    rows = [
-        [
-            subset,
-            method,
-            *(figures[name] for name in (*METRICS, "targets")),
-            *(
-                gains_over_base(results, method, subset).get(metric, {}).get(key)
-                for metric, key in leads
-            ),
-        ]
-        for method, subsets in results["test"].items()
-        for subset, figures in subsets.items()
-    ]
+    rows = []
+    for method, subsets in results["test"].items():
+        for subset, figures in subsets.items():
+            gains = gains_over_base(results, method, subset)
+            row = [subset, method, *(figures[name] for name in (*METRICS, "targets"))]
+            rows.append(row + [gains.get(metric, {}).get(key) for metric, key in leads])
     overall = [row[1:] for row in rows if row[0] == "all"]
     return {
-        tracker.RESULTS_TABLE: wandb.Table(columns[1:], overall),
-        tracker.SUBSETS_TABLE: wandb.Table(columns, rows),
+        RESULTS_TABLE: wandb.Table(columns[1:], overall),
+        SUBSETS_TABLE: wandb.Table(columns, rows),
     }
+
+
+def slice_chart(kind: str, metric: str) -> tuple[str, str, dict[str, Any]]:
+    """Return a slice chart's key, title and fields: a line per method, over the lower bounds."""
+    title = f"{metric} by {kind.replace('_', ' ')}"
+    return f"slices/{kind}/{metric}", title, {"x": "low", "y": metric, "stroke": "method"}
 
 
 def _slice_charts(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -205,7 +218,6 @@ def _slice_charts(results: Mapping[str, Any]) -> dict[str, Any]:
                 for method, figures in one["methods"].items()
             ]
             table = wandb.Table(["method", metric, *_SLICE_FIGURES], rows)
-            charts[tracker.SLICE_KEY.format(kind=kind, metric=metric)] = wandb.plot.line(
-                table, **tracker.slice_fields(metric), title=tracker.slice_title(kind, metric)
-            )
+            key, title, fields = slice_chart(kind, metric)
+            charts[key] = wandb.plot.line(table, **fields, title=title)
     return charts
