@@ -11,7 +11,9 @@ from hgru_gym.baselines.base import Baseline
 from hgru_gym.baselines.history import History
 from hgru_gym.baselines.registry import DEFAULT_METHODS, METHODS
 from hgru_gym.data.log import NO_TIMES, Log
+from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require_choice
+from hgru_gym.evaluation.earnings import reward_digest, target_rewards
 from hgru_gym.evaluation.exposure import Exposure
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.evaluation.stored import Scores
@@ -37,35 +39,44 @@ def run_baseline(name: str, log: Log, seed: int) -> tuple[np.ndarray, Settings]:
     return baseline.rank(log.targets(log.sessions("test"))), settings
 
 
-def score_baselines(scorer: Scorer, names: Iterable[str], seed: int) -> None:
-    """Store the test ranks of `names`, and renew those that an earlier release stored."""
+def score_baselines(
+    scorer: Scorer, names: Iterable[str], seed: int, env: EnvSettings | None = None
+) -> None:
+    """Store the test ranks of `names`, and renew those that an earlier release stored.
+
+    If the reward in the agent's `env` is a user's function, store what the baselines earn of it.
+    """
     run = scorer.run
     log = run.log
     test = log.sessions("test")
-    history = cache(_history)
+    targets = log.targets(test)
+    tuning = cache(partial(_tuning_history, log))
+    training = cache(partial(History, log, log.sessions("train")))
+    wanted: dict[str, Any] = {"revision": _REVISION}
+    if env and env.has_own_reward:
+        wanted["reward"] = reward_digest(run)
     for name in dict.fromkeys([*names, *(name for name in run.names("ranks") if name in METHODS)]):
-        if run.current_facts(f"ranks/{name}").get("revision") == _REVISION:
+        if run.current_facts(f"ranks/{name}").items() >= wanted.items():
             continue
         if log.event_times is None and METHODS[name].start.needs_times:
             scorer.say(f"Leaving out {name}. {NO_TIMES}")
             continue
         scorer.say(f"Scoring {name}")
-        settings = search(name, log, seed, history(log.without_test, "environment"))
-        baseline = _configure(name, history(log, "train"), settings)
+        settings = search(name, log, seed, tuning())
+        baseline = _configure(name, training(), settings)
         exposure = Exposure(log, log.sessions("train"))
-        ranks = baseline.rank(log.targets(test), DEPTH, exposure.add)
+        ranks = baseline.rank(targets, DEPTH, exposure.add)
         opening = baseline.rank(log.session_offsets[test], DEPTH)
-        scores = Scores(ranks, opening, exposure.figures())
-        scores.save(run, f"ranks/{name}", chosen=settings, revision=_REVISION)
+        earned = None
+        if env and env.has_own_reward:
+            earned = target_rewards(env, log, targets, ranks, partial(baseline.top, targets))[None]
+        scores = Scores(ranks, opening, exposure.figures(), earned)
+        scores.save(run, f"ranks/{name}", chosen=settings, **wanted)
 
 
 def fitter(name: str, log: Log, sessions: np.ndarray) -> Callable[[Settings], Baseline]:
     """Return a function from settings to the baseline `name`, trained on `sessions`."""
     return partial(_configure, name, History(log, sessions))
-
-
-def _history(log: Log, split: str) -> History:
-    return History(log, log.sessions(split))
 
 
 def _configure(name: str, history: History, settings: Settings) -> Baseline:
@@ -81,8 +92,8 @@ def search(name: str, log: Log, seed: int, history: History | None = None) -> Se
     The baseline is trained on the `environment` sessions, and reads no test session. Searches
     can share that `history`.
     """
-    log = log.without_test
-    history = history or _history(log, "environment")
+    history = history or _tuning_history(log)
+    log = history.log
     targets = log.targets(log.sessions("valid"))
     size = _CHEAP_VALID_TARGETS if name in CHEAP else _VALID_TARGETS
     targets = np.random.default_rng(seed).permutation(targets)[:size]
@@ -93,6 +104,11 @@ def search(name: str, log: Log, seed: int, history: History | None = None) -> Se
 
     start = _configure(name, history, {"seed": seed}).algorithm
     return climb(quality, asdict(start), METHODS[name].values)
+
+
+def _tuning_history(log: Log) -> History:
+    # With snapshots this far apart, a trial fits one or two.
+    return History(log.without_test, log.without_test.sessions("environment"), growth=1.15)
 
 
 def climb(

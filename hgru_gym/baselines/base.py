@@ -96,6 +96,11 @@ class Baseline(SparseBaseline):
         order = np.argsort(self.history.horizons(targets), kind="stable")
         return super().rank(targets[order], cutoff, watch)[np.argsort(order)]
 
+    def top(self, targets: np.ndarray, k: int) -> np.ndarray:
+        """Return the best `k` items [targets, k]. Item 0 stands in where there are too few."""
+        chunks = np.array_split(targets, len(targets) // _CHUNK_TARGETS + 1)
+        return np.concatenate([best_listed(self.scores(chunk), k) for chunk in chunks]).clip(0)
+
     def scores(self, targets: np.ndarray) -> csr_array:
         algorithm = self.algorithm
         scores = algorithm.scores(self.history, targets).astype(float, copy=False)

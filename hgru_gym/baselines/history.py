@@ -17,7 +17,6 @@ from hgru_gym.data.log import Log, ranges
 from hgru_gym.model.rules import from_rows
 
 LONGEST_CONTEXT = 256  # only the end of a longer session is read, so that the cost stays linear
-REFIT_GROWTH = 1.025  # a snapshot is taken whenever the known events have grown by this factor
 _KEY_BITS = 32
 _CACHE_SIZE = 8
 KEY_MASK = 2**31 - 1  # also larger than any key
@@ -194,12 +193,16 @@ class History:
 
     Under the time split, those are everyone's events that are strictly earlier than the latest
     event of the target's session, as for the agent's signals. Under the last-session split there
-    are none, unless the history is `live`.
+    are none, unless the history is `live`. A snapshot is taken whenever the known events have
+    grown by the factor `growth`.
     """
 
-    def __init__(self, log: Log, sessions: np.ndarray, live: bool = False) -> None:
+    def __init__(
+        self, log: Log, sessions: np.ndarray, live: bool = False, growth: float = 1.025
+    ) -> None:
         self.log = log
         self.sessions = sessions
+        self._growth = growth
         self._is_live = live or log.is_forward
         times = log.times if self._is_live else log.session_times[log.session_of_event]
         is_later = ~np.isin(log.session_of_event, sessions)
@@ -248,8 +251,8 @@ class History:
     def snapshot_sizes(self, targets: np.ndarray) -> np.ndarray:
         """Return the number of events in the latest snapshot that each target may use."""
         size = max(self._n_training, 1)
-        refits = np.log(self.horizons(targets).clip(size) / size) // np.log(REFIT_GROWTH)
-        return (self._n_training * REFIT_GROWTH**refits).astype(np.int64)
+        refits = np.log(self.horizons(targets).clip(size) / size) // np.log(self._growth)
+        return (self._n_training * self._growth**refits).astype(np.int64)
 
     def snapshot(self, size: int) -> tuple[Log, np.ndarray]:
         """Return a log of the first `size` known events, and the number of each of its items here.

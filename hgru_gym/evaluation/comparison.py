@@ -1,4 +1,4 @@
-"""The methods of any runs, side by side, and paired wherever their targets are the same."""
+"""Compares the methods of several runs, in pairs wherever their targets are the same."""
 
 import hashlib
 import json
@@ -12,10 +12,11 @@ import polars as pl
 
 from hgru_gym._support.files import local_path
 from hgru_gym.errors import InputError, require, require_choice
+from hgru_gym.evaluation.earnings import gain_over_best_baseline
 from hgru_gym.evaluation.exposure import LIST_METRICS
-from hgru_gym.evaluation.results import PRETRAINED
+from hgru_gym.evaluation.results import PRETRAINED, baseline_text, display_name
 from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, holm, means, paired, side
-from hgru_gym.evaluation.stored import NEXT_ITEMS, by_seed, seed_ranks, stored_facts
+from hgru_gym.evaluation.stored import NEXT_ITEMS, list_metric, seed_facts, seed_ranks
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.runs import Run
 from hgru_gym.runs.ownership import RUN, STUDY
@@ -25,13 +26,13 @@ Folder = str | Path | Run
 LEVEL = 0.05
 _SCHEMA: dict[str, Any] = {
     "table": pl.Int32,
-    **dict.fromkeys(("run", "method", "subset"), pl.String),
-    **dict.fromkeys(("seeds", "targets"), pl.Int64),
-    "metric": pl.String,
-    **dict.fromkeys(("mean", "sd"), pl.Float64),
-    **dict.fromkeys(("against_run", "against"), pl.String),
-    **dict.fromkeys(("gain", "low", "high", "p", "p_holm"), pl.Float64),
-    "significant": pl.Boolean,
+    **dict.fromkeys(("run", "method", "subset"), str),
+    **dict.fromkeys(("seeds", "targets"), int),
+    "metric": str,
+    **dict.fromkeys(("mean", "sd"), float),
+    **dict.fromkeys(("against_run", "against"), str),
+    **dict.fromkeys(("gain", "low", "high", "p", "p_holm"), float),
+    "significant": bool,
 }
 
 
@@ -43,32 +44,34 @@ def compare(
     metrics: str | Iterable[str] = HEADLINE,
     subset: str = "all",
 ) -> pl.DataFrame:
-    """What `hgru compare` prints: a row for each run, method and metric.
+    """Return what `hgru compare` prints, with a row for each run, method and metric.
 
-    Runs with the same targets share a `table`, in which each method's `gain` over one of them has
-    a 95% interval, `low` to `high`. A gain is `significant` if that excludes zero, and `p_holm`,
-    which is Wilcoxon's `p` corrected for all the comparisons in the frame, is under 0.05.
+    Runs with the same targets share a `table`. In it, each method's `gain` over one reference has
+    a 95% interval from `low` to `high`. `p_holm` is Wilcoxon's `p`, corrected for all comparisons
+    in the frame. A gain is `significant` if that is under 0.05 and its interval excludes zero.
 
     Args:
         runs: Run folders, or folders of seeds, whose figures are then means over the seeds.
-        methods: Show only these, beside `against`.
-        against: What the others are paired with, in the first run of each table that has it. By
-            default, that run's served method.
+        methods: Show only these and the reference.
+        against: The reference, in the first run of each table that has it. By default it is the
+            first run's best baseline, or its served method if it has no baseline.
         metrics: Such as `ndcg@10`, `recall@100` or `coverage@20`.
-        subset: Of the test targets.
+        subset: Which test targets count.
     """
-    metrics, wanted = _listed(metrics), None if methods is None else _listed(methods)
+    metrics = _listed(metrics)
     for metric in metrics:
         require_choice("metric", metric, (*RANK_METRICS, *LIST_METRICS))
-    folders = {_path(one): one for one in _listed(runs)}
+    folders = {_path(folder): folder for folder in _listed(runs)}
     require(bool(folders and metrics), "Give at least one run and one metric to compare.")
-    found = [_Seeds(path, given, subset) for path, given in folders.items()]
-    known = dict.fromkeys(method for one in found for method in one.ranks)
-    for method in (*(wanted or ()), *([] if against is None else [against])):
+    tables: dict[str, list[_ScoredRun]] = {}
+    known: dict[str, str] = {}
+    for folder in folders.values():
+        run = _ScoredRun(folder, subset)
+        tables.setdefault(run.digest, []).append(run)
+        known |= run.keys
+    wanted = None if methods is None else _listed(methods)
+    for method in filter(None, [*(wanted or ()), against]):
         require_choice("method", method, known)
-    tables: dict[str, list[_Seeds]] = {}
-    for one in found:
-        tables.setdefault(one.digest, []).append(one)
     rows = [
         {"table": number, "subset": subset, **row}
         for number, table in enumerate(tables.values(), 1)
@@ -80,73 +83,100 @@ def compare(
     return pl.DataFrame(rows, _SCHEMA)
 
 
-class _Seeds:
-    """One run, or the seeds of one, on a subset of the targets."""
-
-    def __init__(self, path: Path, given: Folder, subset: str) -> None:
-        self.label = str(given.path if isinstance(given, Run) else given)
-        runs = seeds_in(path)
-        if runs[0].backbone()["pretrained"]:
-            warnings.warn(f"{self.label}: {PRETRAINED}", stacklevel=1)
-        log, opens = runs[0].log, subset == OPENING
-        targets = (Targets.openings if opens else Targets.of)(log, log.sessions("test"))
-        require_choice("subset", subset, dict.fromkeys([*targets.subsets, OPENING]))
-        chosen = targets.subsets[subset]
-        ranks = seed_ranks(runs, OPENING if opens else NEXT_ITEMS)
-        self.ranks = {method: x[:, chosen] for method, x in ranks.items()}
-        self.users, self.served = targets.users[chosen], runs[0].read_json("results.json")["served"]
-        self._facts = by_seed([stored_facts(run) for run in runs]) if subset == "all" else {}
-        # By ids and times, since other filters or another training part number things otherwise.
-        names = log.user_id_array[self.users], np.array(log.item_ids, object)[targets.items[chosen]]
-        places = log.session_times[targets.sessions[chosen]], targets.positions[chosen]
-        content = json.dumps([x.tolist() for x in (*names, *places)])
-        self.digest = hashlib.sha256(content.encode()).hexdigest()
-
-    def figures(self, method: str, metric: str) -> dict[str, Any]:
-        ranks = self.ranks[method]
-        if metric in RANK_METRICS:
-            values: list[Any] = [means(one, [metric])[metric] for one in ranks]
-        else:
-            values = [one.get("lists", {}).get(metric) for one in self._facts.get(method, [{}])]
-        row = {"run": self.label, "method": method, "metric": metric}
-        row |= dict(zip(("seeds", "targets"), ranks.shape, strict=True))
-        if None in values:
-            return row
-        return row | {"mean": np.mean(values), "sd": np.std(values, ddof=1) if values[1:] else None}
+def headline(folder: Folder) -> str:
+    """Return the sentence on a run's gain over its best baseline, or "" if it has no baseline."""
+    runs = seeds_in(folder)
+    served, gain = _served_and_gain(runs)
+    return baseline_text(gain, display_name(served, runs[0].backbone()))
 
 
-def seeds_in(folder: Path) -> list[Run]:
-    """The run at `folder`, or its study's runs, or else its `seed-N` runs that have results."""
-    if (folder / STUDY).is_file() and not (folder / RUN).exists():
+def seeds_in(folder: Folder) -> list[Run]:
+    """Return the run in `folder`, or its study's runs, or else its scored `seed-N` runs."""
+    folder = _path(folder)
+    if (folder / RUN).exists():
+        paths = []
+    elif (folder / STUDY).is_file():
         paths = [folder / f"seed-{seed}" for seed in read_json(folder / STUDY)["seeds"]]
     else:
         paths = sorted(file.parent for file in folder.glob("seed-*/results.json"))
-    runs = [Run(path) for path in ([folder] if (folder / RUN).exists() or not paths else paths)]
+    runs = [Run(path) for path in paths or [folder]]
     for run in runs:
         run.require_scored()
     return runs
 
 
+def _served_and_gain(runs: Sequence[Run]) -> tuple[str, dict[str, Any] | None]:
+    served = runs[0].read_json("results.json")["served"]
+    ranks = seed_ranks(runs)
+    return served, gain_over_best_baseline(runs, ranks, served) if served in ranks else None
+
+
+class _ScoredRun:
+    """One run, or all seeds of one, on a subset of the test targets."""
+
+    def __init__(self, folder: Folder, subset: str) -> None:
+        self.label = str(folder.path if isinstance(folder, Run) else folder)
+        self.runs = seeds_in(folder)
+        backbone = self.runs[0].backbone()
+        if backbone["pretrained"]:
+            warnings.warn(f"{self.label}: {PRETRAINED}", stacklevel=1)
+        log = self.runs[0].log
+        targets = (Targets.openings if subset == OPENING else Targets.of)(log, log.sessions("test"))
+        require_choice("subset", subset, dict.fromkeys([*targets.subsets, OPENING]))
+        mask = targets.subsets[subset]
+        ranks = seed_ranks(self.runs, OPENING if subset == OPENING else NEXT_ITEMS)
+        self.ranks = {method: values[:, mask] for method, values in ranks.items()}
+        self.names = {method: display_name(method, backbone) for method in ranks}
+        # A method may be asked for by its key, or by the name that is shown.
+        self.keys = {name: method for method in ranks for name in (self.names[method], method)}
+        self.users = targets.users[mask]
+        self._facts = seed_facts(self.runs) if subset == "all" else {}
+        # By ids and times, since other filters or another training part number things otherwise.
+        identity = (
+            log.user_id_array[self.users],
+            np.array(log.item_ids, object)[targets.items[mask]],
+            log.session_times[targets.sessions[mask]],
+            targets.positions[mask],
+        )
+        self.digest = hashlib.sha256(json.dumps(np.array(identity).tolist()).encode()).hexdigest()
+
+    def row(self, method: str, metric: str) -> dict[str, Any]:
+        """Return a method's mean and its standard deviation over the seeds, where they exist."""
+        ranks = self.ranks[method]
+        values: list[Any] = list_metric(self._facts.get(method, []), metric)
+        if metric in RANK_METRICS:
+            values = [means(one, [metric])[metric] for one in ranks]
+        row = {"run": self.label, "method": self.names[method], "metric": metric}
+        row |= {"seeds": len(ranks), "targets": len(self.users)}
+        if not values or None in values:
+            return row
+        return row | {"mean": np.mean(values), "sd": np.std(values, ddof=1) if values[1:] else None}
+
+
 def _rows(
-    table: Sequence[_Seeds], wanted: list[str] | None, against: str | None, metrics: list[str]
+    table: Sequence[_ScoredRun], wanted: list[str] | None, against: str | None, metrics: list[str]
 ) -> Iterator[dict[str, Any]]:
-    against = table[0].served if against is None else against
-    if (home := next((one for one in table if against in one.ranks), None)) is None:
+    if against is None:
+        served, best = _served_and_gain(table[0].runs)
+        against = best["name"] if best else served
+    if (home := next((run for run in table if against in run.keys), None)) is None:
         raise InputError(
             f"No run with the targets of {table[0].label} has {against!r}, so there is nothing to "
             "pair it with: leave it out, or compare against another method."
         )
-    for seeds in table:
-        for method, ranks in seeds.ranks.items():
-            is_reference = seeds is home and method == against
-            if not (is_reference or wanted is None or method in wanted):
+    against = home.keys[against]
+    for run in table:
+        shown = run.ranks if wanted is None else [run.keys.get(name) for name in wanted]
+        for method, ranks in run.ranks.items():
+            is_reference = run is home and method == against
+            if not (is_reference or method in shown):
                 continue
             gains = {}
-            if len(seeds.users) and not is_reference:
-                gains = paired(ranks, home.ranks[against], seeds.users, metrics)
+            if len(run.users) and not is_reference:
+                gains = paired(ranks, home.ranks[against], run.users, metrics)
             for metric in metrics:
-                row = seeds.figures(method, metric) | gains.get(metric, {})
-                yield row | {"against_run": home.label, "against": against}
+                row = run.row(method, metric) | gains.get(metric, {})
+                yield row | {"against_run": home.label, "against": home.names[against]}
 
 
 def _listed(values: Any) -> list[Any]:

@@ -1,56 +1,122 @@
-"""What agents earn on `test` of the reward that they were trained for."""
+"""What methods earn on `test` of the reward that the agent was trained for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from hgru_gym.envs.rewards import ACCURACY
+from hgru_gym.baselines.registry import METHODS
+from hgru_gym.data.log import Log
+from hgru_gym.envs.rewards import Outcome, checked
+from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.statistics import paired_gain, verdict_of
 from hgru_gym.evaluation.stored import EARNED
+from hgru_gym.ranking import DEPTH
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, Method
+from hgru_gym.runs.settings import parse_settings
+
+
+def target_rewards(
+    env: EnvSettings,
+    log: Log,
+    targets: np.ndarray,
+    ranks: np.ndarray,
+    top_items: Callable[[int], np.ndarray] | None = None,
+) -> np.ndarray:
+    """Return the reward of each of the events `targets`, given its rank.
+
+    `top_items(k)` returns the top k items for each target. Only a user's own reward needs it.
+    """
+    cutoff = min(env.reward_cutoff, DEPTH)
+    outcome = Outcome(
+        log,
+        torch.tensor(ranks.clip(max=env.deepest_rank + 1)),
+        torch.tensor(log.items[targets]).long(),
+        cutoff,
+        lambda: torch.tensor(top_items and top_items(cutoff)),
+        torch.tensor(targets),
+    )
+    return checked(env.reward, outcome).numpy()
 
 
 def compare_earnings(reward: str, earned: np.ndarray, users: np.ndarray) -> dict[str, Any]:
-    """Means over the targets of `earned` [seeds, 2, targets], and their gap, paired by user."""
-    result = paired_gain(earned[:, 0], earned[:, 1], users)
-    result["neutral"] = result.pop("reference")
-    return result | {"name": str(reward), "verdict": verdict_of(result)}
+    """Compare a policy's rewards with the neutral policy's, given both as [seeds, 2, targets]."""
+    result = _gain(earned[:, 0], earned[:, 1], users)
+    return {"name": str(reward), "neutral": result.pop("reference"), **result}
 
 
 def reward_results(
     runs: Sequence[Run], methods: Sequence[str], users: np.ndarray
 ) -> dict[str, dict[str, Any]]:
-    """By method, for those under an agent. One whose function was not at hand has only a name."""
-    results, agents = {}, runs[0].names("agents")
+    """Return `compare_earnings` for each agent. An unscored one has a name only."""
+    results = {}
     for method in methods:
         _, agent, last = Method.parse(method)
-        if agent in agents and not last:
-            name = runs[0].facts(f"agents/{agent}")["settings"]["env"]["reward"]
-            earned: list[Any] = [run.load(f"ranks/{method}")[0].get(EARNED) for run in runs]
-            scored = all(one is not None for one in earned)
-            results[method] = (
-                compare_earnings(name, np.stack(earned), users) if scored else {"name": name}
-            )
+        if runs[0].has(f"agents/{agent}") and not last:
+            name = _env_of(runs[0], agent).reward
+            earned = _stored_rewards(runs, method)
+            scored = earned is not None
+            results[method] = compare_earnings(name, earned, users) if scored else {"name": name}
     return results
 
 
-def reward_text(results: Mapping[str, Any]) -> str | None:
-    """How the served agent did on its reward, unless that is accuracy itself."""
-    figures = results.get("rewards", {}).get(results["served"])
-    if figures is None or figures["name"] in ACCURACY or results["agents"][AGENT]["neutral"]:
+def gain_over_best_baseline(
+    runs: Sequence[Run], ranks: Mapping[str, np.ndarray], served: str
+) -> dict[str, Any] | None:
+    """Compare the `served` method with the baseline that earns most on `test`, if there is one.
+
+    Taking the best on `test` can only lower the gain. The reward is the agent's. It is the default
+    one if there is no agent, or if its reward is a function that the baselines were not scored on.
+    """
+    baselines = [name for name in ranks if name in METHODS]
+    if not baselines:
         return None
-    trained = f"The agent was trained for the reward {figures['name']}"
-    if "mean" not in figures:
-        return f"{trained}, which a run does not import: repeat `hgru run` with it to score that."
-    change = "" if figures["relative"] is None else f" ({figures['relative']:+.1%})"
-    doubt = {
-        "helped": "a gain whose 95% interval lies above zero",
-        "hurt": "a loss whose 95% interval lies below zero",
-        "unclear": "which is no clear change",
-    }[figures["verdict"]]
-    return (
-        f"{trained}, and earns {figures['mean']:.4g} a target against {figures['neutral']:.4g} for "
-        f"{Method.parse(results['served']).base}{change}, {doubt}."
-    )
+    run = runs[0]
+    log = run.log
+    targets = log.targets(log.sessions("test"))
+    env = trained = _env_of(run, AGENT) if run.has(f"agents/{AGENT}") else None
+    rewards = {name: _stored_rewards(runs, name) for name in (*baselines, served)}
+    if env is None or (env.has_own_reward and any(one is None for one in rewards.values())):
+        env = EnvSettings()
+    for name, stored in rewards.items():
+        if env.has_own_reward:
+            rewards[name] = stored[:, 0]
+        else:
+            by_seed = np.atleast_2d(ranks[name])
+            rewards[name] = np.stack([target_rewards(env, log, targets, row) for row in by_seed])
+    best = max(baselines, key=lambda name: rewards[name].mean())
+    return {
+        "name": best,
+        "reward": env.reward if env.has_own_reward else f"{env.reward}@{env.reward_cutoff}",
+        "trained_for": env is trained,
+        **_gain(rewards[served], rewards[best], log.session_users[log.session_of_event[targets]]),
+    }
+
+
+def _gain(values: np.ndarray, reference: np.ndarray, users: np.ndarray) -> dict[str, Any]:
+    gain = paired_gain(values, reference, users)
+    return gain | {"verdict": verdict_of(gain)}
+
+
+def _env_of(run: Run, agent: str) -> EnvSettings:
+    return parse_settings(EnvSettings, run.facts(f"agents/{agent}")["settings"]["env"])
+
+
+def _stored_rewards(runs: Sequence[Run], method: str) -> Any:
+    """Return the rewards that were stored with a method's ranks, or None if a seed lacks them."""
+    found = []
+    for run in runs:
+        file = f"ranks/{method}"
+        arrays, facts = run.load(file) if run.has(file) else ({}, {})
+        # A baseline's are of the function that the agent had when they were stored.
+        if EARNED not in arrays or facts.get("reward") not in (None, reward_digest(run)):
+            return None
+        found.append(arrays[EARNED])
+    return np.stack(found)
+
+
+def reward_digest(run: Run) -> str | None:
+    """Return the digest of the function that the run's agent was trained for, if it was for one."""
+    return run.current_facts(f"agents/{AGENT}").get("reward")

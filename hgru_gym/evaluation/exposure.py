@@ -1,4 +1,4 @@
-"""What a method recommends, right or wrong: coverage, novelty and popularity bias."""
+"""Metrics of what a method recommends, right or wrong: coverage, novelty and popularity bias."""
 
 import numpy as np
 
@@ -12,24 +12,25 @@ LIST_METRICS = tuple(
 
 
 class Exposure:
-    """How often each item of `log` stood in the first few places of a list. `training` are the
-    sessions that say how popular it is."""
+    """Counts how often each item is recommended. The `training` sessions give its popularity."""
 
     def __init__(self, log: Log, training: np.ndarray) -> None:
         self._support = log.support(training)
         self._counts = np.zeros((len(_LENGTHS), log.n_items), np.int64)
 
     def add(self, lists: np.ndarray) -> None:
-        """Count `lists` [rows, CUTOFF] of items, best first, in which -1 is an empty place."""
+        """Count the items of `lists` [rows, CUTOFF], best first, in which -1 is an empty place."""
         for counts, k in zip(self._counts, _LENGTHS, strict=True):
-            np.add.at(counts, lists[:, :k][lists[:, :k] >= 0], 1)
+            top = lists[:, :k]
+            np.add.at(counts, top[top >= 0], 1)
 
     def figures(self) -> dict[str, float | None]:
-        """Each of `LIST_METRICS`. The two means are null if nothing was recommended."""
-        support, values = self._support, list[float | None]()
-        bits = -np.log2((support + 1) / (support + 1).sum())
+        """Return each of `LIST_METRICS`. The two means are None if nothing was recommended."""
+        novelty = -np.log2((self._support + 1) / (self._support + 1).sum())
+        popularity = self._support / self._support.max(initial=1)
+        values: list[float | None] = []
         for counts in self._counts:
             values.append(np.count_nonzero(counts) / len(counts))
-            for worth in (bits, support / support.max(initial=1)):
-                values.append(float(np.average(worth, weights=counts)) if counts.any() else None)
+            for by_item in (novelty, popularity):
+                values.append(float(np.average(by_item, weights=counts)) if counts.any() else None)
         return dict(zip(LIST_METRICS, values, strict=True))

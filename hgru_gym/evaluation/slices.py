@@ -19,29 +19,31 @@ _ROUND_NUMBERS = np.array(
 def slice_results(
     ranks: Mapping[str, np.ndarray], targets: Targets, log: Log
 ) -> dict[str, list[dict[str, Any]]]:
-    """For each kind of slice, a row per bin: its counts, and each method's metrics.
+    """Return, for each kind of slice, a row per bin with its counts and each method's metrics.
 
     `ranks` are [targets] or [seeds, targets]. A bin holds `low <= value < high`, and the last
     one's `high` is null. Every target lies in one bin of each kind.
     """
 
-    def figures(chosen: np.ndarray) -> dict[str, Any]:
+    def figures(inside: np.ndarray) -> dict[str, Any]:
         return {
-            "targets": len(chosen),
-            "sessions": len(np.unique(targets.sessions[chosen])),
-            "users": len(np.unique(targets.users[chosen])),
-            "methods": {method: means(x.take(chosen, -1)) for method, x in ranks.items()},
+            "targets": len(inside),
+            "sessions": len(np.unique(targets.sessions[inside])),
+            "users": len(np.unique(targets.users[inside])),
+            "methods": {method: means(x.take(inside, -1)) for method, x in ranks.items()},
         }
 
     return {
-        kind: [row | figures(chosen) for row, chosen in bins(values)]
+        kind: [row | figures(inside) for row, inside in bins(values)]
         for kind, values in _slice_values(targets, log).items()
     }
 
 
 def bins(values: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
-    """At most eight bins with round edges, none empty: each one's bounds and label, and the
-    indices of its `values`."""
+    """Yield the bounds and the label of each bin, and the indices of the `values` in it.
+
+    There are at most eight bins. Their edges are round numbers, and none is empty.
+    """
     if not len(values):
         return
     quantiles = np.quantile(values, _EDGE_QUANTILES)
@@ -50,12 +52,12 @@ def bins(values: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
     lows = edges[np.unique(np.searchsorted(edges, values, "right") - 1)].tolist()
     whole = np.issubdtype(values.dtype, np.integer)
     for low, high in zip(lows, [*lows[1:], None], strict=True):
-        chosen = np.flatnonzero((values >= low) & (values < (high or np.inf)))
-        yield {"label": _label(low, high, whole), "low": low, "high": high}, chosen
+        inside = np.flatnonzero((values >= low) & (values < (high or np.inf)))
+        yield {"label": _label(low, high, whole), "low": low, "high": high}, inside
 
 
 def _slice_values(targets: Targets, log: Log) -> dict[str, np.ndarray]:
-    """What each kind of slice measures, for each target."""
+    """Return each target's value for each kind of slice."""
     user_starts = log.session_offsets[log.user_offsets]
     mean_lengths = np.diff(user_starts) / np.diff(log.user_offsets)
     past_stops = log.past(targets.sessions)[1]

@@ -1,6 +1,6 @@
-"""Each method's test ranks, in the run folder."""
+"""Each method's test ranks, as a run folder stores them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -14,20 +14,22 @@ from hgru_gym.ranking import CUTOFF, DEPTH
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import MODELS, Method
 
-NEXT_ITEMS = "ranks"  # a ranks file holds this key, and perhaps `OPENING` and `EARNED`
+# A ranks file holds an array under the first key, and perhaps under `EARNED` and `OPENING`.
+NEXT_ITEMS = "ranks"
 EARNED = "earned"
 
 
 class Scores(NamedTuple):
-    """What a method did on some sessions. Ranks are told to `DEPTH`."""
+    """How a method did on some sessions. Ranks are truncated at `DEPTH`."""
 
     ranks: np.ndarray  # [targets]
     opening: np.ndarray | None  # [sessions]
     lists: Mapping[str, float | None]  # the `LIST_METRICS`
-    earned: np.ndarray | None = None  # [2, targets] under a policy, and under the neutral one
+    # [1 or 2, targets] The method's rewards and, if it is a policy, the neutral policy's.
+    earned: np.ndarray | None = None
 
     def summary(self, log: Log, sessions: np.ndarray) -> dict[str, dict[str, Any]]:
-        """The metrics by subset, as `results.json` has them."""
+        """Return the metrics by subset, as `results.json` has them."""
         found = summarise(self.ranks, Targets.of(log, sessions))
         found["all"] |= self.lists
         if self.opening is not None:
@@ -35,34 +37,41 @@ class Scores(NamedTuple):
         return found
 
     def save(self, run: Run, file: str, sources: Sequence[str] = (), **facts: Any) -> None:
-        """`sources` are the stored weights that they came from."""
-        told = {NEXT_ITEMS: self.ranks, OPENING: self.opening}
-        arrays = {key: x.astype(np.uint8) for key, x in told.items() if x is not None}
-        arrays |= {} if self.earned is None else {EARNED: self.earned}
-        own = {"sources": {name: run.digest(name) for name in sources}, "chosen": None}
-        run.save(file, arrays, own | {"depth": DEPTH, "lists": dict(self.lists), **facts})
+        """Store these scores. They count as current for as long as the weights `sources` do."""
+        ranks = {NEXT_ITEMS: self.ranks, OPENING: self.opening}
+        arrays = {key: x.astype(np.uint8) for key, x in ranks.items() if x is not None}
+        if self.earned is not None:
+            arrays[EARNED] = self.earned
+        digests = {name: run.digest(name) for name in sources}
+        run.save(file, arrays, {"sources": digests, "depth": DEPTH, "lists": self.lists, **facts})
 
 
 def added_file(name: str) -> str:
-    """Where a user's method is stored. Its name is any text, so it is no part of a path."""
+    """Return where a user's method is stored. Its name may be any text, so it is hashed."""
     return f"ranks/added-{sha256(name.encode()).hexdigest()[:16]}"
 
 
 def stored_facts(run: Run) -> dict[str, dict[str, Any]]:
-    """Those of each current method, with its `file`: the models with their policies, then the
-    baselines, and then the methods that users `added`."""
-    files = {name: run.current_facts(f"ranks/{name}") for name in run.names("ranks")}
-    files = {name: facts | {"file": f"ranks/{name}"} for name, facts in files.items() if facts}
-    methods = [Method.parse(name) for name, facts in files.items() if "added" not in facts]
-    methods.sort(key=lambda method: ((*MODELS, method.base).index(method.base), method))
-    own = {str(method): files[str(method)] for method in methods}
-    added = {facts["name"]: facts for facts in files.values() if "added" in facts}
-    # A model may have been trained under the same name since.
+    """Return the metadata of each method whose ranks are current, with the name of its `file`.
+
+    The models and their policies come first, then the baselines, then what users `added`.
+    """
+    own, added = {}, {}
+    for name in sorted(run.names("ranks"), key=_display_order):
+        if facts := run.current_facts(f"ranks/{name}"):
+            group = added if "added" in facts else own
+            group[facts.get("name", name)] = facts | {"file": f"ranks/{name}"}
+    # A model may have been trained since under the name of an added method.
     return own | {name + " (added)" * (name in own): added[name] for name in sorted(added)}
 
 
+def _display_order(name: str) -> tuple[int, Method]:
+    method = Method.parse(name)
+    return (*MODELS, method.base).index(method.base), method
+
+
 def stored_ranks(run: Run, key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
-    """Every current method's ranks. Those that an earlier release stored end at `TRUNCATED`."""
+    """Return each current method's ranks. Those that were stored to `CUTOFF` end at `TRUNCATED`."""
     found = {}
     for name, facts in stored_facts(run).items():
         if (ranks := run.load(facts["file"])[0].get(key)) is not None:
@@ -71,17 +80,30 @@ def stored_ranks(run: Run, key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
     return found
 
 
-def by_seed(found: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """From what each run has by method, what each method has in the runs that hold it."""
-    methods = dict.fromkeys(method for one in found for method in one)
-    return {method: [one[method] for one in found if method in one] for method in methods}
-
-
 def seed_ranks(runs: Sequence[Run], key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
-    """Each method's ranks [seeds, targets], over those of `runs`, all of one log, that have it."""
+    """Return each method's ranks [seeds, targets], over those of `runs` that have the method."""
     require(
         len({run.manifest["log"] for run in runs}) == 1,
         f"The runs in {runs[0].path.parent} are of different logs, so they are not seeds of one.",
     )
-    found = by_seed([stored_ranks(run, key) for run in runs])
+    found = _by_method(stored_ranks(run, key) for run in runs)
     return {method: np.stack(ranks) for method, ranks in found.items()}
+
+
+def seed_facts(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:
+    """Return each method's metadata, from those of `runs` that have the method."""
+    return _by_method(map(stored_facts, runs))
+
+
+def list_metric(facts: Sequence[Mapping[str, Any]], metric: str) -> list[float]:
+    """Return one of `LIST_METRICS` for each seed of a method, or [] unless all seeds have it."""
+    values = [one.get("lists", {}).get(metric) for one in facts]
+    return [] if None in values else values
+
+
+def _by_method(by_run: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for methods in by_run:
+        for method, value in methods.items():
+            found.setdefault(method, []).append(value)
+    return found

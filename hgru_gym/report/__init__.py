@@ -1,4 +1,4 @@
-"""`report.html`: a run's or a study's results as one self-contained page."""
+"""The files that people read of a run or a study: its results, its report and its tables."""
 
 from hgru_gym.report.page import holds_no_ids, write_report
 

@@ -36,12 +36,14 @@ _STYLE: dict[Any, Any] = {
 
 
 class Chart(NamedTuple):
+    """An image as a data URI, and the legend to show beside it."""
+
     uri: str
-    legend: Mapping[str, str]  # label: colour
+    legend: Mapping[str, str]  # from method to colour
 
 
 def position_charts(gains: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, Chart]:
-    """For each headline metric, each method's `gains_by_position`."""
+    """Return a chart for each headline metric, of each method's `gains_by_position`."""
     legend = {method: _COLOURS[number % len(_COLOURS)] for number, method in enumerate(gains)}
 
     def draw(metric: str, axes: "Axes") -> None:
@@ -61,13 +63,14 @@ def position_charts(gains: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[st
 
 
 def learning_charts(runs: Sequence[Run], agents: Sequence[str]) -> dict[str, Chart]:
-    """By title, the environment model's training and each agent's, with a line for each run."""
+    """Return the learning curves of the environment model and the `agents`, by their titles."""
     wanted = [
         ("Environment model: training loss", "models/environment", "epoch", "train/loss"),
         ("Environment model: MRR@20 on valid", "models/environment", "epoch", _VALID),
     ]
     for name in agents:
-        stored, title = f"agents/{name}", name.capitalize()
+        stored = f"agents/{name}"
+        title = name.capitalize()
         wanted.append((f"{title}: MRR@20 on valid", stored, "env_steps", _VALID))
         if runs[0].facts(stored).get("choice", _VALID) != _VALID:
             wanted.append((f"{title}: its reward on valid", stored, "env_steps", "valid/reward"))
@@ -80,6 +83,7 @@ def learning_charts(runs: Sequence[Run], agents: Sequence[str]) -> dict[str, Cha
 
 
 def _draw_curves(facts: Sequence[Mapping[str, Any]], x: str, y: str, axes: "Axes") -> None:
+    """Draw a line for each seed, with the epoch-0 level dashed and the best epoch marked."""
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     line: dict[str, Any] = {"color": _COLOURS[0], "alpha": 1 if len(facts) == 1 else 0.65}
@@ -97,8 +101,8 @@ def _draw_curves(facts: Sequence[Mapping[str, Any]], x: str, y: str, axes: "Axes
 
 
 def _image(draw: Callable[["Axes"], None]) -> str:
-    """A data URI of a chart that is narrow enough to read on a phone."""
-    # Imported here: it is slow. A bare Figure leaves pyplot and its backend alone.
+    """Return the data URI of a chart that is narrow enough to read on a phone."""
+    # matplotlib is slow to import. A bare Figure leaves pyplot and its backend alone.
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

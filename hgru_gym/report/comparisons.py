@@ -1,87 +1,62 @@
-"""Which methods each of the report's tables shows, and against what."""
+"""Chooses which methods each of the report's tables shows, and what they are compared with."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hgru_gym.evaluation.results import base_of, gains_over_base
 from hgru_gym.evaluation.slices import bins
-from hgru_gym.evaluation.statistics import HEADLINE, METRICS, paired, side
+from hgru_gym.evaluation.statistics import HEADLINE, paired
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.runs.methods import AGENT, MODELS, Method
 
 
-@dataclass(frozen=True)
-class Row:
-    """A method's `figures`, their `spread` over seeds, and its paired `gains` over another."""
+class Row(NamedTuple):
+    """One method in a table."""
 
     method: str
     figures: Mapping[str, Any]
-    spread: Mapping[str, float] | None
-    gains: Mapping[str, Mapping[str, Any]] | None
+    spread: Mapping[str, float] | None  # the standard deviation over seeds
+    gains: Mapping[str, Any] | None  # over the table's reference
 
 
 class Comparisons:
-    """Views of `results.json` or `study.json`. `ablations` names the agents of Table 5."""
-
-    side = staticmethod(side)
+    """The tables of `results.json` or `study.json`. `ablations` names the ablated agents."""
 
     def __init__(self, results: Mapping[str, Any], ablations: Collection[str]) -> None:
-        self._results, self._served = results, results["served"]
-        self._ablations = [
-            method for method in results["test"] if Method.parse(method).policy in ablations
-        ]
-        self._others = [method for method in results["test"] if method not in self._ablations]
+        self._results = results
+        self._served = results["served"]
+        # The thesis's Table 4 and Table 5, and the controls. Each row is paired with its model.
+        self.networks: list[Row] = []
+        self.ablations: list[Row] = []
+        self.controls: list[Row] = []
+        self._standing = []
+        for method in results["test"]:
+            policy = Method.parse(method).policy
+            row = self._row(method, "all", gains_over_base(results, method))
+            if policy in ablations:
+                self.ablations.append(row)
+                continue
+            self._standing.append(method)
+            if method in MODELS or policy in results["agents"]:
+                self.networks.append(row)
+            elif policy:
+                self.controls.append(row)
 
     def standings(self, subset: str) -> list[Row]:
-        """All but the ablations, best first, each with its gain over the served method."""
-        leads = self._results["paired"].get(self._served, {})
+        """Return all methods but the ablations, best first, each paired with the served one."""
+        gains = self._results["paired"].get(self._served, {})
         rows = [
-            self._row(method, subset, _reversed(leads[method][subset]) if method in leads else None)
-            for method in self._others
+            self._row(method, subset, _negated(gains[method][subset]) if method in gains else None)
+            for method in self._standing
             if subset in self._results["test"][method]
         ]
         return sorted(rows, key=lambda row: [-row.figures[name] for name in HEADLINE])
 
-    def ahead(self, metric: str) -> list[str]:
-        """The methods that clearly beat the served one on all targets."""
-        leads = self._results["paired"].get(self._served, {})
-        return [method for method, lead in leads.items() if side(lead["all"][metric]) == "below"]
-
-    @property
-    def level(self) -> list[str]:
-        """The methods that neither headline metric tells apart from the served one."""
-        return [
-            row.method
-            for row in self.standings("all")
-            if row.gains and all(side(row.gains[name]) == "level" for name in HEADLINE)
-        ]
-
-    @property
-    def networks(self) -> list[Row]:
-        """Table 4: the models and their agents."""
-        agents = self._results["agents"]
-        return self._over_base(
-            m for m in self._others if m in MODELS or Method.parse(m).policy in agents
-        )
-
-    @property
-    def ablations(self) -> list[Row]:
-        """Table 5."""
-        return self._over_base(self._ablations)
-
-    @property
-    def controls(self) -> list[Row]:
-        known = ("", *self._results["agents"])
-        return self._over_base(
-            method for method in self._others if Method.parse(method).policy not in known
-        )
-
     @property
     def added_policies(self) -> dict[str, list[Row]]:
-        """By model: our agent on it, or else the model, and then users' policies against that."""
+        """For each model, our agent on it (or else the model), and then users' policies on it."""
         found: dict[str, list[Row]] = {}
         for name, facts in self._results["added"].items():
             if (model := facts["model"]) in self._results["test"]:
@@ -93,65 +68,50 @@ class Comparisons:
 
     @property
     def featured(self) -> list[str]:
-        """The few methods that charts show: the served one, and the last checkpoints."""
-        policies = [self._served, *(method for method in self._others if Method.parse(method).last)]
-        return list(
-            dict.fromkeys(name for method in policies for name in (base_of(method), method))
-        )
+        """The methods in the charts: the served one and the last checkpoints, with their models."""
+        policies = [self._served, *(name for name in self._standing if Method.parse(name).last)]
+        return list(dict.fromkeys(name for one in policies for name in (base_of(one), one)))
 
-    @property
-    def best_baseline(self) -> str | None:
-        methods = (row.method for row in self.standings("all"))
-        others = (*MODELS, *self._results["added"])
-        return next((method for method in methods if base_of(method) not in others), None)
-
-    def fallback(self, method: str) -> str | None:
-        """Whether the method is neutral or constant, or in how many of a study's seeds."""
+    def fallback(self, method: str) -> str:
+        """Return a note if the method's agent is neutral or constant, in a run or in some seeds."""
         _, policy, last = Method.parse(method)
         agent = {} if last else self._results["agents"].get(policy, {})
         seeds = len(self._results.get("seeds", ()))
-        notes = (
+        return ", ".join(
             f"{kind} in {count} of {seeds} seeds" if seeds else kind
             for kind in ("neutral", "constant")
             if (count := agent.get(f"{kind}_seeds" if seeds else kind))
         )
-        return ", ".join(notes) or None
 
     @staticmethod
-    def reach(rows: Iterable[Row]) -> float:
-        """The farthest that a gain or its interval lies from zero: a table's common scale."""
+    def scale(rows: Iterable[Row]) -> float:
+        """Return how far from zero the gains and intervals of a table reach."""
         gains = [row.gains[name] for row in rows if row.gains for name in HEADLINE]
         ends = (abs(gain[key] or 0) for gain in gains for key in ("gain", "low", "high"))
         return max(ends, default=0) or 1
 
-    def _over_base(self, methods: Iterable[str]) -> list[Row]:
-        return [self._row(one, "all", gains_over_base(self._results, one)) for one in methods]
-
     def _row(self, method: str, subset: str, gains: Mapping[str, Any] | None) -> Row:
-        seeds, spread = self._results.get("by_seed", {}).get(method, ()), None
+        seeds = self._results.get("by_seed", {}).get(method, ())
+        spread = None
         if subset == "all" and len(seeds) > 1:
-            spread = {name: float(np.std([x[name] for x in seeds], ddof=1)) for name in HEADLINE}
+            spread = {name: np.std([seed[name] for seed in seeds], ddof=1) for name in HEADLINE}
         return Row(method, self._results["test"][method][subset], spread, gains)
 
 
 def gains_by_position(
-    ranks: np.ndarray, base_ranks: np.ndarray, targets: Targets
+    ranks: np.ndarray, reference: np.ndarray, targets: Targets
 ) -> list[dict[str, Any]]:
-    """A row per bin of the `position` slice, with each metric's `paired` figures."""
+    """Return a row for each bin of positions, with the headline metrics' paired gains."""
     return [
-        row | paired(ranks[..., chosen], base_ranks[..., chosen], targets.users[chosen], METRICS)
-        for row, chosen in bins(targets.positions)
+        row | paired(ranks[..., inside], reference[..., inside], targets.users[inside], HEADLINE)
+        for row, inside in bins(targets.positions)
     ]
 
 
-def _reversed(lead: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The same paired comparison, seen from the other method."""
-
-    def negated(value: float | None) -> float | None:
-        return value and -value
-
+def _negated(gains: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the same paired gains as the other method sees them."""
     opposites = {"gain": "gain", "low": "high", "high": "low"}
     return {
-        name: {"p": figures["p"]} | {new: negated(figures[old]) for new, old in opposites.items()}
-        for name, figures in lead.items()
+        name: gain | {new: gain[old] and -gain[old] for new, old in opposites.items()}
+        for name, gain in gains.items()
     }

@@ -1,7 +1,7 @@
-"""Gathers the report's parts and fills in its templates."""
+"""Gathers the parts of `report.html`, and fills in its templates."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +9,26 @@ import jinja2
 import numpy as np
 
 from hgru_gym._support.files import write_bytes
+from hgru_gym.data.log import SPLITS, Log
 from hgru_gym.envs.faces.render import printable
-from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.evaluation.exposure import LIST_METRICS
-from hgru_gym.evaluation.results import base_of, split_text, verdict_text
+from hgru_gym.evaluation.results import (
+    base_of,
+    display_name,
+    metric_title,
+    split_text,
+    verdict_sentences,
+)
 from hgru_gym.evaluation.sample import Sample
-from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS
+from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, side
 from hgru_gym.evaluation.targets import LATE_POSITION, TYPE_PREFIX, Targets
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.charts import learning_charts, position_charts
 from hgru_gym.report.comparisons import Comparisons, gains_by_position
-from hgru_gym.report.dataset import dataset_statistics
-from hgru_gym.report.tables import title
 from hgru_gym.report.walkthrough import DEEPEST_RANK, walkthrough
 from hgru_gym.runs import Run
-from hgru_gym.runs.methods import AGENT
+from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL
 
 _NO_IDS = '<meta name="ids" content="none">'
 
@@ -38,50 +42,45 @@ def write_report(
     samples: Mapping[str, Sample],
     show_ids: bool = False,
 ) -> None:
-    """`results` is the `results.json` of one run, or the `study.json` of several.
-    `samples` are of the first run's agents.
+    """Write the report of one run, or of a study's seeds, to `path`.
 
-    Only with `show_ids`, or for a synthetic log, does the page hold anything that can quote an id.
+    Args:
+        path: The file to write.
+        runs: The run, or a run for each seed.
+        results: The contents of `results.json` or `study.json`.
+        ranks: Each method's ranks of the test `targets`.
+        targets: The next-item targets of the test sessions.
+        samples: The first run's agents at work, by name.
+        show_ids: Add the parts that can quote an id. A synthetic log always gets them.
     """
     run = runs[0]
     data = run.read_json("data.json")
-    holds_ids = show_ids and not data.get("synthetic")
-    detailed = show_ids or bool(data.get("synthetic"))
-    ablated = {
-        name: run.facts(f"agents/{name}")["settings"]["ablate"] for name in results["agents"]
-    }
-    agents = [name for name, part in ablated.items() if name == AGENT or not part]
-    comparisons = Comparisons(results, ablations=ablated.keys() - agents)
+    detailed = show_ids or data.get("synthetic")
+    agents = [
+        name
+        for name in results["agents"]
+        if name == AGENT or not run.facts(f"agents/{name}")["settings"]["ablate"]
+    ]
+    comparisons = Comparisons(results, ablations=results["agents"].keys() - agents)
     gains = {
         method: gains_by_position(ranks[method], ranks[base_of(method)], targets)
         for method in comparisons.featured
         if method != base_of(method)
     }
     shown = [samples[name] for name in agents if name in samples]
-    falls = (
-        abs(fall)
-        for figures in results["worth"].values()
-        for kind in ("signals", "families")
-        for fall in figures[kind].values()
-    )
-    page = _template().render(
+    page = _template(results["backbone"]["class_path"]).render(
         results=results,
-        served=results["served"],
-        base=base_of(results["served"]),
-        seeds=results.get("seeds"),
-        verdict=verdict_text(results),
-        forward=run.log.is_forward,
+        verdict=verdict_sentences(results),
         split_text=split_text(results),
         comparisons=comparisons,
         data=data,
         detailed=detailed,
-        ids_mark="" if holds_ids else _NO_IDS,
-        dataset=dataset_statistics(run.log),
+        ids_mark="" if show_ids and not data.get("synthetic") else _NO_IDS,
+        dataset=_dataset_statistics(run.log),
         position_gains=gains,
         position_charts=position_charts(gains),
         learning_charts=learning_charts(runs, agents),
         strategy=samples[AGENT].agent.settings.env.acting if AGENT in samples else None,
-        largest_fall=max(falls, default=0) or 1,
         agents_shown=shown,
         mean_actions=[mean_actions(agent) for agent in shown],
         walkthroughs=[walkthrough(agent) for agent in shown if detailed],
@@ -90,12 +89,35 @@ def write_report(
 
 
 def holds_no_ids(report: Path) -> bool:
-    """Whether `write_report` marked this page as holding no real id."""
+    """Return whether `write_report` marked this page as holding no real id."""
     return _NO_IDS.encode() in report.read_bytes()
 
 
+def _dataset_statistics(log: Log) -> dict[str, Any]:
+    """Return the thesis's Table 1, each split's size and dates, and what each model learns from."""
+    counts = {
+        "Events per item": np.bincount(log.items, minlength=log.n_items),
+        "Events per session": log.session_lengths,
+        "Sessions per user": np.diff(log.user_offsets),
+    }
+    splits = {}
+    for split in SPLITS:
+        sessions = log.sessions(split)
+        starts = np.sort(log.session_times[sessions] // 60).astype("datetime64[m]")
+        dates = np.datetime_as_string(starts[[0, -1]]) if len(starts) else ["\N{EN DASH}"] * 2
+        splits[split] = len(sessions), log.session_lengths[sessions].sum(), dates
+    learnt = {}
+    for model, split in ((ENVIRONMENT, "environment"), (FINAL, "train")):
+        filtered, sessions = log.learnt(split)
+        support = filtered.support(sessions)
+        learnt[model] = len(sessions), np.count_nonzero(support), support.sum()
+    spreads = {name: (x.mean(), np.median(x), x.std()) for name, x in counts.items()}
+    return {"spreads": spreads, "splits": splits, "learnt": learnt}
+
+
 @cache
-def _template() -> jinja2.Template:
+def _template(class_path: str) -> jinja2.Template:
+    """Return the page's template, in which methods are named after the backbone `class_path`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hgru_gym.report"),
         autoescape=True,
@@ -104,10 +126,14 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        shown=_shown, printable=printable, base_of=base_of, metric_title=title
+        shown=_format_number,
+        printable=printable,
+        base_of=base_of,
+        side=side,
+        metric_title=metric_title,
+        display_name=partial(display_name, backbone={"class_path": class_path}),
     )
     environment.globals.update(
-        ACCURACY=ACCURACY,
         DEEPEST_RANK=DEEPEST_RANK,
         HEADLINE=HEADLINE,
         RANK_METRICS=RANK_METRICS,
@@ -119,5 +145,5 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html.jinja")
 
 
-def _shown(value: float | None, spec: str = ".4f") -> str:
+def _format_number(value: float | None, spec: str = ".4f") -> str:
     return "\N{EN DASH}" if value is None else format(value, spec).replace("-", "\N{MINUS SIGN}")

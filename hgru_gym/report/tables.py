@@ -1,4 +1,4 @@
-"""A comparison as text for a paper: Markdown, CSV or LaTeX. Names stay text in each."""
+"""Formats a comparison as Markdown, CSV or LaTeX, with every name escaped."""
 
 import re
 import sys
@@ -9,11 +9,11 @@ import polars as pl
 
 from hgru_gym.envs.faces.render import printable
 from hgru_gym.evaluation.comparison import LEVEL
+from hgru_gym.evaluation.results import metric_title
 
-_WORDS = {"mrr": "MRR", "ndcg": "NDCG"}
 _TEX = {
     **{sign: f"\\{sign}" for sign in "#$%&_{}"},
-    **{sign: f"{{{sign}}}" for sign in "-[*"},  # would join a dash, or the row before
+    **{sign: f"{{{sign}}}" for sign in "-[*"},  # would merge with a dash, or with the previous row
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",
@@ -29,27 +29,24 @@ _TYPESET = re.compile("[ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿĀ-ăĆ-ďĒ-ėĚ-ĥ�
 
 
 class _Style(NamedTuple):
-    text: Callable[[str], str]
-    figure: Callable[[str], str]
-    spread: str
+    """How one format writes the cells of a table."""
+
+    escape: Callable[[str], str]
+    format_figure: Callable[[str], str]
+    plus_minus: str
     star: str
-    metrics: int  # the most that stand side by side
-
-
-def title(metric: str) -> str:
-    """`NDCG@10` for `ndcg@10`."""
-    kind, at, k = metric.partition("@")
-    return _WORDS.get(kind, kind.replace("_", " ").capitalize()) + at + k
+    max_metrics: int  # that stand side by side
 
 
 def as_csv(frame: pl.DataFrame) -> str:
-    """A text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    """Return CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
     return frame.with_columns(
         pl.col(pl.String).str.replace(r"^(\s*[-=+@]|[\t\r])", "'$1")
     ).write_csv()
 
 
 def as_markdown(frame: pl.DataFrame) -> str:
+    """Return a caption and a Markdown table for each group of runs with the same targets."""
     parts = []
     for caption, (header, *rows), names in _tables(frame, _MARKDOWN):
         rule = ["---" if column < names else "---:" for column in range(len(header))]
@@ -59,7 +56,7 @@ def as_markdown(frame: pl.DataFrame) -> str:
 
 
 def as_latex(frame: pl.DataFrame) -> str:
-    """`table` environments that need no package."""
+    """Return LaTeX `table` environments that need no package."""
     lines = []
     for caption, rows, names in _tables(frame, _LATEX):
         header, *body = (" & ".join(row) + r" \\" for row in rows)
@@ -73,38 +70,40 @@ def as_latex(frame: pl.DataFrame) -> str:
 
 
 def _tables(frame: pl.DataFrame, style: _Style) -> Iterator[tuple[str, list[list[str]], int]]:
-    """Each one's caption, its cells with the header first, and how many columns hold names."""
-    part = pl.int_range(pl.len()).over("table", "run", "method") // style.metrics
+    """Yield each table's caption, its rows from the header on, and its number of name columns."""
+    part = pl.int_range(pl.len()).over("table", "run", "method") // style.max_metrics
     for table in frame.with_columns(part=part).partition_by("table", "part"):
         names = ["run", "method"] if table["run"].n_unique() > 1 else ["method"]
         tested = set(table.drop_nulls("gain")["metric"])
         header = [name.capitalize() for name in names]
         for metric in table["metric"].unique(maintain_order=True):
-            header += [title(metric), *(["Gain [95%]", "p"] if metric in tested else [])]
-        rows = [list(map(style.text, header))]
+            header += [metric_title(metric), *(["Gain [95%]", "p"] if metric in tested else [])]
+        rows = [list(map(style.escape, header))]
         for method in table.partition_by("run", "method"):
-            cells = [style.text(method[name][0]) for name in names]
+            cells = [style.escape(method[name][0]) for name in names]
             for row in method.iter_rows(named=True):
                 cells += _cells(row, style)[: 3 if row["metric"] in tested else 1]
             rows.append(cells)
-        yield style.text(_caption(table, frame)), rows, len(names)
+        yield style.escape(_caption(table, frame)), rows, len(names)
 
 
 def _cells(row: Mapping[str, Any], style: _Style) -> list[str]:
+    """Return the cells of one metric: the mean, the gain and the corrected p."""
     mean = gain = p = ""
     if row["mean"] is not None:
         mean = f"{row['mean']:.4f}" + (
-            "" if row["sd"] is None else f"{style.spread}{row['sd']:.4f}"
+            "" if row["sd"] is None else f"{style.plus_minus}{row['sd']:.4f}"
         )
     if row["gain"] is not None:
         gain = f"{row['gain']:+.4f}" + style.star * row["significant"]
         gain += "" if row["low"] is None else f" [{row['low']:+.4f}, {row['high']:+.4f}]"
         p = "<0.001" if row["p_holm"] < 0.001 else f"{row['p_holm']:.3f}"
-    return [style.figure(cell) if cell else "" for cell in (mean, gain, p)]
+    return [style.format_figure(cell) if cell else "" for cell in (mean, gain, p)]
 
 
 def _caption(table: pl.DataFrame, frame: pl.DataFrame) -> str:
-    first, seeds = table.row(0, named=True), sorted(set(table["seeds"]))
+    first = table.row(0, named=True)
+    seeds = sorted(set(table["seeds"]))
     subset = "" if first["subset"] == "all" else f" ({first['subset']})"
     words = [f"{first['against_run']}: {first['targets']:,} test targets{subset}."]
     if seeds[-1] > 1:
@@ -121,21 +120,22 @@ def _caption(table: pl.DataFrame, frame: pl.DataFrame) -> str:
     return " ".join(words)
 
 
-def _markdown_text(text: str) -> str:
+def escape_markdown(text: str) -> str:
+    """Return `text` with a backslash before each character that Markdown would interpret."""
     # An underscore within a word is plain. What begins a line could start a list or a heading.
     signs = r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|^[-+]|(?<=\d)[.)](?= )|:(?=//)"
     return re.sub(signs, r"\\\g<0>", printable(text))
 
 
-def _latex_text(text: str) -> str:
-    """A character that pdfLaTeX would stop at is given by its code."""
+def _escape_latex(text: str) -> str:
+    """Escape LaTeX's special characters, and give any that pdfLaTeX cannot set by its code."""
     return "".join(
         _TEX.get(sign, sign) if _TYPESET.match(sign) else f"(U+{ord(sign):04X})" for sign in text
     )
 
 
-_MARKDOWN = _Style(_markdown_text, str, " ± ", r"\*", sys.maxsize)
+_MARKDOWN = _Style(escape_markdown, str, " ± ", r"\*", sys.maxsize)
 _LATEX = _Style(
-    _latex_text, lambda cell: "$" + cell.replace(" [", r"\ [") + "$", r" \pm ", "^{*}", 2
+    _escape_latex, lambda cell: "$" + cell.replace(" [", r"\ [") + "$", r" \pm ", "^{*}", 2
 )
 FORMATS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}

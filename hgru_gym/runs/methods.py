@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 ENVIRONMENT = "environment"  # fitted on the `environment` sessions; agents train against it
 FINAL = "hgru4rec"  # fitted on all training sessions
-FLAT, FLAT_CHOOSER = "gru4rec", "gru4rec-environment"  # the same pair, with no user level
+FLAT = "gru4rec"  # the final model, with no user level
+FLAT_CHOOSER = "gru4rec-environment"  # its `environment` model, which chooses its epochs
 SECOND_USER = "second-user"  # a model of the withdrawn simulator, which a stored run may hold
 MODELS = (ENVIRONMENT, FINAL, FLAT)
-AGENT = "agent"  # the one that is served
+AGENT = "agent"  # the agent that is served
 BASELINES = (
     *("popularity", "recent", "markov", "rules", "trending", "rules-live", "rules-boosted"),
     *("markov-mixture", "markov-clustered", "session-knn", "vstan", "vstan-boosted"),
@@ -17,8 +18,10 @@ _LAST = "-last"
 
 
 class Method(NamedTuple):
-    """A model or a baseline, alone or under a policy: an agent's best or last checkpoint, or a
-    control. Its text is its key in the results."""
+    """A model or a baseline, alone or under a policy. As a string, it is its key in the results.
+
+    The policy is a control, or an agent's best checkpoint, or with `last` its final one.
+    """
 
     base: str
     policy: str = ""
@@ -26,6 +29,7 @@ class Method(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Method":
+        """Return the method that a key such as `hgru4rec+agent` names."""
         base, _, policy = name.partition("+")
         return cls(base, policy.removesuffix(_LAST), policy.endswith(_LAST))
 

@@ -1,4 +1,4 @@
-"""`hgru evaluate`."""
+"""`hgru evaluate`: score a run again, and rewrite its results."""
 
 import sys
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from lightning_modules.commands.parsing import add_show_ids_flag, new_parser
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
+    """Parse the arguments, score the run and print its results."""
     parser = new_parser(command)
     parser.add_argument("run", help="The run folder.")
     parser.add_argument("--device", default="auto", help="A torch device.")

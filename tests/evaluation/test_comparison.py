@@ -69,7 +69,7 @@ def test_seeds_give_the_studys_figures_and_no_thesis_agents(seeds):
     study, rows = hgru_gym.Run(seeds / "seed-0").read_json("../study.json"), []
     assert study["seeds"] == [0, 1] and list(study["agents"]) == ["agent"]
     assert "gru4rec" not in study["test"]
-    frame = hgru_gym.compare(seeds, metrics=["recall@5", "ndcg@100", "coverage@20"])
+    frame = hgru_gym.compare(seeds, against=SERVED, metrics=["recall@5", "ndcg@100", "coverage@20"])
     for row in frame.iter_rows(named=True):
         method, metric = row["method"], row["metric"]
         assert row["mean"] == pytest.approx(study["test"][method]["all"][metric])

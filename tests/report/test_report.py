@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym._support.files import write_json
+from hgru_gym._support.files import add_to_inventory, write_json
 from hgru_gym.agent.networks import make_actor
 from hgru_gym.agent.stored import StoredAgent
-from hgru_gym.evaluation.results import results_table, verdict_text
+from hgru_gym.evaluation.results import results_table, verdict_sentences
 from hgru_gym.evaluation.sample import samples_of
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.evaluation.statistics import compare
@@ -58,6 +58,9 @@ def study(tiny_run, tmp_path_factory):
         log, type_names=[SCRIPT, "%s" + "W" * 80], event_types=codes, event_outcomes=codes
     )
     counts = tiny_run.read_json("data.json") | {"synthetic": True, "notices": [f"Odd {SCRIPT}"]}
+    for seed in (0, 1):
+        (out / f"seed-{seed}").mkdir()
+        add_to_inventory(out / f"seed-{seed}", [])
     runs = [Run.create(out / f"seed-{seed}", log, counts, TINY.data) for seed in (0, 1)]
     for seed, run in enumerate(runs):
         write_json(run.path / "config.json", {"seed": seed})
@@ -161,6 +164,15 @@ def test_the_data_section_has_the_dates_and_what_each_model_learns(visit, forwar
         assert f"\t{items}\t{(log.event_learners >= least).sum():,}\n" in text
 
 
+def test_the_page_says_that_ties_were_shuffled_without_show_ids(run_copy):
+    assert "were shuffled" not in page_of(run_copy)
+    write_json(
+        run_copy.path / "data.json", run_copy.read_json("data.json") | {"ties_shuffled": True}
+    )
+    write_outputs(run_copy)
+    assert "same time were shuffled" in page_of(run_copy)
+
+
 def test_a_neutral_run_says_so(study):
     page = page_of(Run(study / "seed-1"))
     assert "serves the neutral policy" in page
@@ -201,7 +213,7 @@ def test_a_run_opens_with_its_verdict_and_is_written_the_same_twice(tiny_run, ru
     (run_copy.path / "report.html").unlink()
     results = write_outputs(run_copy)
     page = page_of(run_copy)
-    assert page.index(verdict_text(results)) < page.index("<section")
+    assert page.index(verdict_sentences(results)[0]) < page.index("<section")
     assert "synthetic" not in page
     assert page == page_of(tiny_run)
     assert results == tiny_run.read_json("results.json")
