@@ -1,4 +1,4 @@
-"""What preparing a log tells its user."""
+"""The counts and notices that preparing a log reports."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class Ledger:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Adds the notices so far to a refusal, as they often hold its real cause."""
+        """Add the notices so far to a refusal, as they often hold its real cause."""
         try:
             yield
         except InputError as error:
@@ -38,10 +38,12 @@ class Ledger:
             raise
 
     def notice(self, sentence: str) -> None:
+        """Add a sentence for the user, unless it is there already."""
         if sentence not in self.notices:  # every part of a folder may give the same one
             self.notices.append(sentence)
 
     def step(self, label: str, users: int, items: int, sessions: int | None, events: int) -> None:
+        """Record the size of the log after a step of preparing it."""
         before = self.steps[-1]["events"] if self.steps else events
         self.steps.append(
             {
@@ -55,8 +57,13 @@ class Ledger:
         )
 
 
-def count_distinct(codes: np.ndarray, bound: int) -> int:
-    """How many of `range(bound)` occur in `codes`. A code of -1 is not counted."""
-    seen = np.zeros(bound + 1, bool)
-    seen[codes] = True
-    return int(np.count_nonzero(seen[:-1]))
+def tally(codes: np.ndarray, size: int) -> np.ndarray:
+    """Return `np.bincount` without its 64-bit copy of `codes`. A code of -1 counts as the last."""
+    counts = np.zeros(size, np.int64)
+    np.add.at(counts, codes, 1)
+    return counts
+
+
+def count_distinct(codes: np.ndarray, size: int) -> int:
+    """Return how many of `range(size)` occur in `codes`. A code of -1 is not counted."""
+    return int(np.count_nonzero(tally(codes, size + 1)[:-1]))

@@ -10,7 +10,7 @@ from hgru_gym.data.log import offsets
 from hgru_gym.data.sessions import Sessions, stable_order
 from hgru_gym.data.settings import DataSettings
 
-SAMPLE_EVENTS = 200_000
+SAMPLE_EVENTS = 50_000
 # A sort explains nearly every pair of items: 99.8% on Tmall. Real habits explain fewer: 66% in
 # Online Retail's invoices, and 93% among music plays.
 SORTED_SHARE = 0.98
@@ -26,16 +26,16 @@ def break_ties(
     The thesis's protocol keeps the file's order, unless `settings.shuffle_ties` says otherwise.
     With `is_new`, only those events are examined and moved.
     """
-    examined = sessions if is_new is None else sessions.keep_events(is_new)
     shuffle = settings.shuffle_ties
-    if shuffle is None and settings.split == "time":
-        shuffle = _is_sorted_by_item(examined, ["session", "time"])
-    if not shuffle:
-        if _is_sorted_by_item(examined, ["session"]):
+    if shuffle is None:
+        shuffle = _are_ties_sorted(sessions if is_new is None else sessions.keep_events(is_new))
+        if shuffle and settings.split != "time":
             ledger.notice(
-                "Nearly every session is sorted by item id, so the order of its events is probably "
-                "not the real one, and next-item results will look better than they are."
+                "Events with the same time are sorted by item, so their order is not the real one, "
+                "and results will look better than they are; --data.shuffle_ties shuffles them."
             )
+            return sessions
+    if not shuffle:
         return sessions
     ledger.ties_shuffled = True
     ledger.notice(
@@ -57,14 +57,14 @@ def break_ties(
     return replace(sessions, items=sessions.items[order], columns=columns)
 
 
-def _is_sorted_by_item(sessions: Sessions, group: list[str]) -> bool:
-    """Return whether one order of the items explains their order within each group of events.
+def _are_ties_sorted(sessions: Sessions) -> bool:
+    """Return whether one order of the items explains the order of tied events.
 
     That order may be the ids', as text or as numbers, or any other that recurs, such as a hash's.
     """
     items = sessions.items[:SAMPLE_EVENTS]
     numbers = np.searchsorted(offsets(sessions.lengths), np.arange(len(items)), "right") - 1
-    events = pl.LazyFrame(
+    events = pl.DataFrame(
         {
             "user": sessions.users[numbers],
             "session": numbers,
@@ -73,29 +73,27 @@ def _is_sorted_by_item(sessions: Sessions, group: list[str]) -> bool:
             "number": sessions.item_ids.gather(items).cast(pl.Float64, strict=False),
         }
     )
+    item = pl.col("item")
     pairs = (
-        events.unique([*group, "item"], keep="first", maintain_order=True)
-        .with_columns(previous=pl.col("item").shift(), step=pl.col("number").diff())
-        .filter(pl.all_horizontal(pl.col(group).diff() == 0))
-        .collect()
+        events.unique(["session", "time", "item"], keep="first", maintain_order=True)
+        .with_columns(
+            pair=pl.struct(low=item.rolling_min(2), high=item.rolling_max(2)).hash(),
+            by_text=item.diff() > 0,
+            by_number=pl.col("number").diff() > 0,
+        )
+        .filter(pl.all_horizontal(pl.col("session", "time").diff() == 0))
     )
-    item, previous = pl.col("item"), pl.col("previous")
-    ascends = item > previous
-    pair = pl.min_horizontal(item, previous), pl.max_horizontal(item, previous)
-    # An item with a single successor, like an episode, keeps its order without any sort.
-    has_choice = pl.struct(item, previous).n_unique() >= MIN_SUCCESSORS * previous.n_unique()
-    recurs = ascends == ascends.shift()
+    # Items with a single successor, such as episodes, keep their order without any sort.
+    has_choice = pairs["pair"].n_unique() >= MIN_SUCCESSORS * pairs["item"].n_unique()
+    recurs = (pl.col("by_text") == pl.col("by_text").shift()) & has_choice
+    ascends = pl.col("by_text", "by_number")
     rules = pairs.select(
-        ascends.alias("by text"),
-        ascends.not_().alias("by text, descending"),
-        (pl.col("step") > 0).alias("by number"),
-        (pl.col("step") < 0).alias("by number, descending"),
-        recurs.over(pair).and_(has_choice).alias("as for everyone"),
-        recurs.over("user", *pair).and_(has_choice).alias("as for the user"),
+        ascends,
+        ascends.not_().name.suffix(", descending"),
+        for_everyone=recurs.over("pair"),
+        for_the_user=recurs.over("user", "pair"),
     )
-    return any(
-        rule.count() >= MIN_PAIRS and rule.sum() >= SORTED_SHARE * rule.count() for rule in rules
-    )
+    return any(rule.sum() >= max(MIN_PAIRS, SORTED_SHARE * rule.count()) for rule in rules)
 
 
 def merge_choices(sessions: Sessions, ledger: Ledger) -> Sessions:
@@ -130,7 +128,7 @@ def merge_choices(sessions: Sessions, ledger: Ledger) -> Sessions:
 def number_types_by_arrival(sessions: Sessions) -> Sessions:
     """Renumber the types by first occurrence, so that a later type changes no earlier code."""
     types, names = sessions.columns["event_types"], sessions.type_names or []
-    order = np.argsort(sessions.arrivals(types, len(names)), kind="stable")
+    order = np.argsort(sessions.first_times(types, len(names)), kind="stable")
     return replace(
         sessions,
         columns=sessions.columns | {"event_types": np.argsort(order).astype(np.int8)[types]},

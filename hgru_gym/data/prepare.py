@@ -4,11 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from hgru_gym.data.blocks import take
 from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
-from hgru_gym.data.filters import count_learners, pass_filters
 from hgru_gym.data.ledger import Ledger
-from hgru_gym.data.limits import check_items
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.ordering import break_ties, merge_choices, number_types_by_arrival
 from hgru_gym.data.reading.dates import SECOND
@@ -16,13 +13,16 @@ from hgru_gym.data.reading.events import read_events
 from hgru_gym.data.reading.source import Source
 from hgru_gym.data.sessions import Sessions, cut_sessions
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.data.splits import split_by_time, split_by_user
+from hgru_gym.data.splits import count_learners, pass_filters, split_by_time, split_by_user
+from hgru_gym.errors import require
+
+MAX_ITEMS = 5_000_000
 
 
 def prepare(
     source: Source, settings: DataSettings, items: "Source | None" = None
 ) -> tuple[Log, dict[str, Any]]:
-    """The prepared log, and the counts for `data.json`.
+    """Return the prepared log, and the counts for `data.json`.
 
     Args:
         source: A file, a folder of parts, or a polars or pandas frame.
@@ -61,20 +61,30 @@ def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Lo
     return log, counts_of(log, support[catalogue] > 0, ledger)
 
 
+def check_items(items: int) -> None:
+    """Refuse a catalogue that is too large to train on."""
+    require(
+        items <= MAX_ITEMS,
+        f"{items:,} items pass the filters, past the limit of {MAX_ITEMS:,}: "
+        "raise --data.min_item_events.",
+    )
+
+
 def _training_support(sessions: Sessions, splits: np.ndarray) -> np.ndarray:
     return sessions.support - sessions.support_of(np.repeat(splits == Split.TEST, sessions.lengths))
 
 
 def _forward_catalogue(sessions: Sessions, learners: np.ndarray) -> np.ndarray:
-    """The items in an order in which nothing after a cut moves those that came before it."""
+    """Return the items in an order that no event after a cut changes for those before it."""
     first, final = (sessions.support_of(learners > least) for least in (1, 0))
     check_items(int(np.count_nonzero(final)))
-    arrivals = sessions.arrivals(sessions.items, len(first))
-    order = np.lexsort((arrivals, -final * (first == 0), -first))
+    first_times = sessions.first_times(sessions.items, len(first))
+    order = np.lexsort((first_times, -final * (first == 0), -first))
     return order[sessions.support[order] > 0]
 
 
 def build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> Log:
+    """Return the sessions as a `Log`, whose items are numbered in the order of `catalogue`."""
     numbers = np.empty(len(sessions.support), np.int32)
     numbers[catalogue] = np.arange(len(catalogue))
     user_sessions = np.bincount(sessions.users)
@@ -82,7 +92,7 @@ def build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> 
     columns: dict[str, Any] = {"event_outcomes": sessions.columns.get("event_types")}
     columns |= sessions.columns
     return Log(
-        items=take(numbers, sessions.items),
+        items=numbers[sessions.items],
         session_offsets=offsets(sessions.lengths),
         user_offsets=offsets(user_sessions[users]),
         session_splits=splits,
@@ -95,6 +105,7 @@ def build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> 
 
 
 def counts_of(log: Log, seen: np.ndarray, ledger: Ledger) -> dict[str, Any]:
+    """Return the contents of `data.json`. `seen` marks the items of the training sessions."""
     splits = {}
     for split in Split:
         lengths = log.session_lengths[log.session_splits == split]

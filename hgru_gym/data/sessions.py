@@ -1,17 +1,15 @@
 """Events put in order and cut into sessions."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.blocks import by_blocks, take, tally
-from hgru_gym.data.ledger import Ledger, count_distinct
+from hgru_gym.data.ledger import Ledger, count_distinct, tally
 from hgru_gym.data.log import offsets, ranges
 from hgru_gym.data.reading.dates import DAY, SECOND, TELLING_ROWS
 from hgru_gym.data.reading.events import Events
-from hgru_gym.data.reading.times import EARLIEST_SECOND, resolution
+from hgru_gym.data.reading.times import EARLIEST_SECOND
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import require
 
@@ -36,6 +34,7 @@ class Sessions:
     type_names: list[str] | None
 
     def keep_events(self, kept: np.ndarray) -> "Sessions":
+        """Return these sessions with only the events in the mask `kept`."""
         lengths = self.lengths_of(kept)
         left = lengths > 0
         return replace(
@@ -45,38 +44,41 @@ class Sessions:
             lengths=lengths[left],
             users=self.users[left],
             starts=self.starts[left],
-            support=self.support - self.support_of(~kept),  # the fewer events, as a rule
+            support=self.support - self.support_of(~kept),  # most events are kept, as a rule
         )
 
     def lengths_of(self, events: np.ndarray) -> np.ndarray:
+        """Return how many events of the mask `events` each session has."""
         return np.add.reduceat(events, offsets(self.lengths)[:-1], dtype=np.int32).astype(np.int64)
 
     def support_of(self, events: np.ndarray) -> np.ndarray:
+        """Return how many events of the mask `events` each item has."""
         return tally(self.items[events], len(self.item_ids))
 
-    def arrivals(self, codes: np.ndarray, size: int) -> np.ndarray:
-        """The time of the first event with each of `size` codes."""
+    def first_times(self, codes: np.ndarray, size: int) -> np.ndarray:
+        """Return the time of the first event with each of `size` codes."""
         times = np.full(size, np.iinfo(np.int64).max)
         np.minimum.at(times, codes, self.columns["event_times"])
         return times
 
     def count(self, label: str, ledger: Ledger) -> None:
+        """Record the present size as a step in the ledger."""
         users = count_distinct(self.users, len(self.user_ids))
         items = int(np.count_nonzero(self.support))
         ledger.step(label, users, items, len(self.lengths), len(self.items))
 
 
 def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sessions:
-    """Sessions by the log's own session ids if it has any, else by idle gaps."""
-    tick = resolution(events.times)
+    """Return the sessions that the log's session ids give or, if it has none, its idle gaps."""
+    tick = int(np.gcd.reduce(events.times[:: len(events.times) // 1000 + 1], initial=DAY))
+    if (events.times // tick * tick != events.times).any():
+        tick = int(np.gcd.reduce(events.times, initial=DAY))
     if tick == DAY:
-        ledger.notice(
-            "The log has dates but no times of day, so a day's events keep their file order."
-        )
+        ledger.notice("The log has dates but no times of day, so the order within a day is unsure.")
     order = stable_order(events.users, events.times, tick)
-    users = take(events.users, order)
+    users = events.users[order]
     if events.sessions is None:
-        times = take(events.times, order)
+        times = events.times[order]
         lengths = _run_lengths(_is_idle(times, settings) | (users[1:] != users[:-1]))
         require(
             len(lengths) <= max(LONE_EVENTS_SHARE * len(times), TELLING_ROWS)
@@ -86,20 +88,19 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
         )
         label = f"sessions by {settings.idle_minutes:g}-minute gaps"
     else:
-        regrouped, lengths = _group_by_session(users, take(events.sessions, order))
-        by_time, order = order, take(order, regrouped)
-        times = take(events.times, order)
+        regrouped, lengths = _group_by_session(users, events.sessions[order])
+        by_time, order = order, order[regrouped]
+        times = events.times[order]
         if (visits := _cut_reused_ids(times, lengths, settings, ledger)) is not None:
             regrouped, lengths = _by_start(regrouped, visits)
-            order = take(by_time, regrouped)
-            times = take(events.times, order)
+            order = by_time[regrouped]
+            times = events.times[order]
         label = "sessions by id"
     firsts = offsets(lengths)[:-1]
-    items = take(events.items, order)
+    items = events.items[order]
     sessions = Sessions(
         items=items,
-        columns={"event_times": times}
-        | {name: take(x, order) for name, x in events.columns.items()},
+        columns={"event_times": times} | {name: x[order] for name, x in events.columns.items()},
         lengths=lengths,
         users=users[firsts],
         starts=times[firsts],
@@ -118,20 +119,19 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
 
 
 def _is_idle(times: np.ndarray, settings: DataSettings) -> np.ndarray:
-    """Whether each gap between neighbours is long enough to start a session."""
-    idle = settings.idle_minutes * 60 * SECOND
-    return by_blocks(lambda block: times[1:][block] - times[block] > idle, len(times) - 1)
+    """Return whether each gap between neighbours is long enough to start a session."""
+    return np.diff(times) > settings.idle_minutes * 60 * SECOND
 
 
 def _is_unit_known(times: np.ndarray, settings: DataSettings) -> bool:
-    """Whether the times are dates or were given a unit, rather than taken for seconds."""
+    """Return whether the times are dates or were given a unit, rather than taken for seconds."""
     return bool(settings.time_unit or not 0 <= times.min() < EARLIEST_SECOND * SECOND)
 
 
 def _cut_reused_ids(
     times: np.ndarray, lengths: np.ndarray, settings: DataSettings, ledger: Ledger
 ) -> np.ndarray | None:
-    """If many sessions last for days: the lengths once those are cut at their idle gaps."""
+    """Return the lengths after cutting sessions that last for days, or None if few do."""
     ends = offsets(lengths)[1:] - 1
     is_long = times[ends] - times[ends - lengths + 1] > DAY
     if not is_long.any() or not _is_unit_known(times[ends], settings):
@@ -153,61 +153,52 @@ def _cut_reused_ids(
 
 
 def stable_order(major: np.ndarray, minor: np.ndarray, unit: int = 1) -> np.ndarray:
-    """`np.lexsort((minor, major))` for integers with `major >= 0`, many times faster.
+    """Return `np.lexsort((minor, major))` for integers, many times faster.
 
-    `unit` divides every `minor`.
+    `major` is not negative, and `unit` divides every `minor`.
     """
-    lowest = np.int64(minor.min()) // unit
-    span, majors = int(minor.max()) // unit - int(lowest) + 1, int(major.max()) + 1
-    if majors * span >= 2**63:
-        order = _argsort(lambda block: minor[block] // unit - lowest, len(minor), span)
-        return take(order, _argsort(lambda block: major[order[block]], len(major), majors))
-    return _argsort(
-        lambda block: major[block] * np.int64(span) + (minor[block] // unit - lowest),
-        len(major),
-        majors * span,
-    )
+    keys = minor.astype(np.int64)
+    keys //= unit
+    keys -= keys.min()
+    span = int(keys.max()) + 1
+    if (int(major.max()) + 1) * span * 2 * len(keys) >= 2**63:
+        order = _argsort(keys)
+        return order[_argsort(major[order].astype(np.int64))]
+    keys += major * np.int64(span)
+    return _argsort(keys)
 
 
-def _argsort(keys: Callable[[slice], np.ndarray], rows: int, limit: int) -> np.ndarray:
-    """A stable argsort of keys in [0, `limit`), which are given a block at a time.
+def _argsort(keys: np.ndarray) -> np.ndarray:
+    """Return a stable argsort of int64 keys that are not negative, and overwrite them.
 
-    NumPy's plain sort of values is far faster than its stable argsort. So sort words that hold
-    the key above the position, which also breaks the ties. Wide keys take a pass for each part.
+    NumPy sorts values far faster than it argsorts. So each key is sorted with its position in the
+    low bits, which also breaks the ties.
     """
-    position_bits = rows.bit_length()
-    key_bits = 63 - position_bits
-    if limit > 1 << key_bits:
-        order = _argsort(lambda block: keys(block) & (1 << key_bits) - 1, rows, 1 << key_bits)
-        high = by_blocks(lambda block: keys(block) >> key_bits, rows)
-        limit = (limit >> key_bits) + 1
-        return take(order, _argsort(lambda block: high[order[block]], rows, limit))
-    words = by_blocks(
-        lambda block: (
-            keys(block).astype(np.int64) << position_bits | np.arange(block.start, block.stop)
-        ),
-        rows,
-    )
-    words.sort()
-    words &= (1 << position_bits) - 1
-    return words
+    bits = len(keys).bit_length()
+    if keys.max() >> (63 - bits):
+        return np.argsort(keys, kind="stable")
+    keys <<= bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    keys &= (1 << bits) - 1
+    return keys
 
 
 def _run_lengths(breaks: np.ndarray) -> np.ndarray:
-    """The lengths of the runs in a sequence, given which neighbours lie in different ones."""
+    """Return the lengths of the runs in a sequence, given which neighbours are in two runs."""
     return np.diff(np.flatnonzero(breaks), prepend=-1, append=len(breaks))
 
 
 def _group_by_session(users: np.ndarray, sessions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For events in (user, time) order: the order that parts overlapping sessions; the lengths."""
+    """Group events in (user, time) order by session, and return the order and the lengths."""
     by_id = stable_order(users, sessions)
-    sorted_ids = take(sessions, by_id)
+    sorted_ids = sessions[by_id]
     lengths = _run_lengths((sorted_ids[1:] != sorted_ids[:-1]) | (users[1:] != users[:-1]))
     return _by_start(by_id, lengths)
 
 
 def _by_start(by_id: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Runs of positions and their lengths, put in the order of each run's first position."""
+    """Sort runs of positions by their first position, and return them with their lengths."""
     firsts = offsets(lengths)[:-1]
     by_start = np.argsort(by_id[firsts])
     return by_id[ranges(firsts[by_start], lengths[by_start])], lengths[by_start]

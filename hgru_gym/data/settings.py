@@ -43,16 +43,25 @@ class DataSettings:
         time_column: The column of times, if it has none of the usual names.
         session_column: The column of session ids, if it has none of the usual names.
         event_column: The column of event types, if it has none of the usual names.
+        device_column: The column of device ids, which stand in where the user id is empty.
+        quantity_column: The column of quantities, if it has none of the usual names.
         value_column: The column of each event's value, such as its price. By default none is read.
+        catalogue_item_column: The catalogue's column of item ids.
+        catalogue_name_column: The catalogue's column of item names.
+        catalogue_category_column: The catalogue's column of categories.
+        catalogue_value_column: The catalogue's column of values, such as prices.
         decimal_mark: For values that could be read either way, such as 1,250.
         event_types: Keep only the events of these types. By default all are kept.
         time_unit: The unit of numeric times. By default their size tells it.
-        date_order: The order of day, month and year in dates such as 01/02/2024.
+        date_order: The order of day, month and year in dates such as 01/02/2024. Giving it also
+            turns off the check for dates whose day and month were swapped.
         time_format: A strftime pattern, for times in an unusual spelling.
         encoding: The encoding of a text file that is neither Unicode nor Windows-1252.
         quoted: Whether double quotes enclose fields in a text file, or are plain characters.
         missing_values: The spellings of "no value", besides an empty field.
         guest_ids: The user ids that stand for many people. By default they are recognised.
+        keep_anonymous: Keep the rows with no user, as those of a device or of a guest.
+        keep_returns: Keep the rows with a negative quantity.
         newest_first: Whether the rows run backwards in time. By default the times tell it.
         shuffle_ties: Whether to shuffle the events that share a session and a time. By default
             the time split does so if they are sorted by item, and `last-session` never does.
@@ -91,6 +100,14 @@ class DataSettings:
     value_column: str | int | None = None
     decimal_mark: DecimalMark | None = None
     shuffle_ties: bool | None = None
+    keep_anonymous: bool = True
+    keep_returns: bool = False
+    device_column: str | int | None = None
+    quantity_column: str | int | None = None
+    catalogue_item_column: str | int | None = None
+    catalogue_name_column: str | int | None = None
+    catalogue_category_column: str | int | None = None
+    catalogue_value_column: str | int | None = None
 
     def __post_init__(self) -> None:
         require_choice("--format", self.format, (*get_args(FormatName), None))
@@ -114,7 +131,7 @@ class DataSettings:
             object.__setattr__(self, field, tuple(value))
 
     def resolved(self) -> "DataSettings":
-        """With the split's own default for each filter that is null."""
+        """Return these settings with the split's default for each filter that is null."""
         defaults: dict = dict(zip(FILTERS, _MINIMUMS[self.split], strict=True))
         return replace(
             self, **{name: getattr(self, name) or value for name, value in defaults.items()}

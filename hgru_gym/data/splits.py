@@ -1,11 +1,16 @@
-"""Which sessions train the environment, train the agent, validate and test."""
+"""Which split each session belongs to, and which events pass the filters."""
+
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.ledger import Ledger, count_distinct
 from hgru_gym.data.log import Split, offsets
+from hgru_gym.data.reading.formats import FORMATS
 from hgru_gym.data.sessions import Sessions
-from hgru_gym.errors import require
+from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import InputError, require
 
 VALID_USER_STRIDE = 5
 # Of the forward split's training sessions, the shares that start before `agent` and `valid`.
@@ -13,7 +18,7 @@ BEFORE_AGENT, BEFORE_VALID = 0.8, 0.96
 
 
 def split_by_user(sessions: Sessions) -> np.ndarray:
-    """The thesis's protocol: the `Split` of each session, with each user's last as `test`."""
+    """Return each session's `Split` under the thesis's protocol: a user's last is `test`."""
     users = np.cumsum(np.diff(sessions.users, prepend=sessions.users[0]) != 0)
     counts = np.bincount(users)
     numbers = np.arange(len(users)) - offsets(counts)[users]
@@ -27,7 +32,7 @@ def split_by_user(sessions: Sessions) -> np.ndarray:
 def split_by_time(
     sessions: Sessions, test_share: float, ledger: Ledger
 ) -> tuple[Sessions, np.ndarray]:
-    """The sessions, each cut off where the next split begins, and the `Split` of each."""
+    """Return the sessions, each cut off where the next split begins, and the `Split` of each."""
     with_targets = sessions.lengths >= min(2, sessions.lengths.max())
     cuts = _cuts(sessions.starts[with_targets], test_share)
     splits = np.searchsorted(cuts, sessions.starts, "right").astype(np.int8)
@@ -40,7 +45,7 @@ def split_by_time(
 
 
 def _cuts(starts: np.ndarray, test_share: float) -> np.ndarray:
-    """When `agent`, `valid` and `test` begin. Each split gets a start time, if there are four."""
+    """Return when `agent`, `valid` and `test` begin. No split is empty if four times differ."""
     times, counts = np.unique(starts, return_counts=True)
     require(
         len(times) > 1,
@@ -53,3 +58,68 @@ def _cuts(starts: np.ndarray, test_share: float) -> np.ndarray:
         nearest = np.abs(earlier - share * (1 - test_share) * len(starts)).argmin()
         places.append(max(1, min(max(int(nearest), room), places[-1] - 1)))
     return times[places[:0:-1]]
+
+
+def pass_filters(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> np.ndarray:
+    """Return which events pass the filters on items, sessions and users.
+
+    Each filter runs once, so a later one may leave an item with fewer events than the minimum.
+    """
+    settings = settings.resolved()
+
+    def passing(counts: np.ndarray, field: str) -> np.ndarray:
+        _, what, unit = field.split("_")
+        minimum = getattr(settings, field)
+        if counts.max() < minimum:
+            raise InputError(
+                f"The filters leave nothing: no {what} has {minimum} {unit} (the most is "
+                f"{counts.max()}). Lower --data.{field}, or use a longer log."
+            )
+        return counts >= minimum
+
+    items = passing(sessions.support, "min_item_events")
+    kept, support = items[sessions.items], sessions.support * items
+    lengths = sessions.lengths_of(kept)
+
+    def keep(passes: np.ndarray, label: str) -> None:
+        """Leave only the sessions that pass, and count them. No column is copied."""
+        if (fails := ~passes & (lengths > 0)).any():
+            gone = kept & np.repeat(fails, sessions.lengths)
+            support[:] -= sessions.support_of(gone)
+            kept[:] ^= gone
+            lengths[fails] = 0
+        users = sessions.users[lengths > 0]
+        n_users = count_distinct(users, len(sessions.user_ids))
+        ledger.step(label, n_users, int(np.count_nonzero(support)), len(users), int(lengths.sum()))
+
+    def user_sessions() -> np.ndarray:
+        return np.bincount(sessions.users[lengths > 0], minlength=len(sessions.user_ids))
+
+    keep(lengths > 0, f"items with {settings.min_item_events}+ events")
+    is_long = passing(lengths, "min_session_events")
+    keep(is_long, f"sessions with {settings.min_session_events}+ events")
+    users = passing(user_sessions(), "min_user_sessions")
+    keep(users[sessions.users], f"users with {settings.min_user_sessions}+ sessions")
+    # A format's protocol may take the busiest users for robots.
+    if (most := FORMATS[settings.format].max_user_sessions) is not None:
+        keep((user_sessions() <= most)[sessions.users], f"users with at most {most} sessions")
+        require(
+            bool(lengths.any()),
+            f"Every user has over {most} sessions: read the log without --format.",
+        )
+    return kept
+
+
+def count_learners(sessions: Sessions, splits: np.ndarray, settings: DataSettings) -> np.ndarray:
+    """Return how many of the forward split's two models learn from each event.
+
+    Each model applies the filters to its own sessions alone.
+    """
+    learners = np.zeros(len(sessions.items), np.int8)
+    for count, last in enumerate((Split.VALID, Split.ENVIRONMENT), 1):
+        events = np.repeat(splits <= last, sessions.lengths)
+        own = replace(sessions, columns={}).keep_events(events)
+        with suppress(InputError):  # training reports it if nothing passes
+            events[events.copy()] = pass_filters(own, settings, Ledger())
+            learners[events] = count
+    return learners

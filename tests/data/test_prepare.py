@@ -10,20 +10,16 @@ import numpy as np
 import polars as pl
 import pytest
 
-from hgru_gym.data import blocks, limits
+from hgru_gym.data import prepare as prepare_module
 from hgru_gym.data.log import Split
 from hgru_gym.data.prepare import prepare
+from hgru_gym.data.reading import source
 from hgru_gym.data.sessions import stable_order
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
-from tests.data.shorthands import notices, refusal, sessions_of, unfiltered
+from tests.data.shorthands import refusal, sessions_of, unfiltered
 
 START = 1_700_000_000
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_ROWS", 37)
 
 
 def reference_sessions(rows, settings):
@@ -243,14 +239,6 @@ def test_a_filter_that_leaves_nothing_names_its_flag(field):
     assert f"--data.{field}" in refusal(frame("aab", [0, 1, 2]), **{field: 4})
 
 
-@pytest.mark.parametrize(
-    ("items", "is_sorted"), [(["a", "b", "c"], True), ([9, 10, 11], True), ([2, 1, 3], False)]
-)
-def test_sessions_sorted_by_item_get_a_notice(items, is_sorted):
-    log = frame(items * 6, range(18), session=np.arange(18) // 3)
-    assert ("sorted by item id" in notices(log)) == is_sorted
-
-
 def test_a_long_session_and_a_user_with_many_sessions():
     sessions = np.concatenate([np.zeros(100_000, int), 1 + np.arange(30_000) // 3])
     log, _ = unfiltered(frame(np.arange(130_000) % 50, range(130_000), session=sessions))
@@ -258,13 +246,13 @@ def test_a_long_session_and_a_user_with_many_sessions():
 
 
 def test_limits_are_ten_times_the_thesis_logs():
-    assert limits.MAX_ROWS >= 10 * 54_925_330
-    assert limits.MAX_ITEMS >= 10 * 232_000
+    assert source.MAX_ROWS >= 10 * 54_925_330
+    assert prepare_module.MAX_ITEMS >= 10 * 232_000
 
 
-@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_ITEMS"])
-def test_a_log_past_a_limit_is_refused(limit, monkeypatch):
-    monkeypatch.setattr(limits, limit, 2)
+@pytest.mark.parametrize(("module", "limit"), [(source, "MAX_ROWS"), (prepare_module, "MAX_ITEMS")])
+def test_a_log_past_a_limit_is_refused(module, limit, monkeypatch):
+    monkeypatch.setattr(module, limit, 2)
     assert "past the limit of 2" in refusal(frame("abc", [0, 1, 2]))
 
 

@@ -3,11 +3,12 @@
 from dataclasses import fields
 
 import numpy as np
+import polars as pl
 import pytest
 
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.settings import DataSettings
-from tests.data.shorthands import unfiltered
+from tests.data.shorthands import refusal, sessions_of, unfiltered
 
 
 @pytest.mark.parametrize(
@@ -61,8 +62,45 @@ def test_the_original_online_retail_equals_the_clean_file(shared_data):
         ("tianchi_user_log_format1.csv", "tianchi", 1),
     ],
 )
-def test_format_samples_lose_only_rows_with_no_user(file, name, header_lines, shared_data):
+def test_format_samples_lose_no_row_and_need_no_flag(file, name, header_lines, shared_data):
     path = shared_data / "formats" / file
-    rows = path.read_bytes().splitlines()[header_lines:]
     _, counts = unfiltered(path, format=name)
-    assert counts["events"] == sum(b";NA;" not in row for row in rows)
+    assert counts["events"] == len(path.read_bytes().splitlines()) - header_lines
+    assert sessions_of(path) == sessions_of(path, format=name)
+
+
+def test_the_original_online_retail_with_no_flags(shared_data):
+    rows = pl.read_parquet(shared_data / "online_retail_original.parquet")
+    log, counts = prepare(rows, DataSettings())
+    sold = rows.filter(pl.col("Quantity") > 0)
+    guests = sold.filter(pl.col("CustomerID").is_null())["InvoiceNo"].n_unique()
+    assert counts["events"] == len(sold) and not counts["ties_shuffled"]
+    assert sum(user.startswith("guest/") for user in log.user_ids) == guests
+
+
+def test_online_retail_with_swapped_dates_is_refused(shared_data):
+    time = pl.col("time").dt
+    rows = pl.read_csv(
+        shared_data / "online_retail.csv.gz", try_parse_dates=True, infer_schema_length=None
+    )
+    spelled = pl.when(time.day() <= 12).then(time.strftime("%m/%d/%Y %R"))
+    rows = rows.filter(time.year() == 2011)
+    assert "swapped" in refusal(rows.with_columns(spelled.otherwise(time.strftime("%d/%m/%Y %R"))))
+
+
+def test_tmall_is_shuffled_and_keeps_its_counts(shared_data):
+    _, counts = prepare(shared_data / "tmall_2014.csv.gz", DataSettings())
+    assert counts["ties_shuffled"] and counts["splits"]["test"]["targets"] == 13_819
+
+
+@pytest.mark.parametrize(
+    ("log", "items", "field"),
+    [
+        ("ifdb.parquet", "ifdb_items.parquet", "item_names"),
+        ("music_sample.parquet", "music_items.parquet", "item_categories"),
+        ("online_retail.csv.gz", "online_retail_items.parquet", "item_names"),
+    ],
+)
+def test_real_catalogues(log, items, field, shared_data):
+    details = getattr(prepare(shared_data / log, DataSettings(), shared_data / items)[0], field)
+    assert sum(map(bool, details)) > len(details) / 2

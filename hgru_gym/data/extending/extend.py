@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.blocks import tally
 from hgru_gym.data.extending.new_log import NewLog
 from hgru_gym.data.extending.placing import place
-from hgru_gym.data.filters import pass_filters
-from hgru_gym.data.ledger import Ledger
-from hgru_gym.data.limits import MAX_TYPES, check_items
+from hgru_gym.data.ledger import Ledger, tally
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.ordering import break_ties, merge_choices
-from hgru_gym.data.prepare import build_log
+from hgru_gym.data.prepare import build_log, check_items
+from hgru_gym.data.reading.columns import MAX_TYPES
 from hgru_gym.data.reading.dates import SECOND
 from hgru_gym.data.sessions import Sessions
 from hgru_gym.data.settings import DataSettings
+from hgru_gym.data.splits import pass_filters
 from hgru_gym.errors import InputError, require
 
 
@@ -30,7 +29,7 @@ class Extended(NamedTuple):
 
 
 def split_bounds(log: Log) -> list[int]:
-    """When each split but the first begins, if the split is by time, and then the log's end."""
+    """Return the start of each split but the first (under the time split), then the log's end."""
     starts = log.times[log.session_offsets[:-1]]
     later = np.unique(log.session_splits)[1:] if log.is_forward else ()
     return [*(int(starts[log.session_splits == one].min()) for one in later), int(log.times.max())]
@@ -44,13 +43,13 @@ def extend(
     bounds: Sequence[int],
     ledger: Ledger,
 ) -> Extended:
-    """`log` with the events of `new` that it lacks.
+    """Return `log` with the events of `new` that it lacks.
 
     The first `known_items` items keep their numbers, and those that pass the filters only now come
     next. `bounds` are the `split_bounds` of the log as it was first prepared: rows that were left
     out then stay out, so that a log which is given again adds nothing.
     """
-    sessions = _taken_in(log, new, settings, bounds)
+    sessions = _accepted(log, new, settings, bounds)
     if new is not None:
         sessions = break_ties(sessions, settings, ledger, sessions.columns["is_new"])
     columns = dict(sessions.columns)
@@ -62,7 +61,7 @@ def extend(
     if new is not None:
         ledger.notice(
             f"{len(is_new) - len(log.items):,} of the new log's {len(new.sessions.items):,} events "
-            "were added. Any others were in the run, or are such as its preparing left out."
+            "were added. The others were in the run, or were left out when it was prepared."
         )
     sessions.count("the run, with all that is new", ledger)
 
@@ -78,21 +77,24 @@ def extend(
 def lacking(
     log: Log, new: NewLog, settings: DataSettings, bounds: Sequence[int] | None
 ) -> Counter[tuple[str, str, int]]:
-    """The user, item and time of each event that `extend` would add. With no `bounds`, also of
-    those that it would merge or leave out, though the log does not have them."""
+    """Count the (user, item, time) of each event that `extend` would add.
+
+    With no `bounds`, new events that it would merge or leave out are counted too.
+    """
     if bounds is None:
         sessions = _joined(log, new, settings.idle_minutes, [int(log.times.max())])
     else:
-        sessions = _taken_in(log, new, settings, bounds)
+        sessions = _accepted(log, new, settings, bounds)
     is_new = sessions.columns["is_new"]
     users = sessions.user_ids.gather(np.repeat(sessions.users, sessions.lengths)[is_new])
     items, times = sessions.item_ids.gather(sessions.items[is_new]), sessions.columns["event_times"]
     return Counter(zip(users, items, times[is_new].tolist(), strict=True))
 
 
-def _taken_in(
+def _accepted(
     log: Log, new: NewLog | None, settings: DataSettings, bounds: Sequence[int]
 ) -> Sessions:
+    """Return the old events with those new ones that preparing the log would have kept."""
     sessions = _joined(log, new, settings.idle_minutes, bounds)
     if not log.is_forward:
         is_later = sessions.columns["event_times"] > bounds[-1]
@@ -103,8 +105,7 @@ def _taken_in(
 
 
 def _joined(log: Log, new: NewLog | None, idle_minutes: float, bounds: Sequence[int]) -> Sessions:
-    """The old events, and the new ones in their places. Beside the columns of `Log`, each has
-    `is_new` and its `split`."""
+    """Return the old and the new events together, with the extra columns `is_new` and `split`."""
     users, items = pl.Series(log.user_ids), pl.Series(log.item_ids)
     types = pl.Series(log.type_names or [], dtype=pl.String)
     if new is not None:
@@ -186,7 +187,7 @@ def _new_events(
 
 
 def _as_added(placed: pl.DataFrame, log: Log, bounds: Sequence[int]) -> pl.DataFrame:
-    """The placed rows with the columns of the old ones, less those that a split cut off."""
+    """Give the placed rows the old ones' columns, and drop those that a split cut off."""
     *cuts, end = bounds
     limits = np.array([*cuts, end + 1])
     starts = log.times[log.session_offsets[:-1]]
@@ -207,7 +208,7 @@ def _as_added(placed: pl.DataFrame, log: Log, bounds: Sequence[int]) -> pl.DataF
 
 
 def _merged(sessions: Sessions) -> Sessions:
-    """One choice for an item's types in a row. An old one keeps its outcome unless it gains one."""
+    """Merge the rows of each choice. An old choice keeps its outcome unless it gains a new one."""
     columns = sessions.columns | {"earlier": sessions.columns["event_outcomes"]}
     sessions = merge_choices(replace(sessions, columns=columns), Ledger())
     columns = dict(sessions.columns)
@@ -226,13 +227,13 @@ def _passes(sessions: Sessions, settings: DataSettings) -> np.ndarray:
 def _catalogue(sessions: Sessions, learnt: np.ndarray, known_items: int) -> np.ndarray:
     support = sessions.support_of(learnt)
     check_items(int(np.count_nonzero(support)))
-    arrivals = sessions.arrivals(sessions.items, len(support))
-    others = np.lexsort((arrivals[known_items:], -support[known_items:])) + known_items
+    first_times = sessions.first_times(sessions.items, len(support))
+    others = np.lexsort((first_times[known_items:], -support[known_items:])) + known_items
     return np.concatenate([np.arange(known_items), others[sessions.support[others] > 0]])
 
 
 def _details(log: Log, catalogue: np.ndarray) -> dict[str, Any]:
-    """The catalogue's columns in the new order. A new item has no entry in them."""
+    """Return the catalogue's columns in the new order. A new item has no entry in them."""
     rows = np.minimum(catalogue, log.n_items)
     details: dict[str, Any] = {
         name: np.array([*texts, ""], object)[rows].tolist()

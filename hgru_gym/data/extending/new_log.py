@@ -9,8 +9,9 @@ import polars as pl
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.dates import SECOND
 from hgru_gym.data.reading.events import Events, read_events
-from hgru_gym.data.reading.guests import PLACEHOLDER
+from hgru_gym.data.reading.ids import Ids
 from hgru_gym.data.reading.source import Source
+from hgru_gym.data.reading.users import GUEST
 from hgru_gym.data.sessions import Sessions, cut_sessions
 from hgru_gym.data.settings import DataSettings
 
@@ -28,15 +29,15 @@ class NewLog(NamedTuple):
 
 
 def read_new_log(source: Source, settings: DataSettings, ledger: Ledger) -> NewLog:
+    """Read a log with the first one's settings, or a recommender's saved events with none."""
     if (saved := _saved_events(source)) is not None:
         users, guests = saved["user"].unique(), settings.guest_ids
         source = _named_sessions(saved, settings.idle_minutes)
         # Whatever the first log looked like, this one is plain.
         settings = DataSettings(
             missing_values=(),
-            guest_ids=(*users.filter(users.str.contains(PLACEHOLDER)),)
-            if guests is None
-            else guests,
+            guest_ids=(*users.filter(users.str.contains(GUEST)),) if guests is None else guests,
+            date_order="ymd",
             newest_first=False,
             idle_minutes=settings.idle_minutes,
         )
@@ -45,13 +46,12 @@ def read_new_log(source: Source, settings: DataSettings, ledger: Ledger) -> NewL
 
 
 def as_observed(saved: pl.DataFrame, idle_minutes: float) -> NewLog:
-    """Saved events, with every row and id as it is."""
+    """Return saved events as sessions, without dropping a row or changing an id."""
     saved = _named_sessions(saved, idle_minutes)
-    roles = [role for role in ("user", "item", "session") if role in saved]
-    codes = {role: (saved[role].rank("dense") - 1).cast(pl.Int32).to_numpy() for role in roles}
-    users, items = (saved[role].unique().sort() for role in ("user", "item"))
+    users, items = Ids.of(saved["user"]), Ids.of(saved["item"])
+    sessions = Ids.of(saved["session"]).codes if "session" in saved else None
     times = saved["time"].dt.epoch("us").to_numpy()
-    events = Events(codes["user"], codes["item"], times, codes.get("session"), users, items)
+    events = Events(users.codes, items.codes, times, sessions, users.names, items.names)
     settings = DataSettings(idle_minutes=idle_minutes, time_unit="us")
     return NewLog(cut_sessions(events, settings, Ledger()), "session" in saved)
 
@@ -65,7 +65,7 @@ def _saved_events(source: Source) -> pl.DataFrame | None:
 
 
 def _named_sessions(saved: pl.DataFrame, idle_minutes: float) -> pl.DataFrame:
-    """An event that was observed with no session goes on with its user's last, until a gap."""
+    """Put each event that has no session in its user's last one, or in a new one after a gap."""
     if saved["session"].is_null().all():
         return saved.drop("session")
     gap = pl.col("time").dt.epoch("us").diff()

@@ -12,12 +12,13 @@ from hgru_gym.errors import InputError
 
 SECOND = 1_000_000
 DAY = 86_400 * SECOND
-MONTH = 28 * DAY  # the least by which swapping a day and a month moves a date
+MONTH = 28 * DAY
 FIXED_YEAR = 2000  # for dates with none: a leap year holds them all
 YEAR = 366 * DAY
 TELLING_ROWS = 20  # fewer rows may look like anything by chance
+SAMPLE_ROWS = 10_000
 RECENT_SECONDS = (7 * 10**8, 2 * 10**9)  # 1992 to 2033
-# By their digits. The first are read, and the others are too like a count to be sure of.
+# Patterns by number of digits. Short dates are refused, as they could equally be counts.
 COMPACT_DATES = {8: "", 10: "%H", 12: "%H%M", 14: "%H%M%S", 17: "%H%M%S%3f"}
 SHORT_DATES = {4: "%m%d", 6: "%y%m%d", 8: "%y%m%d%H", 10: "%y%m%d%H%M", 12: "%y%m%d%H%M%S"}
 
@@ -29,6 +30,7 @@ DATE_SHAPES = {
     r"\d\d?([-/ ])[a-z]{3,9}(,? |[-/])\d{4}": r"%d\1%B\2%Y",
     r"\d\d?([-/ ])[a-z]{3,9}\1\d\d": r"%d\1%B\1%y",
     r"[a-z]{3,9} \d\d?(,? )\d{4}": r"%B %d\1%Y",
+    r"\d\d? \d\d?(,? )\d{4}": r"{0} {1}\1%Y",
     r"\d{8}": "%Y%m%d",
     r"\d\d?([-/])\d\d?": r"{0}\1{1}",
     r"\d\d?([- ])[a-z]{3,9}": r"%d\1%B",
@@ -46,17 +48,23 @@ CLOCK_SHAPES = {
     r"([T _]?)\d\d?": r"\1%H",
 }
 ZONE_SHAPES = {"": "", r"( ?)(Z|[+-]\d\d(:?\d\d)?)": r"\1%#z", r"( ?(UTC|GMT))": r"\1"}
-WEEKDAY = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +"
+# Spellings that become one of those above when the pattern is replaced, in this order.
+REWRITES = {
+    r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +": "",
+    r"(\d)(?:st|nd|rd|th)\b": "$1",
+    r"(?i),? at ": " ",
+    r"(?i)^([a-z]+) +(\d\d?) (\d\d?:.*) (\d{4})$": "$1 $2 $4 $3",  # the year comes last
+    r"(?:GMT|UTC)?([+-]\d\d:?\d\d)(?: \(.*\)| [A-Z]+)$|(?:GMT|UTC)([+-][\d:]+)$": "$1$2",
+}
 GIVES_YEAR = re.compile(r"%[-_0]?[YyGgFDxcsv+]|\{2\}")
 GIVES_DAY = re.compile(r"%[-_0]?[YyGgdejFDxcsv+]")
 
 
-def parse_dates(
-    text: pl.Series, order: DateOrder | None, parts: pl.Series | None, ledger: Ledger
-) -> pl.Series:
-    """Epoch microseconds, in the one order of day and month that fits. `parts` names each row's."""
-    if text.drop_nulls().head(1).str.contains(WEEKDAY).any():
-        text = text.str.replace(WEEKDAY, "")
+def parse_dates(text: pl.Series, order: DateOrder | None, ledger: Ledger) -> pl.Series:
+    """Return epoch microseconds, read in the one order of day and month that fits all values."""
+    for pattern, replacement in REWRITES.items():
+        if text.gather_every(len(text) // SAMPLE_ROWS + 1).str.contains(pattern).any():
+            text = text.str.replace(pattern, replacement)
     readings: dict[str, pl.Series] = {}
     patterns: set[str] = set()
     for candidate in [order] if order else get_args(DateOrder):
@@ -65,18 +73,20 @@ def parse_dates(
         if not any(pattern.startswith("{") for pattern in used):
             break
     best = min(readings.values(), key=pl.Series.null_count)
-    if len(readings) > 1:
-        if parts is not None:
-            _refuse_mixed_orders(readings, parts)
-        _refuse_swapped_rows(text, readings)
-    all_parsed(text, best)
+    for times in readings.values():
+        if len(odd := text.filter(best.is_null() & times.is_not_null())):
+            raise InputError(
+                f"Dates such as {odd[0]!r} seem to have the order of day and month swapped: "
+                "write all dates in one order."
+            )
+    require_parsed(text, best)
     orders = [name for name, times in readings.items() if times.null_count() == best.null_count()]
     if yearless := [pattern for pattern in patterns if not GIVES_YEAR.search(pattern)]:
         if len(yearless) < len(patterns):
             raise InputError("Only some of the dates have a year: give them all one.")
         # With 3-8 to 3-12, five days in a row are far likelier than the 3rd of five months.
-        closest = min((_in_one_run(readings[name]) for name in orders), key=_span)
-        return _noting_no_year(closest, ledger)
+        closest = min((_across_new_year(readings[name]) for name in orders), key=_span)
+        return _with_no_year_notice(closest, ledger)
     for name in orders:
         if len(doubtful := text.filter(readings[name] != best)):
             raise InputError(
@@ -87,9 +97,13 @@ def parse_dates(
 
 
 def parse_pattern(text: pl.Series, pattern: str, ledger: Ledger) -> pl.Series:
-    """Epoch microseconds, by a strftime pattern."""
-    times = all_parsed(text, to_epoch(text, pattern))
-    return times if GIVES_YEAR.search(pattern) else _noting_no_year(_in_one_run(times), ledger)
+    """Return epoch microseconds, read with a strftime pattern."""
+    times = require_parsed(text, to_epoch(text, pattern))
+    return (
+        times
+        if GIVES_YEAR.search(pattern)
+        else _with_no_year_notice(_across_new_year(times), ledger)
+    )
 
 
 def _digits(numbers: pl.Series, width: int) -> pl.Series:
@@ -99,7 +113,7 @@ def _digits(numbers: pl.Series, width: int) -> pl.Series:
 def parse_compact_dates(
     numbers: pl.Series, sample: pl.Series, low: float, high: float
 ) -> pl.Series | None:
-    """The times, if the numbers are dates such as 20240131 or 202401311405."""
+    """Return the times if the numbers are dates such as 20240131 or 202401311405, else None."""
     for width, clock in COMPACT_DATES.items():
         if not 1900 * 10 ** (width - 4) < low <= high < 2100 * 10 ** (width - 4):
             continue
@@ -119,7 +133,7 @@ def parse_compact_dates(
 
 
 def refuse_short_dates(sample: pl.Series, high: float) -> None:
-    """Refuses numbers that all read as dates with a short year or none, and as no recent time."""
+    """Refuse numbers that all read as dates with a short year or none, and as no recent time."""
     width = (len(str(int(high))) + 1) // 2 * 2
     distinct = sample.unique()
     if RECENT_SECONDS[0] < high / (1000 if width == 12 else 1) < RECENT_SECONDS[1]:
@@ -137,8 +151,8 @@ def _span(times: pl.Series) -> int:
     return int(np.ptp(times.drop_nulls().to_numpy()))
 
 
-def _in_one_run(times: pl.Series) -> pl.Series:
-    """Dates of one year, with December's before January's if the log runs over New Year."""
+def _across_new_year(times: pl.Series) -> pl.Series:
+    """Move the last months of year-less dates a year back, if the log runs over New Year."""
     days = times.drop_nulls().unique().sort().to_numpy()
     gaps = np.diff(days)
     if not len(gaps) or gaps.max() <= max(YEAR - (days[-1] - days[0]), MONTH):
@@ -146,7 +160,7 @@ def _in_one_run(times: pl.Series) -> pl.Series:
     return times - (times > days[gaps.argmax()]).cast(pl.Int64) * YEAR
 
 
-def _noting_no_year(times: pl.Series, ledger: Ledger) -> pl.Series:
+def _with_no_year_notice(times: pl.Series, ledger: Ledger) -> pl.Series:
     if times.count():
         ends = pl.Series([times.min(), times.max()])
         first, last = pl.from_epoch(ends, "us").dt.strftime("%-d %B %Y")
@@ -154,48 +168,44 @@ def _noting_no_year(times: pl.Series, ledger: Ledger) -> pl.Series:
     return times
 
 
-def _refuse_mixed_orders(readings: dict[str, pl.Series], parts: pl.Series) -> None:
-    """Refuses a part that the others' order cannot read, or scatters over far more months."""
-    best = min(readings, key=lambda name: readings[name].null_count())
-    table = pl.DataFrame(readings).with_columns(part=parts)
-    for other in sorted(readings.keys() & {"dmy", "mdy"} - {best}):
-        ours, theirs = pl.col(best), pl.col(other)
-        is_tighter = 2 * (theirs.max() - theirs.min()) + MONTH < ours.max() - ours.min()
-        is_odd = (theirs.count() > ours.count()) | ((theirs.count() == ours.count()) & is_tighter)
-        by_part = table.group_by("part", maintain_order=True).agg(is_odd=is_odd)
-        odd = by_part.filter("is_odd")["part"]
-        if 0 < len(odd) < len(by_part):
+def refuse_swapped_dates(events: pl.DataFrame) -> None:
+    """Refuse dates whose day and month were swapped, as a spreadsheet does up to the 12th.
+
+    Dates after the 12th are certain. The sign of a swap is that the other dates jump away from the
+    certain ones around them, and nearly all return when swapped back. "Around" is tried in three
+    senses: in the file's order, in each user's order, and in the whole of a short log.
+    """
+    date = pl.from_epoch("time", "us").dt
+    is_certain = date.day() > 12
+    rows = events.gather_every(len(events) // (5 * SAMPLE_ROWS) + 1).select(
+        "user",
+        day=date.epoch("d"),
+        certain=pl.when(is_certain).then(date.epoch("d")),
+        swapped=pl.date(date.year(), pl.when(~is_certain).then(date.day()), date.month()),
+    )
+    certain = pl.col("certain")
+    before, after = certain.forward_fill(), certain.backward_fill()
+    is_short = (certain.max() - certain.min() < 90) & (certain.count() >= TELLING_ROWS)
+    for one, other in (
+        (before, after),
+        (before.over("user"), after.over("user")),
+        (pl.when(is_short).then(certain.min()), certain.max()),
+    ):
+        middle, reach = (one + other) / 2, (one - other).abs() / 2 + 13
+        jumps = rows.with_columns(
+            returns=(pl.col("swapped").dt.epoch("d") - middle).abs() <= reach
+        ).filter(certain.is_null(), (pl.col("day") - middle).abs() > reach)
+        if len(jumps) >= TELLING_ROWS // 2 and jumps["returns"].sum() >= 0.9 * len(jumps):
+            day = jumps.filter("returns")["swapped"][0]
             raise InputError(
-                f"The dates in {odd[0]!r} seem to have the order {other}, and those of other parts "
-                f"{best}: write day and month in one order or, if they already are, pass "
-                f"--data.date_order {best}."
+                f"Some dates seem to have the order of day and month swapped, as {day:%Y-%d-%m} "
+                f"stands among dates near {day}: export the log again, without opening it in a "
+                "spreadsheet or, if the dates are right, pass --data.date_order."
             )
 
 
-def _refuse_swapped_rows(text: pl.Series, readings: dict[str, pl.Series]) -> None:
-    """Refuses dates that only the other order reads, or brings in from far outside the log."""
-    best, other = sorted(("dmy", "mdy"), key=lambda name: readings[name].null_count())
-    if readings["ymd"].null_count() < readings[best].null_count():
-        return
-    ours, theirs, swapped = pl.col(best), pl.col(other), pl.col("swapped")
-    # Not `theirs`: a spreadsheet writes the dates that it swapped with the year first.
-    date = pl.from_epoch(ours, "us").dt
-    swap = pl.date(date.year(), pl.when(date.day() <= 12).then(date.day()), date.month())
-    table = pl.DataFrame(readings).with_columns(swapped=swap.dt.epoch("us"))
-    sure = ours.filter(swapped.is_null())
-    is_far = ~ours.is_between(sure.min() - MONTH, sure.max() + MONTH)
-    is_far &= sure.count() >= TELLING_ROWS
-    fits = swapped.is_between(sure.min() - MONTH // 2, sure.max() + MONTH // 2)
-    is_odd = (ours.is_null() & theirs.is_not_null()) | (is_far & fits.filter(is_far).all())
-    if len(odd := text.filter(table.select(is_odd).to_series())):
-        raise InputError(
-            f"Dates such as {odd[0]!r} seem to have the order {other}, and others {best}: write "
-            f"day and month in one order or, if they already are, pass --data.date_order {best}."
-        )
-
-
 def _read_in_order(text: pl.Series, order: DateOrder) -> tuple[pl.Series, set[str]]:
-    """The times, up to the first that cannot be read, and the patterns that were tried.
+    """Return the times up to the first that cannot be read, and the patterns that were tried.
 
     Each round takes its pattern from the first unread value, as a log may mix spellings.
     """
@@ -216,7 +226,7 @@ def _read_in_order(text: pl.Series, order: DateOrder) -> tuple[pl.Series, set[st
 
 
 def _pattern(value: str) -> str | None:
-    """The strftime pattern of one spelled time."""
+    """Return the strftime pattern of one spelled time."""
 
     def translate(rest: str, parts: list[dict[str, str]]) -> str | None:
         if not parts:
@@ -231,7 +241,7 @@ def _pattern(value: str) -> str | None:
 
 
 def to_epoch(text: pl.Series, pattern: str) -> pl.Series:
-    """Epoch microseconds, or null where `pattern` does not fit."""
+    """Return epoch microseconds, or null where `pattern` does not fit."""
     # Polars takes no hour without a minute, and no date without a year.
     if re.search("%[-_0]?[HIkl]", pattern) and not re.search("%[-_0]?M", pattern):
         text, pattern = text + " 00", pattern + " %M"
@@ -246,7 +256,8 @@ def to_epoch(text: pl.Series, pattern: str) -> pl.Series:
     return times.dt.epoch("us").set(times.dt.year() < 1000, None)
 
 
-def all_parsed(text: pl.Series, parsed: pl.Series) -> pl.Series:
+def require_parsed(text: pl.Series, parsed: pl.Series) -> pl.Series:
+    """Return `parsed`, or refuse the first value of `text` that it lacks."""
     if parsed.null_count() > text.null_count():
         value = text.filter(parsed.is_null()).drop_nulls()[0][:60]
         way_out = "give the spelling with --data.time_format, such as '%d/%m/%Y %H:%M'"

@@ -1,5 +1,6 @@
 """The layouts of well-known public logs."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -15,32 +16,44 @@ class Format:
     """How a log's layout differs from an ordinary table's.
 
     Args:
-        columns: The header's name for each role.
-        parse_lines: For a file with no header: from its lines to one column per role. A line's
-            number in the column `malformed` refuses the log.
+        columns: The name or the position of each role's column.
+        signature: A pattern for the first line, by which a file is recognised without `--format`.
+        parse_lines: For a file that is no table: turns its lines into one column for each role. A
+            line number in the column `malformed` refuses the log.
         convert: Turns the format's own columns into the usual roles.
         dropped: What the rows are that `convert` marks in an `unwanted` column.
+        keep_anonymous: False if the published counts leave out the rows that have no user.
         unique_with: A column such that a session keeps only the first event with each pair of
             an item and its value.
         max_user_sessions: Users who have more sessions after the filters are dropped.
     """
 
     columns: Mapping[str, str] = field(default_factory=dict)
+    signature: str | None = None
     parse_lines: Callable[[pl.LazyFrame], pl.LazyFrame] | None = None
     convert: Callable[[pl.LazyFrame], pl.LazyFrame] = lambda frame: frame
     dropped: str = ""
+    keep_anonymous: bool = True
     unique_with: str | None = None
     max_user_sessions: int | None = None
 
 
+def recognise(first_line: str) -> FormatName | None:
+    """Return the format whose signature a file's first line has, if any."""
+    for name, layout in FORMATS.items():
+        if layout.signature and re.match(layout.signature, first_line):
+            return name
+    return None
+
+
 def scan_lines(path: Path) -> pl.LazyFrame:
-    """Each `line` of a UTF-8 file, null if it is blank, and its `number`."""
+    """Return each `line` of a UTF-8 file, null if it is blank, and its `number`."""
     lines = pl.scan_lines(path, glob=False, row_index_name="number", row_index_offset=1)
     return lines.with_columns(pl.when(pl.col("line").str.contains(r"\S")).then("line"))
 
 
 def _fields(lines: pl.LazyFrame, *names: str) -> pl.LazyFrame:
-    """Tab-separated fields, with quotes as plain characters. The last takes the line's rest."""
+    """Split lines at tabs, with quotes as plain characters. The last field takes the rest."""
     fields = pl.col("line").str.splitn("\t", len(names)).struct.rename_fields(names)
     return lines.with_columns(fields.struct.unnest()).with_columns(
         malformed=pl.when(pl.col("line").is_not_null() & pl.col(names[-1]).is_null()).then("number")
@@ -103,35 +116,35 @@ def _diginetica(frame: pl.LazyFrame) -> pl.LazyFrame:
     return frame.with_columns(time=day.min().over("session") + elapsed)
 
 
-def _movielens(lines: pl.LazyFrame) -> pl.LazyFrame:
-    # The later editions have commas and a header.
-    line = pl.col("line")
-    tabbed = lines.with_columns(line.str.replace_all("::|,", "\t"))
-    return _fields(tabbed, "user", "item", "rating", "time").select(
-        "user", "item", "time", "malformed", header=line.str.starts_with("userId").fill_null(False)
-    )
-
-
 def _xing(frame: pl.LazyFrame) -> pl.LazyFrame:
     return frame.cast({"interaction": pl.Int8}).with_columns(unwanted=pl.col("interaction") == 4)
 
 
 FORMATS: dict[FormatName | None, Format] = {
     None: Format(),
-    "tianchi": Format({"time": "time_stamp"}, convert=_tianchi),
-    "30music": Format(parse_lines=_thirty_music),
-    "lastfm": Format(parse_lines=_lastfm),
+    "tianchi": Format(
+        {"time": "time_stamp"},
+        "user_id,item_id,cat_id,seller_id,brand_id,time_stamp,",
+        convert=_tianchi,
+    ),
+    "30music": Format(signature=r"event\.session\t", parse_lines=_thirty_music),
+    "lastfm": Format(signature=r"user_\d+\t[\d-]+T[\d:]+Z(\t[^\t]*){4}$", parse_lines=_lastfm),
     "online-retail": Format(
         {"user": "CustomerID", "item": "StockCode", "time": "InvoiceDate", "session": "InvoiceNo"},
         convert=_online_retail,
         dropped="cancellations and non-products",
+        keep_anonymous=False,
     ),
     "retailrocket": Format({"user": "visitorid", "item": "itemid", "time": "timestamp"}),
     "diginetica": Format(
         {"time": "eventdate", "session": "session_id", "timeframe": "timeframe"},
+        "(?i)session_?id;user_?id;item_?id;timeframe;eventdate",
         convert=_diginetica,
     ),
-    "movielens": Format(parse_lines=_movielens),
+    "movielens": Format(
+        {"user": "0", "item": "1", "time": "3"},
+        r"([^:]+::[^:]+::[\d.]+::|\d+\t\d+\t[0-5](\.\d)?\t)\d{9,}\s*$",
+    ),
     "recbole": Format({"user": "user_id", "item": "item_id", "time": "timestamp"}),
     "xing": Format(
         {"time": "created_at", "interaction": "interaction_type"},

@@ -6,16 +6,33 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.blocks import take
-from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.ledger import Ledger, tally
 from hgru_gym.errors import InputError
 
 MISSING = -1
 # Plain integers below this index a table, which is several times faster than hashing them.
 SMALL_IDS = 10_000_000
 WHOLE_NUMBER = r"^-?(0|[1-9]\d*)([.,]0)?$"
-SHORTENED = r"^\d(\.\d{1,5})?[eE]\+[1-9]\d$"  # six digits of an id with more than ten
-THOUSANDS = r"^\d{1,3}([,. ]\d{3})+$"
+# What no id looks like, and what to tell the user.
+SPOILED = {
+    r"""^\[?\{\s*["'].*:.*[}\]]$|^\[\s*(["']|\d+,).*\]$""": (
+        "is an object or a list: give each of its fields a column, or export the log as JSON Lines"
+    ),
+    r"^\d([.,]\d{1,5})?[eE]\+[1-9]\d$": (
+        "was rounded by a spreadsheet, so different ids may have merged: export them again as text"
+    ),
+    "\n": (
+        "holds a line break, which a stray quote can cause: remove it or, if quotes are plain "
+        "characters in this file, pass --data.quoted false"
+    ),
+}
+# What exports write where there is no id, in any case, bare or in brackets.
+PLACEHOLDER = (
+    r"(?i)^[(<\[]?(unknown|undefined|none|null|nil|n/a|not[ _-]?(set|provided|available)"
+    r"|object Object|-+|\?|0{8}(-0+)+)[)>\]]?$|^\((other|blank|empty)\)$"
+)
+# The id 0 is a filler if it has this many events, and so many times those of the next id.
+MANY_EVENTS, ZERO_RATIO = 50, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +42,37 @@ class Ids:
     codes: np.ndarray  # [rows] int32, into names, or MISSING
     names: pl.Series  # distinct, and sorted as strings
 
+    @classmethod
+    def of(cls, text: pl.Series) -> "Ids":
+        """Encode a column of strings, in which null is no id."""
+        codes = text.rank("dense").cast(pl.Int32).fill_null(0).to_numpy() - 1
+        rows = np.zeros(codes.max(initial=MISSING) + 2, np.int64)  # the last stands for MISSING
+        rows[codes] = np.arange(len(codes))
+        return cls(codes, text.gather(rows[:-1]))
+
+    def counts(self) -> np.ndarray:
+        """Return how many rows have each name."""
+        return tally(self.codes, len(self.names) + 1)[:-1]  # the last stands for MISSING
+
+    def fillers(self) -> np.ndarray:
+        """Return which names are a -1 or a 0 that stands for no id, judging by their counts."""
+        counts = self.counts()
+        is_minus_one = (self.names == "-1").to_numpy()
+        is_zero = self.names.str.contains("^0+$").to_numpy()
+        others = counts[~is_minus_one & ~is_zero]
+        busiest = others.max(initial=0)
+        # Where the ids run through 0 or below it, -1 may be just one of them.
+        is_in_line = self.names.str.contains(r"^(0|-\d+)$").sum() > 1
+        is_zero = is_zero & (counts >= max(MANY_EVENTS, ZERO_RATIO * busiest)) & (len(others) > 1)
+        return is_zero | is_minus_one & ((counts > busiest) | (not is_in_line))
+
 
 def as_text(frame: pl.LazyFrame, role: str) -> pl.Expr:
-    """A column of ids as strings. Whole floats lose their point: 17850.0 is "17850"."""
+    """Return a column of ids as strings. Whole floats lose their point: 17850.0 is "17850"."""
     ids, dtype = pl.col(role), frame.collect_schema()[role]
     if not dtype.is_float():
         return ids.cast(pl.String)
+    ids = ids.fill_nan(None)
     exact_below = 2 ** (53 if dtype == pl.Float64 else 24)
     if role != "event" and frame.select((ids.abs() >= exact_below).any()).collect().item():
         raise InputError(
@@ -38,11 +80,11 @@ def as_text(frame: pl.LazyFrame, role: str) -> pl.Expr:
             "export them again as text or as integers."
         )
     whole = pl.when(ids == ids.floor()).then(ids.cast(pl.Int64, strict=False).cast(pl.String))
-    return pl.coalesce(whole, ids.fill_nan(None).cast(pl.String))
+    return pl.coalesce(whole, ids.cast(pl.String))
 
 
 def pack(role: str) -> pl.Expr:
-    """A column of strings in eight bytes a row, for `unpack`."""
+    """Compress a column of strings to eight bytes a row, for `unpack` to read."""
     text = pl.col(role)
     number = text.cast(pl.UInt32, strict=False)
     # "007" and "+7" parse too, but they sort before "1".
@@ -54,7 +96,7 @@ def pack(role: str) -> pl.Expr:
 
 
 def unpack(packed: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> Ids:
-    """The ids of a collected `pack` column. Only distinct ids are ever handled as strings."""
+    """Return the ids of a column from `pack`. Only the distinct ids are handled as strings."""
     number, text = packed.struct.unnest()
     texts = text.drop_nulls().unique()
     keys = ((text.to_physical() + SMALL_IDS).fill_null(number) if len(texts) else number).to_numpy()
@@ -64,53 +106,25 @@ def unpack(packed: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> 
     spellings = pl.concat([pl.Series(numbers - 1).cast(pl.String), texts.cast(pl.String)])
     names = _clean(spellings.alias(packed.name), missing_values, ledger)
 
+    ids = Ids.of(names)
     codes = np.empty(len(is_used), np.int32)  # pages that no id falls in are never touched
-    used_keys = np.concatenate([numbers, texts.to_physical().to_numpy() + SMALL_IDS])
-    codes[0] = codes[used_keys] = MISSING
-    order = names.arg_sort().slice(names.null_count())  # nulls sort first
-    sorted_names = names.gather(order)
-    is_new = sorted_names.ne_missing(sorted_names.shift())
-    codes[used_keys[order.to_numpy()]] = is_new.cum_sum().to_numpy() - 1
-    return Ids(take(codes, keys), sorted_names.filter(is_new))
+    codes[0] = MISSING
+    codes[np.concatenate([numbers, texts.to_physical().to_numpy() + SMALL_IDS])] = ids.codes
+    return Ids(codes[keys], ids.names)
 
 
 def _clean(spellings: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> pl.Series:
+    """Return the id that each spelling stands for, or null if it stands for none."""
     role = spellings.name
     names = spellings.str.strip_chars()
     names = names.set(names.is_in(["", *missing_values]), None)
-    if role != "event" and names.str.contains("\n", literal=True).any():
-        raise InputError(
-            f"One of the {role} ids holds a line break, which a stray quote can cause: "
-            "remove it or, if quotes are plain characters in this log, pass --data.quoted false."
-        )
+    if missing_values and role not in ("user", "event"):  # a user's placeholder means a guest
+        names = names.set(names.str.contains(PLACEHOLDER), None)
+    for pattern, complaint in SPOILED.items() if role != "event" else ():
+        if len(spoiled := names.filter(names.str.contains(pattern))):
+            raise InputError(f"The {role} id {spoiled.min()!r:.80} {complaint}.")
     # pandas writes a column of integers this way as soon as it has a gap, in any one part.
     if names.str.contains("[.,]0$").any() and names.str.contains(WHOLE_NUMBER).all():
         ledger.notice(f"The {role} ids are whole numbers, so a final '.0' is dropped.")
         return names.str.replace("[.,]0$", "")
-    if role != "event":
-        _notice_spoiled(names, ledger)
     return names
-
-
-def _notice_spoiled(names: pl.Series, ledger: Ledger) -> None:
-    """Tells of ids that a spreadsheet or an editor may have merged, or split in two."""
-    role = names.name
-    unusual = names.filter(names.str.contains(r"[.,+ [:^ascii:]]"))
-    if len(rounded := unusual.filter(unusual.str.contains(r"^\d(\.\d+)?[eE]\+\d+$"))):
-        if len(cut := rounded.filter(rounded.str.contains(SHORTENED))) > 1:
-            raise InputError(
-                f"A spreadsheet has rounded {role} ids to such as {cut.min()!r}, so different ids "
-                "may have merged: export them again as text."
-            )
-        ledger.notice(
-            f"Some {role} ids, such as {rounded.min()!r}, are in exponent notation. They are kept "
-            "as written, but a spreadsheet may have rounded different ids to one."
-        )
-    plain = unusual.str.normalize("NFKC").str.replace(r"^(\d+)\.0$", "$1")
-    plain = plain.zip_with(~plain.str.contains(THOUSANDS), plain.str.replace_all(r"\D", ""))
-    respelled = plain != unusual
-    if respelled.any() and len(twins := unusual.filter(respelled & plain.is_in(names.implode()))):
-        ledger.notice(
-            f"Some {role} ids, such as {twins.min()!a}, look like another id in a second spelling. "
-            "Ids are kept as written, so each spelling counts on its own."
-        )

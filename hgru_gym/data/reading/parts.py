@@ -9,29 +9,29 @@ from hgru_gym.errors import InputError
 
 TELLING_EVENTS = 10  # fewer may recur in another part by chance
 SAMPLE_RUNS, RUN_ROWS = 50, 1000  # the stretches of a part that show its direction
-MOST_RERUNS = 10  # how many copies of itself a log is searched for
-LEAST_FALLS, FALLS_PER_RISE = 3, 20
+MAX_REPETITIONS = 10  # how many copies of itself a log is searched for
+MIN_FALLS, FALLS_PER_RISE = 3, 20
 
 
 def find_copies(table: pl.DataFrame) -> pl.Series:
-    """Which rows are in a part that has just the events of an earlier one, in whatever format.
+    """Return which rows are in a part that has exactly the events of an earlier one.
 
     Raises:
         InputError: If parts share more events than the log's own repeats explain.
     """
     roles = [role for role in ("user", "item", "time", "session", "event") if role in table]
     events = table.select("part", key=pl.struct(roles).hash())
-    prints = events.group_by("part", maintain_order=True).agg(
+    digests = events.group_by("part", maintain_order=True).agg(
         pl.len(), (pl.col("key") // 2**32).sum()
     )
-    copies = prints.filter(~pl.struct("len", "key").is_first_distinct())["part"].implode()
+    copies = digests.filter(~pl.struct("len", "key").is_first_distinct())["part"].implode()
     _refuse_overlap(events.filter(~pl.col("part").is_in(copies)))
     return table["part"].is_in(copies)
 
 
-def find_reruns(table: pl.DataFrame) -> pl.Series:
-    """Which rows only repeat all those before, as when an export is appended to itself."""
-    for copies in range(MOST_RERUNS, 1, -1):
+def find_repetitions(table: pl.DataFrame) -> pl.Series:
+    """Return which rows repeat all those before, as when an export is appended to itself."""
+    for copies in range(MAX_REPETITIONS, 1, -1):
         size, rest = divmod(len(table), copies)
         if rest or size < TELLING_EVENTS or table.row(0) != table.row(size):
             continue
@@ -64,7 +64,7 @@ def _refuse_overlap(events: pl.DataFrame) -> None:
 
 
 def oldest_first(table: pl.DataFrame, settings: DataSettings, ledger: Ledger) -> pl.DataFrame:
-    """The rows, with each part that runs newest first turned round, as ties keep their order."""
+    """Reverse each part that runs newest first, so that its tied events run forwards too."""
     sizes = table["part"].rle().struct["len"] if "part" in table else pl.Series([len(table)])
     parts = [
         table.slice(end - size, size) for end, size in zip(sizes.cum_sum(), sizes, strict=True)
@@ -84,11 +84,11 @@ def oldest_first(table: pl.DataFrame, settings: DataSettings, ledger: Ledger) ->
 
 
 def _is_newest_first(part: pl.DataFrame) -> bool:
-    """Whether times nearly always fall: within a user or, if that shows little, down the file."""
+    """Return whether times nearly always fall: for each user or, failing that, in the file."""
     starts = range(0, len(part), max(len(part) // SAMPLE_RUNS, RUN_ROWS))
     sample = pl.concat([part.slice(start, RUN_ROWS)["user", "time"] for start in starts])
     for step in (pl.col("time").diff().over("user"), pl.col("time").diff()):
         falls, rises = sample.select(falls=(step < 0).sum(), rises=(step > 0).sum()).row(0)
-        if falls + rises >= LEAST_FALLS:
+        if falls + rises >= MIN_FALLS:
             return bool(falls > FALLS_PER_RISE * rises)
     return False

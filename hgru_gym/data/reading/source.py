@@ -1,155 +1,194 @@
-"""From a path or a frame to one compact table in memory."""
+"""From a path or a frame to one compact table in memory, with a column for each role."""
 
 import errno
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
+from urllib.parse import unquote
 
 import polars as pl
 
-from hgru_gym.data.columns import Columns, MissingColumnsError
 from hgru_gym.data.ledger import Ledger
-from hgru_gym.data.limits import check_rows
 from hgru_gym.data.reading import ids
-from hgru_gym.data.reading.files import LIKE_A_NOTE, content_suffix, list_parts
-from hgru_gym.data.reading.formats import FORMATS, scan_lines
-from hgru_gym.data.reading.tables import EMPTY_LOG, Part, TableReader, count_rows
+from hgru_gym.data.reading.columns import OPTIONAL_ROLES, Columns, MissingColumnsError
+from hgru_gym.data.reading.files import LIKE_A_NOTE, content_suffix, first_line, list_parts
+from hgru_gym.data.reading.formats import FORMATS, Format, recognise, scan_lines
+from hgru_gym.data.reading.tables import EMPTY_LOG, Table, TableReader, frame_table, from_pandas
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.errors import InputError
+from hgru_gym.errors import InputError, require
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Source: TypeAlias = "str | Path | pl.DataFrame | pl.LazyFrame | pd.DataFrame"
 
-ID_ROLES = ("user", "item", "session", "event")
+MAX_ROWS = 600_000_000
+SAMPLE_ROWS = 2000  # how many rows show what each column holds
+ID_ROLES = ("user", "item", "session", "device", "event")
 TEXT_ROLES = (*ID_ROLES, "name", "category")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".xlsx")
+NOTE_SUFFIXES = ("", ".md", ".rst", ".html", ".pdf", ".docx")
+NEGATIVE = r"^\s*[-\u2212(].*[1-9]|[1-9].*-\s*$"
 
 
 def load_table(
     source: Source, settings: DataSettings, ledger: Ledger, columns: Columns | None = None
 ) -> pl.DataFrame:
-    """The rows in file order, with one column per role (by default, a log's) and the ids packed.
+    """Return the rows in file order, with a column for each role and the ids packed.
 
-    If there are several parts, the column `part` names each row's.
+    The roles are a log's, unless `columns` gives others. If there are several parts, the column
+    `part` names each row's.
     """
-    layout = FORMATS[settings.format]
-    name = repr(str(source)) if isinstance(source, str | Path) else "the frame"
+    is_path = isinstance(source, str | Path)
+    name = repr(str(source)) if is_path else "the frame"
     with _explained(name, settings), tempfile.TemporaryDirectory() as scratch:
-        columns = columns or Columns.wanted(settings, layout.columns)
-        parts = open_parts(source, TableReader(settings, columns, Path(scratch), ledger))
-        check_rows(sum(part.rows for part in parts))
-        frame = layout.convert(_join(parts))
-        if settings.ignore_sessions and "user" in frame.collect_schema():
-            frame = frame.drop("session", strict=False)
+        root = Path(str(source) if is_path else "").expanduser()
+        paths = list_parts(root, Path(scratch), ledger) if is_path else []
+        layout = FORMATS[settings.format]
+        columns = columns or Columns(settings, layout.columns)
+        # Only a log for which no column was named can be in a format that nobody asked for.
+        if columns.key == "time" and not columns.named and paths and paths[0].is_file():
+            layout = FORMATS[settings.format or recognise(first_line(paths[0]))]
+            columns = Columns(settings, layout.columns)
+        parts = _Parts(TableReader(columns, Path(scratch), ledger), layout)
+        if is_path:
+            parts.add_files(root, paths)
+        else:
+            parts.add(frame_table(_as_lazy_frame(source)), "the frame", {})
+        frame = layout.convert(parts.joined())
         packed = [ids.pack(role) for role in ID_ROLES if role in frame.collect_schema()]
         table = frame.with_columns(packed).collect(engine="streaming")
-        flags = [flag for flag in ("overflow", "malformed") if flag in table]
-        is_flagged = any(table[flag].cast(pl.Boolean).any() for flag in flags)
-        if is_flagged or len(table) != sum(part.rows for part in parts):
-            for part in parts:
-                _audit(part, settings, ledger)
-    return table.drop(flags)
+    if "malformed" in table and table["malformed"].count():
+        row = table.drop_nulls("malformed").row(0, named=True)
+        cause = (
+            "does not have the layout of its --format: correct it, or choose another"
+            if layout.parse_lines
+            else "has more fields than the header: put quotes around values with the separator"
+        )
+        raise InputError(f"Line {row['malformed']:,} of {row.get('part', name)} {cause}.")
+    return table.drop("malformed", strict=False)
 
 
-def open_parts(source: Source, reader: TableReader) -> list[Part]:
+def _as_lazy_frame(source: object) -> pl.LazyFrame:
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return [reader.frame(source.lazy())]
-    if not isinstance(source, str | Path):
-        if not hasattr(source, "iloc"):
-            raise InputError(
-                f"A log is a path or a polars or pandas frame, not a {type(source).__name__}."
+        return source.lazy()
+    require(
+        hasattr(source, "iloc"),
+        f"A log is a path or a polars or pandas frame, not a {type(source).__name__}.",
+    )
+    return from_pandas(source)
+
+
+class _Parts:
+    """The files, sheets or frames of one log, each reduced to a column for each role."""
+
+    def __init__(self, reader: TableReader, layout: Format) -> None:
+        self.reader = reader
+        self.layout = layout
+        self.frames: list[tuple[str, pl.LazyFrame]] = []
+        self.rows = 0
+        self.positions: dict[tuple[str, ...], dict[str, int]] = {}  # by header
+
+    def add_files(self, root: Path, paths: list[Path]) -> None:
+        """Add the tables in the files under `root`, and skip the notes among them."""
+        for path in paths:
+            is_note = path != root and LIKE_A_NOTE.match(path.name)
+            name = path.relative_to(root).as_posix() if root in path.parents else path.name
+            # Hive's partitions, such as event_type=view/, are columns.
+            below_root = path.as_posix().removeprefix(root.as_posix())
+            partitions = {
+                unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+                for key, value in re.findall("([^/=]+)=([^/]*)/", below_root)
+            }
+            try:
+                if is_note and content_suffix(path) in NOTE_SUFFIXES:
+                    raise MissingColumnsError
+                if self.layout.parse_lines:
+                    lines = scan_lines(self.reader.text(path))
+                    self.frames.append((name, self.layout.parse_lines(lines)))
+                    continue
+                for table in self.reader.open(path):
+                    self.add(table, f"{name}: {table.name}".removesuffix(": "), partitions)
+            except InputError as error:
+                if not (is_note and isinstance(error, MissingColumnsError)):
+                    raise error if path == root else type(error)(f"In {name!r}: {error}") from None
+                self.reader.ledger.skip("notes and markers without the log's columns")
+
+    def add(self, table: Table, name: str, partitions: dict[str, str | None]) -> None:
+        """Add a table, with a row for each element of its lists."""
+        self.rows += table.body.select(pl.len()).collect().item()
+        require(
+            self.rows <= MAX_ROWS,
+            f"The log has {self.rows:,} rows or more, past the limit of {MAX_ROWS:,}: "
+            "keep a sample of its users, or a shorter period.",
+        )
+        header = (*table.header, *partitions)
+        values = [pl.nth(at) for at in range(len(table.header))]
+        values += [pl.lit(value, pl.String) for value in partitions.values()]
+        if header not in self.positions:
+            numbered = (value.alias(str(at)) for at, value in enumerate(values))
+            head = table.body.head(SAMPLE_ROWS).select(numbered).collect()
+            sample = [_first_elements(column) for column in head]
+            self.positions[header] = self.reader.columns.find(header, sample, self.reader.ledger)
+        positions = self.positions[header]
+        roles = {role: values[at] for role, at in positions.items()}
+        if table.malformed is not None:
+            roles["malformed"] = table.malformed
+        frame = table.body.select(**roles)
+        schema = frame.collect_schema()
+        # A header that is repeated among the rows becomes a blank row. Where files were joined
+        # end to end, it may start with a byte-order mark.
+        own = {role: header[at] for role, at in positions.items() if at < len(table.header)}
+        if all(own.values()) and all(schema[role] == pl.String for role in own):
+            is_header = pl.all_horizontal(
+                pl.col(role).str.ends_with(cell) for role, cell in own.items()
             )
-        return [reader.pandas_frame(source)]
-    path = Path(source).expanduser()
-    files = list_parts(path, reader.scratch, reader.ledger)
-    notes = {file for file in files if file != path and LIKE_A_NOTE.match(file.name)}
-    suffixes = {*TABLE_SUFFIXES, *(content_suffix(file) for file in set(files) - notes)} - {""}
-    parts = []
-    for file in files:
-        name = str(file.relative_to(path)) if path in file.parents else file.name
-        try:
-            if file in notes and content_suffix(file) not in suffixes:
-                raise MissingColumnsError
-            for part in _open_file(file, reader):
-                parts.append(replace(part, name=f"{name}: {part.name}" if part.name else name))
-        except InputError as error:
-            if file not in notes or not isinstance(error, MissingColumnsError):
-                raise error if file == path else InputError(f"In {name!r}: {error}") from None
-            reader.ledger.skip("notes and markers without the log's columns")
-    if not parts:
-        raise InputError(EMPTY_LOG)
-    return parts
-
-
-def _open_file(file: Path, reader: TableReader) -> list[Part]:
-    if (parse_lines := FORMATS[reader.settings.format].parse_lines) is None:
-        return reader.file(file)
-    frame = parse_lines(scan_lines(reader.text(file)))
-    return [Part(frame, count_rows(frame))]
-
-
-def _join(parts: list[Part]) -> pl.LazyFrame:
-    """The parts end to end, without repeated headers, and with their ids as text."""
-    frames = [part.frame for part in parts]
-    schemas = [frame.collect_schema() for frame in frames]
-    for role in ("user", "session"):
-        if len({role in schema for schema in schemas}) > 1:
-            raise InputError(
-                f"Only some parts of the log have a {role} column: give them all the same columns."
+            frame = frame.with_columns(
+                pl.when(is_header).then(None).otherwise(pl.all()).name.keep()
             )
-    for role, dtype in (column for schema in schemas for column in schema.items()):
-        if dtype.is_nested() or dtype == pl.Object:
-            way_out = "give each row one plain value"
-            if "time" in schemas[0]:
-                way_out += f", or name another column with --data.{role}_column"
-            raise InputError(f"The {role} column holds {dtype.base_type()} values: {way_out}.")
-    # A common type for numbers and dates would read the one as the other.
-    times_differ = len({schema.get("time") for schema in schemas}) > 1
-    names = pl.Enum(list(dict.fromkeys(part.name for part in parts)))
-    for at, (frame, schema) in enumerate(zip(frames, schemas, strict=True)):
-        if "header" in schema:
-            frame = frame.filter(~pl.col("header")).drop("header")
-        frames[at] = frame.with_columns(
-            *(ids.as_text(frame, role) for role in TEXT_ROLES if role in schema),
-            *([pl.col("time").cast(pl.String)] if times_differ else []),
-            *([pl.lit(parts[at].name, names).alias("part")] if len(parts) > 1 else []),
-        )
-    return pl.concat(frames, how="diagonal_relaxed")
+        while lists := {role for role, kind in frame.collect_schema().items() if kind == pl.List}:
+            if not lists & {"user", "item", "time", "category"}:
+                frame = frame.drop(lists & OPTIONAL_ROLES)
+                break
+            frame = frame.explode(lists, empty_as_null=True)
+        self.frames.append((name, frame))
+
+    def joined(self) -> pl.LazyFrame:
+        """Return the parts end to end, with their ids as text."""
+        require(bool(self.frames), EMPTY_LOG)
+        schemas = [frame.collect_schema() for _, frame in self.frames]
+        for role in ("user", "session"):
+            require(
+                len({role in schema for schema in schemas}) == 1,
+                f"Only some parts of the log have a {role} column: give them all the same columns.",
+            )
+        # A common type for numbers and dates would read the one as the other.
+        times_differ = len({schema.get("time") for schema in schemas}) > 1
+        names = pl.Enum(list(dict.fromkeys(name for name, _ in self.frames)))
+        frames = []
+        for (name, frame), schema in zip(self.frames, schemas, strict=True):
+            for role, dtype in schema.items():
+                require(not dtype.is_nested(), f"The {role} column holds lists: give one a row.")
+            changes = [ids.as_text(frame, role) for role in TEXT_ROLES if role in schema]
+            if times_differ:
+                changes.append(pl.col("time").cast(pl.String))
+            if "quantity" in schema:  # only its sign is used
+                changes.append(pl.col("quantity").cast(pl.String).str.contains(NEGATIVE))
+            if len(schemas) > 1:
+                changes.append(pl.lit(name, names).alias("part"))
+            frames.append(frame.with_columns(changes))
+        return pl.concat(frames, how="diagonal_relaxed")
 
 
-def _audit(part: Part, settings: DataSettings, ledger: Ledger) -> None:
-    """Counts a part's repeated headers, and refuses it if any other row went astray."""
-    flags = pl.col("^(row|header|overflow|malformed)$")
-    rows = part.frame.with_row_index("row").select(flags).collect(engine="streaming")
-    if "overflow" in rows and rows["overflow"].any():
-        row = rows["overflow"].arg_true()[0]
-        line = "" if part.first_line is None else f" (line {part.first_line + row:,})"
-        raise InputError(
-            f"Row {row + 1:,} of {part.name!r}{line} has more fields than the header: "
-            "put quotes around values that hold the separator."
-        )
-    if "malformed" in rows and (count := rows["malformed"].count()):
-        raise InputError(
-            f"Line {rows['malformed'].drop_nulls().sort()[0]:,} of {part.name!r}, and {count:,} in "
-            f"all, lack the layout of --format {settings.format}: correct them, or choose another."
-        )
-    if len(rows) != part.rows:
-        raise InputError(
-            f"{part.name!r} has {part.rows:,} rows, but {len(rows):,} were read: check its quotes "
-            "and its line ends or, if quotes are plain characters, pass --data.quoted false."
-        )
-    if "header" in rows:
-        ledger.skip("header lines among the rows", int(rows["header"].sum()))
+def _first_elements(column: pl.Series) -> pl.Series:
+    return _first_elements(column.list.first()) if column.dtype == pl.List else column
 
 
 @contextmanager
 def _explained(name: str, settings: DataSettings) -> Iterator[None]:
-    """Turns a library's complaint about a file into one line."""
+    """Turn a library's complaint about a file into an `InputError` of one line."""
     try:
         yield
     except (InputError, MemoryError):
@@ -158,12 +197,10 @@ def _explained(name: str, settings: DataSettings) -> Iterator[None]:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160].rstrip(".")
         if isinstance(error, UnicodeError) or "utf-8" in cause.lower():
             way_out = "if it is a text file, name its encoding with --data.encoding"
-        elif "CSV malformed" in cause or "as dtype `str`" in str(error):
-            way_out = "close its quotes or, if they are plain characters, pass --data.quoted false"
         elif getattr(error, "errno", None) == errno.ENOSPC:
             way_out = "make room for an unpacked copy, or point TMPDIR to a larger disk"
         elif settings.format:
             way_out = f"check that it is whole and has the layout of --format {settings.format}"
         else:
-            way_out = "check that it is a whole, readable CSV, TSV, Parquet, JSON Lines or xlsx log"
+            way_out = "check that it is a whole, readable CSV, TSV, Parquet, JSON or xlsx file"
         raise InputError(f"Cannot read {name} ({cause}): {way_out}.") from error

@@ -1,139 +1,110 @@
-"""Tables in any kind of file, as lazy frames with one column per role."""
+"""The tables in any kind of file or frame, each as a header and a lazy body."""
 
 import csv
 import glob
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fastexcel
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.columns import USUAL_NAMES, Columns, look_alike
 from hgru_gym.data.ledger import Ledger
-from hgru_gym.data.limits import MAX_TYPES
-from hgru_gym.data.reading.files import as_utf8, content_suffix, new_file, survey, uncompressed
-from hgru_gym.data.reading.guests import refuse_overlooked_users
-from hgru_gym.data.reading.quotes import Quoting
-from hgru_gym.data.reading.times import finer_columns
-from hgru_gym.data.settings import DataSettings
-from hgru_gym.errors import InputError
+from hgru_gym.data.reading import files
+from hgru_gym.data.reading.columns import OPTIONAL_ROLES, Columns, look_alike
+from hgru_gym.data.reading.formats import scan_lines
+from hgru_gym.errors import InputError, require
 
-SEPARATORS = ",\t;| "
+SEPARATORS = ("::", ",", "\t", ";", "|", " ")
 HEADER_LINES = 50  # how far down a title may push the header
-EMPTY_LOG = "The log is empty: it needs one row per event, with a user, an item and a time."
 JSON_KEY_LINES = 10_000  # how many records are searched for keys
-SAMPLE_ROWS = 2000  # how many rows show what the other columns hold
+EMPTY_LOG = "The log is empty: it needs one row per event, with a user, an item and a time."
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """A file, a sheet or a frame.
+class Table(NamedTuple):
+    """A file, a sheet or a frame."""
 
-    Args:
-        frame: A column for each role. Optional flags mark the rows that repeat the `header`, and
-            those that `overflow` it.
-        rows: How many rows it must give. For text, they are counted apart from the parser.
-        name: What messages call it.
-        first_line: The number of its first row's line, if each row is one line.
-    """
-
-    frame: pl.LazyFrame
-    rows: int
+    header: Sequence[str]
+    body: pl.LazyFrame  # its first columns are those of the header
     name: str = ""
-    first_line: int | None = None
+    malformed: pl.Expr | None = None  # the line number of each row that has too many fields
 
 
-def count_rows(frame: pl.LazyFrame) -> int:
-    return int(frame.select(pl.len()).collect().item())
+def frame_table(frame: pl.LazyFrame, name: str = "") -> Table:
+    """Return a frame as a table in which each field of an object is a column, such as `a.b`."""
+    leaves = dict(
+        leaf
+        for at, (column, dtype) in enumerate(frame.collect_schema().items())
+        for leaf in _leaves(column, pl.nth(at), dtype)
+    )
+    body = frame.select(leaf.alias(str(at)) for at, leaf in enumerate(leaves.values()))
+    return Table(list(leaves), body, name)
+
+
+def _leaves(name: str, column: pl.Expr, dtype: Any) -> Iterator[tuple[str, pl.Expr]]:
+    if dtype == pl.Struct:
+        for at, field in enumerate(dtype.fields):
+            yield from _leaves(f"{name}.{field.name}", column.struct[at], field.dtype)
+    elif dtype == pl.List and dtype.inner.is_nested():
+        for path, leaf in _leaves(name, pl.element(), dtype.inner):
+            yield path, column.list.eval(leaf)
+    elif dtype != pl.Object:
+        yield name, column
+
+
+def from_pandas(frame: Any) -> pl.LazyFrame:
+    """Convert a pandas frame. `pl.from_pandas` needs pyarrow, and refuses mixed types."""
+    columns = {}
+    for name, column in frame.items():
+        if getattr(column.dtype, "tz", None):
+            column = column.dt.tz_convert(None)
+        if isinstance(column.dtype, np.dtype) and column.dtype != object:
+            values = column.to_numpy("M8[us]" if column.dtype.kind == "M" else None)
+        else:
+            values = column.astype(object).where(column.notna(), None).tolist()
+        with suppress(TypeError, ValueError, pl.exceptions.PolarsError):  # it may hold anything
+            columns[str(name)] = pl.Series(values, strict=False)
+    return pl.LazyFrame(columns)
 
 
 @dataclass(frozen=True)
 class TableReader:
-    """Opens the parts of one log. Its frames may read from `scratch` until they are collected."""
+    """Opens the files of one log. Its tables may read from `scratch` until they are collected."""
 
-    settings: DataSettings
     columns: Columns
     scratch: Path
     ledger: Ledger
 
-    def file(self, path: Path) -> list[Part]:
-        suffix = content_suffix(path)
+    def open(self, path: Path) -> list[Table]:
+        """Return the tables in a file, whose suffix tells its kind, or in a Delta table."""
+        if path.is_dir():
+            return _delta(path)
+        suffix = files.content_suffix(path)
         if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-            return self._workbook(uncompressed(path, self.scratch))
+            return self._workbook(files.uncompressed(path, self.scratch))
         if suffix in (".parquet", ".pq"):
-            return [self.frame(pl.scan_parquet(uncompressed(path, self.scratch), glob=False))]
+            plain = files.uncompressed(path, self.scratch)
+            return [frame_table(pl.scan_parquet(plain, glob=False))]
         if suffix in (".jsonl", ".ndjson", ".json"):
-            return [self._json_lines(self.text(path))]
+            return [self._json(self.text(path))]
         return [self._delimited(self.text(path))]
 
     def text(self, path: Path) -> Path:
-        """A plain UTF-8 file with the text of `path`."""
-        plain = uncompressed(path, self.scratch)
-        return as_utf8(plain, self.settings.encoding, self.scratch, self.ledger)
+        """Return a plain UTF-8 file with the text of `path`."""
+        plain = files.uncompressed(path, self.scratch)
+        return files.as_utf8(plain, self.columns.settings.encoding, self.scratch, self.ledger)
 
-    def frame(self, frame: pl.LazyFrame) -> Part:
-        header = frame.collect_schema().names()
-        return Part(frame.select(self._select(header, frame)), count_rows(frame))
-
-    def pandas_frame(self, frame: Any) -> Part:
-        # Column by column, as those that we never look at may hold anything.
-        positions = self._find(
-            [str(name) for name in frame.columns],
-            lambda at: _from_pandas(frame.iloc[:SAMPLE_ROWS, at].astype("string")),
-        )
-        columns = {
-            role: _from_pandas(frame.iloc[:, at].rename(role)) for role, at in positions.items()
-        }
-        return Part(pl.LazyFrame(columns), len(frame))
-
-    def _find(self, header: Sequence[str], sample: Callable[[int], pl.Series]) -> dict[str, int]:
-        """Each role's position: by name, and by the first values where names may mislead."""
-        positions, notices = self.columns.find(header)
-        others = [at for at in range(len(header)) if at not in positions.values()]
-        if others and "time" in positions and not self.columns.is_named("time"):
-            clocks = self.columns.candidates(header)["time"]
-            if finer := finer_columns(positions["time"], others, clocks, sample, self.settings):
-                positions |= finer
-                notices = [notice for notice in notices if "--data.time_column" not in notice]
-                notices.append(f"The time of day is read from column {header[finer['time']]!r}.")
-        if "user" in self.columns.required and "user" not in positions:
-            rest = {header[at]: sample(at) for at in others if at != positions["time"]}
-            session = positions["session"]
-            refuse_overlooked_users(sample(session).alias(header[session]), rest)
-        taken = [positions.get(role) for role in USUAL_NAMES]
-        for at in Columns({"event": self.columns.types}, ()).candidates(header).get("event", ()):
-            if at not in taken and _may_be_types(sample(at)):
-                positions.setdefault("event", at)
-        for notice in notices:
-            self.ledger.notice(notice)
-        return positions
-
-    def _select(self, header: Sequence[str], body: pl.LazyFrame) -> list[pl.Expr]:
-        """The columns by role and, if they are all text, the flag for a repeated header."""
-        head = body.head(SAMPLE_ROWS)
-        positions = self._find(header, lambda at: head.select(pl.nth(at)).collect().to_series())
-        columns = [pl.nth(at).alias(role) for role, at in positions.items()]
-        types = body.collect_schema().dtypes()
-        if any(header) and all(types[at] == pl.String for at in positions.values()):
-            # Files that were joined end to end each bring a byte-order mark.
-            marks = {at: ["", "\ufeff"] if at == 0 else [""] for at in positions.values()}
-            is_name = (
-                pl.any_horizontal(pl.nth(at).eq_missing(mark + header[at]) for mark in marks[at])
-                for at in marks
-            )
-            columns.append(pl.all_horizontal(is_name).alias("header"))
-        return columns
-
-    def _header(self, rows: Sequence[Sequence[str]]) -> tuple[Sequence[str], int]:
-        """The header and where the body starts. No event may stand above them."""
+    def _header(self, rows: Sequence[Sequence[str]]) -> tuple[Sequence[str], int, int]:
+        """Return the header, where the body starts, and the position of the key column."""
         header, start = self.columns.locate(rows)
-        key = self.columns.find(header)[0][self.columns.key]
+        key = self.columns.candidates(header).get(self.columns.key, [0])[0]
         above = rows[: start - any(header)]
         for number, row in enumerate(above, 1):
             is_full = sum(map(bool, row)) >= len(self.columns.required)
@@ -143,84 +114,95 @@ class TableReader:
                     f"{start}: move the header to the top, or remove the line."
                 )
         self.ledger.skip("lines above the header", len(above))
-        return header, start
+        return header, start, key
 
-    def _delimited(self, path: Path) -> Part:
+    def _delimited(self, path: Path) -> Table:
         with path.open(encoding="utf-8", newline="\n") as file:
             lines = [line.strip("\r\n") for line in islice(file, HEADER_LINES)]
-        if not any(map(str.strip, lines)):
-            raise InputError(EMPTY_LOG)
-        readings = {
-            separator: [_cells(line, separator) for line in lines] for separator in SEPARATORS
-        }
-        separator = max(
-            readings, key=lambda mark: self.columns.likeness(self.columns.locate(readings[mark])[0])
-        )
-        header, start = self._header(readings[separator])
-        line_count, has_quotes = survey(path)
-        rows = line_count - start
-        first_line: int | None = start + 1
-        positions, _ = self.columns.find(header)
-        quoting = Quoting(separator, len(header), positions.values(), positions[self.columns.key])
-        if self.settings.quoted and has_quotes and not quoting.is_regular(path, start):
-            copy = new_file(self.scratch)
-            rows, line_count = quoting.rewrite(path, start, copy)
-            self.ledger.skip("line breaks inside quoted fields", line_count - rows)
-            path, start, first_line = copy, 0, first_line if rows == line_count else None
-        body = pl.scan_csv(
-            path,
-            has_header=False,
-            skip_lines=start,
-            separator=separator,
-            quote_char='"' if self.settings.quoted else None,
-            # Polars checks the width of a row only if every column is read, so read one too many.
-            schema={str(position): pl.String for position in range(len(header) + 1)},
-            missing_columns="insert",
-            extra_columns="ignore",
-            truncate_ragged_lines=True,
-            glob=False,
-        )
-        overflow = (pl.nth(len(header)) > " ").alias("overflow")  # a final ", " is harmless
-        return Part(body.select(*self._select(header, body), overflow), rows, "", first_line)
+        require(any(map(str.strip, lines)), EMPTY_LOG)
+        readings = {mark: [_cells(line, mark) for line in lines] for mark in SEPARATORS}
 
-    def _json_lines(self, path: Path) -> Part:
+        def likeness(mark: str) -> tuple[tuple[int, bool], bool]:
+            header, start = self.columns.locate(readings[mark])
+            is_even = all(len(row) == len(header) for row in readings[mark][start:] if any(row))
+            return self.columns.likeness(header), is_even and len(header) > 1
+
+        separator = max(readings, key=likeness)
+        header, start, key = self._header(readings[separator])
+        # Polars checks the width of a row only if every column is read, so read one too many.
+        names = [str(at) for at in range(len(header) + 1)]
+        if separator == "::":
+            fields = pl.col("line").str.splitn("::", len(names)).struct.rename_fields(names)
+            body = scan_lines(path).slice(start).select(fields.struct.unnest())
+        else:
+            is_quoted = self.columns.settings.quoted
+            if is_quoted and files.has_irregular_quotes(path, separator):
+                path = files.with_all_fields_quoted(
+                    path, start, separator, len(header), key, self.scratch
+                )
+            body = pl.scan_csv(
+                path,
+                has_header=False,
+                skip_lines=start,
+                separator=separator,
+                quote_char='"' if is_quoted else None,
+                schema=dict.fromkeys(names, pl.String),
+                missing_columns="insert",
+                extra_columns="ignore",
+                truncate_ragged_lines=True,
+                glob=False,
+            )
+        if self._ends_in_a_list(header, readings[separator][start:]):
+            return Table(header, body)
+        overflows = pl.col(names[-1]) > " "  # a final ", " is harmless
+        return Table(header, body, malformed=pl.when(overflows).then(pl.row_index() + start + 1))
+
+    def _ends_in_a_list(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+        """Return whether every row's last column spills over, and cannot have moved one we read."""
+        used = {role: found[0] for role, found in self.columns.candidates(header).items()}
+        last = max(used.values(), default=0)
+        # Either no unread column comes earlier, or a shift would leave the times unreadable.
+        is_safe = last < len(header) - 1 and last in (len(used) - 1, used.get("time"))
+        return is_safe and len(rows) > 1 and all(any(row[len(header) :]) for row in rows if row)
+
+    def _json(self, path: Path) -> Table:
         with path.open(encoding="utf-8") as file:
-            lines = enumerate(islice(file, JSON_KEY_LINES), 1)
-            records = [_record(line, number) for number, line in lines if line.strip()]
-        # Read as text, so that no id passes through a float.
-        schema = {key: pl.String for record in records for key in record}
-        part = self.frame(pl.scan_ndjson(glob.escape(str(path)), schema=schema))
-        is_full = pl.col("line").str.contains(r"\S")
-        counts = pl.scan_lines(path, glob=False).select(full=is_full.sum(), blank=(~is_full).sum())
-        rows, blank = counts.collect(engine="streaming").row(0)
-        self.ledger.skip("blank rows", blank)
-        return replace(part, rows=rows)
+            lines = [line for line in islice(file, JSON_KEY_LINES) if line.strip()]
+        if not lines or re.fullmatch(r"\s*\{.*\}\s*", lines[0]):
+            records = json.loads(f"[{','.join(lines)}]")
+        else:  # one document, as a rule an array of records
+            document = json.loads(path.read_bytes())
+            records = document if isinstance(document, list) else [document]
+            path = files.new_file(self.scratch)
+            path.write_text("\n".join(map(json.dumps, records)), "utf-8")
+        record_type = _json_type(records[:JSON_KEY_LINES])
+        require(bool(records), EMPTY_LOG)
+        require(record_type == pl.Struct, "Each record in JSON or JSON Lines must be an object.")
+        return frame_table(pl.scan_ndjson(glob.escape(str(path)), schema=dict(record_type)))
 
-    def _workbook(self, path: Path) -> list[Part]:
-        """Every sheet with the log's columns, since a sheet holds only a million rows."""
+    def _workbook(self, path: Path) -> list[Table]:
+        """Return every sheet with the log's columns, since a sheet holds only a million rows."""
         workbook = fastexcel.read_excel(path.read_bytes())
         sheets = {
             name: workbook.load_sheet(name, header_row=None, dtypes="string").to_polars()
             for name in workbook.sheet_names
         }
-        heads = {
-            name: sheet.head(HEADER_LINES).fill_null("").rows() for name, sheet in sheets.items()
-        }
+        heads = {name: x.head(HEADER_LINES).fill_null("").rows() for name, x in sheets.items()}
         headers = {name: self.columns.locate(rows)[0] for name, rows in heads.items() if rows}
-        if not headers:
-            raise InputError(EMPTY_LOG)
+        require(bool(headers), EMPTY_LOG)
         best = max(headers, key=lambda name: self.columns.likeness(headers[name]))
-        positions, _ = self.columns.find(headers[best])
-        event = heads[best][-1]
-        positions.pop("value", None)  # values come in any shape
-        telling = [at for at in positions.values() if look_alike(event, event, at)]
-        parts = []
+        found = self.columns.candidates(headers[best])
+        roles, event = found.keys() - OPTIONAL_ROLES, heads[best][-1]
+        # The columns whose digits tell an event from other rows. Values come in any shape.
+        telling = [found[role][0] for role in roles - {"value"}]
+        telling = [at for at in telling if look_alike(event, event, at)]
+        tables = []
         for name in headers:
             is_event = [all(look_alike(row, event, at) for at in telling) for row in heads[name]]
-            if not self.columns.missing(headers[name]):
-                header, start = self._header(heads[name])
+            if roles <= self.columns.candidates(headers[name]).keys():
+                header, start, _ = self._header(heads[name])
             elif telling and is_event[0] and sheets[name].width == len(event):
-                header, start = headers[best], 0  # the rows go on, with no header of their own
+                header, start = headers[best], 0  # the rows continue, with no header of their own
             elif telling and any(is_event) and sheets[name].width >= len(event):
                 raise InputError(
                     f"The sheet {name!r} has rows like those of {best!r}, but not its header: "
@@ -228,42 +210,43 @@ class TableReader:
                 )
             else:
                 continue
-            body = sheets[name].slice(start)
-            frame = body.lazy().select(self._select(header, body.lazy()))
-            parts.append(Part(frame, len(body), name if len(sheets) > 1 else ""))
-        self.ledger.skip("sheets without the log's columns", len(sheets) - len(parts))
-        return parts
+            tables.append(Table(header, sheets[name].lazy().slice(start), name))
+        self.ledger.skip("sheets without the log's columns", len(sheets) - len(tables))
+        return tables
 
 
-def _may_be_types(sample: pl.Series) -> bool:
-    dtype = sample.dtype
-    is_plain = dtype.is_numeric() or dtype in (pl.String, pl.Categorical, pl.Enum, pl.Boolean)
-    return is_plain and sample.n_unique() <= MAX_TYPES
+def _delta(path: Path) -> list[Table]:
+    """Return the files of a Delta table's latest version, oldest first."""
+    require(
+        find_spec("deltalake") is not None,
+        "A Delta table needs deltalake: install it with `pip install 'hgru-gym[delta]'`.",
+    )
+    from deltalake import DeltaTable
+
+    # `pl.scan_delta` refuses V2 checkpoints and column mapping. With these options, deltalake
+    # gives a batch for each file, newest first, so that tied events keep their order.
+    options = {
+        "datafusion.execution.target_partitions": "1",
+        "datafusion.execution.batch_size": str(2**24),
+    }
+    batches = list(DeltaTable(path).scan(session_config=options))
+    return [
+        frame_table(pl.DataFrame(batch).lazy(), f"file {number}")
+        for number, batch in enumerate(reversed(batches), 1)
+    ]
 
 
-def _record(line: str, number: int) -> dict:
-    with suppress(ValueError):
-        if isinstance(record := json.loads(line), dict):
-            return record
-    raise InputError(f"Cannot read line {number:,} as JSON Lines: write one object on each line.")
+def _json_type(values: list) -> Any:
+    """Return the type of some JSON values, with text at its leaves so that no id is rounded."""
+    values = [value for value in values if value is not None]
+    kinds = set(map(type, values))
+    if kinds == {dict} and (keys := dict.fromkeys(chain(*values))):
+        return pl.Struct({key: _json_type([value.get(key) for value in values]) for key in keys})
+    return pl.List(_json_type(list(chain(*values)))) if kinds == {list} else pl.String
 
 
 def _cells(line: str, separator: str) -> list[str]:
     # "user id, item id" is not a header of four columns.
     if separator == " " and any(other in line for other in SEPARATORS[:-1]):
         return [line]
-    return next(csv.reader([line], delimiter=separator))
-
-
-def _from_pandas(column: Any) -> pl.Series:
-    """`pl.from_pandas` needs pyarrow for text, and refuses objects of mixed types."""
-    if getattr(column.dtype, "tz", None):
-        column = column.dt.tz_convert(None)
-    if column.name == "event" and column.dtype == object:
-        column = column.astype("string")  # lists cannot be factorized
-    codes, distinct = column.factorize()
-    values = np.asarray(distinct)
-    if values.dtype.kind in "mM":
-        values = values.astype(f"{values.dtype.kind}8[us]")
-    series = pl.Series(map(str, values), dtype=pl.String) if values.dtype == object else values
-    return pl.Series(series).gather(pl.Series(codes).replace(-1, None))
+    return line.split("::") if separator == "::" else next(csv.reader([line], delimiter=separator))

@@ -1,12 +1,10 @@
 """From a column of times, in any common spelling, to epoch microseconds that are plausible."""
 
 import math
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import get_args
 
-import numpy as np
 import polars as pl
 
 from hgru_gym.data.ledger import Ledger
@@ -14,13 +12,14 @@ from hgru_gym.data.reading.dates import (
     DAY,
     GIVES_DAY,
     RECENT_SECONDS,
+    SAMPLE_ROWS,
     SECOND,
     TELLING_ROWS,
-    all_parsed,
     parse_compact_dates,
     parse_dates,
     parse_pattern,
     refuse_short_dates,
+    require_parsed,
     to_epoch,
 )
 from hgru_gym.data.settings import DataSettings, DateOrder, TimeUnit
@@ -34,7 +33,6 @@ LATEST_SECOND = 10**11  # in the year 5138; as milliseconds, in 1973
 YEAR_9999 = 253_370_764_800
 # Numbers that count from an unknown start are seconds only if the log then lasts this long.
 SHORTEST_SPAN, LONGEST_SPAN = 7 * 86_400, 20 * 365 * 86_400
-SAMPLE_ROWS = 10_000
 # A cell's six digits leave steps of 10,000 s. Next to no true times fall on them.
 CELL_STEP, ROUNDED_SHARE = 10_000 * SECOND, 0.02
 # Spreadsheets put a bare time of day on their day zero.
@@ -43,20 +41,18 @@ TIME_OF_DAY = r"^(?:1899-12-3[01] )?(\d\d?:\d\d.*)"
 
 @dataclass(frozen=True, eq=False)
 class TimeParser:
-    """Gives Int64 epoch microseconds, null where there is no time. With no zone, times are UTC.
+    """Reads a column of times as epoch microseconds. A time with no zone is in UTC.
 
     Args:
-        parts: The name of each row's part, if the log has several.
         cuts_sessions: Whether the gaps between times will be used, and not only their order.
     """
 
     settings: DataSettings
     ledger: Ledger
-    parts: pl.Series | None = None
     cuts_sessions: bool = True
 
     def parse(self, times: pl.Series, dates: pl.Series | None = None) -> pl.Series:
-        """`dates` completes `times` if those are only times of day."""
+        """Return the times, null where there is none. `dates` completes bare times of day."""
         if times.dtype in (pl.Datetime, pl.Date):
             return _without_placeholders(times.dt.epoch("us"), SECOND)
         if times.dtype == pl.Duration:
@@ -68,7 +64,7 @@ class TimeParser:
             if pattern and not GIVES_DAY.search(pattern):
                 if dates is None:
                     raise InputError("--data.time_format gives no date: add one, such as %F.")
-                clock = all_parsed(text, to_epoch("01-01 " + text, "%m-%d " + pattern)) % DAY
+                clock = require_parsed(text, to_epoch("01-01 " + text, "%m-%d " + pattern)) % DAY
                 return self._days(dates) + clock
             first = text.drop_nulls().head(1)
             if dates is not None and first.str.contains(TIME_OF_DAY).any():
@@ -77,7 +73,7 @@ class TimeParser:
             if pattern:
                 return parse_pattern(text, pattern, self.ledger)
             if (numbers := _as_numbers(text)) is None:
-                spelled = parse_dates(text, self.settings.date_order, self.parts, self.ledger)
+                spelled = parse_dates(text, self.settings.date_order, self.ledger)
                 return _without_placeholders(spelled, SECOND)
             times = numbers
         is_single = times.dtype == pl.Float32
@@ -90,13 +86,13 @@ class TimeParser:
         return self._parse_numbers(_without_placeholders(numbers, 1), is_single)
 
     def _days(self, dates: pl.Series) -> pl.Series:
-        """The date column, to which the settings of the time column do not apply."""
+        """Parse the date column, to which the time column's unit and pattern do not apply."""
         unit = self.settings.time_unit if self.settings.time_unit == "spreadsheet" else None
         own = replace(self.settings, time_unit=unit, time_format=None)
         return replace(self, settings=own).parse(dates)
 
     def _add_clock(self, clock: pl.Series, dates: pl.Series) -> pl.Series:
-        """The times that a date and a small number give together."""
+        """Add to each date its time of day, given as hhmmss, hhmm, hours or a count."""
         days, unit = self._days(dates), self.settings.time_unit
         low, high = _range(clock)
         if (days % DAY != 0).any():
@@ -135,7 +131,7 @@ class TimeParser:
         return (numbers // 1000 if unit == "ns" else numbers * per_unit).round().cast(pl.Int64)
 
     def _guess_unit(self, sample: pl.Series, low: float, high: float) -> TimeUnit:
-        """The unit that puts the times after 1973."""
+        """Return the unit that puts the times after 1973."""
         if SPREADSHEET_EPOCH < low <= high < 3 * SPREADSHEET_EPOCH:
             raise InputError(
                 f"Times such as {low} may be a spreadsheet's serial dates, or seconds: "
@@ -160,56 +156,17 @@ class TimeParser:
         return "s"
 
 
-def finer_columns(
-    chosen: int,
-    others: Sequence[int],
-    clocks: Sequence[int],
-    sample: Callable[[int], pl.Series],
-    settings: DataSettings,
-) -> dict[str, int]:
-    """If the column `chosen` holds only dates: the roles that give their times of day too.
-
-    Those come from any of `others` that agrees with the dates, or from one of `clocks`, which
-    are named like times.
-    """
-
-    def readings(at: int, dates: pl.Series | None = None) -> list[pl.Series]:
-        found, values = [], sample(at)
-        for order in [settings.date_order] if settings.date_order else get_args(DateOrder):
-            parser = TimeParser(replace(settings, date_order=order), Ledger())
-            with suppress(InputError, pl.exceptions.PolarsError):
-                found.append(parser.parse(values, dates))
-        return found
-
-    def refines(times: pl.Series) -> bool:
-        # The two may be in different time zones.
-        is_near = ((times - days).is_between(-14 * HOUR, 38 * HOUR).all() for days in dates)
-        return times.count() >= dates[0].count() and (times % DAY != 0).any() and any(is_near)
-
-    if not (dates := [days for days in readings(chosen) if (days % DAY == 0).all()]):
-        return {}
-    for at in others:
-        if any(map(refines, readings(at))):
-            return {"time": at}
-    for at in others:
-        if at in clocks and any(map(refines, readings(at, sample(chosen)))):
-            return {"time": at, "date": chosen}
-        if (values := sample(at)).dtype in (pl.String, pl.Time):
-            hours = values.drop_nulls().cast(pl.String).str.extract(r"^(\d\d?):\d\d:\d\d")
-            if not hours.has_nulls() and hours.cast(pl.Int8).is_between(6, 23).any():  # no duration
-                raise InputError(
-                    f"Column {at} seems to hold the times of day: pass --data.time_column {at} "
-                    f"if it does, or --data.time_column {chosen} to read the dates alone."
-                )
-    return {}
-
-
-def resolution(times: np.ndarray) -> int:
-    """The longest of a day, a second, a millisecond and a microsecond that divides every time."""
-    for tick in (DAY, SECOND, SECOND // 1000):
-        if all(np.array_equal(part // tick * tick, part) for part in np.array_split(times, 256)):
-            return tick
-    return 1
+def possible_times(
+    values: pl.Series, settings: DataSettings, dates: pl.Series | None = None
+) -> list[pl.Series]:
+    """Return the readings of a sample as calendar times, one for each date order that fits."""
+    readings = []
+    for order in [settings.date_order] if settings.date_order else get_args(DateOrder):
+        with suppress(InputError, pl.exceptions.PolarsError):
+            times = TimeParser(replace(settings, date_order=order), Ledger()).parse(values, dates)
+            if times.is_between(RECENT_SECONDS[0] * SECOND, RECENT_SECONDS[1] * SECOND).any():
+                readings.append(times)
+    return readings
 
 
 def _range(numbers: pl.Series) -> tuple[float, float]:
@@ -218,17 +175,17 @@ def _range(numbers: pl.Series) -> tuple[float, float]:
 
 
 def _as_numbers(text: pl.Series) -> pl.Series | None:
-    """The numbers in `text`, or None if it does not start with one."""
+    """Return the numbers in `text`, or None if it does not start with one."""
     if text.drop_nulls().head(1).cast(pl.Float64, strict=False).has_nulls():
         return None
     integers = text.cast(pl.Int64, strict=False)
     if integers.null_count() == text.null_count():
         return integers
-    return all_parsed(text, text.cast(pl.Float64, strict=False))
+    return require_parsed(text, text.cast(pl.Float64, strict=False))
 
 
 def _without_placeholders(times: pl.Series, second: int) -> pl.Series:
-    """Null for 0, -1, 1900-01-01 or 9999-12-31 in a log whose other times are all recent."""
+    """Replace 0, -1, 1900-01-01 and 9999-12-31 with null, if all other times are recent."""
     last = YEAR_9999 * SECOND if second == SECOND else math.inf  # as a number, it may be in ms
     if not times.count() or all(0 < end < last for end in _range(times)):
         return times
@@ -245,19 +202,19 @@ def _refuse_single_floats(are_too_coarse: bool) -> None:
 
 
 def _refuse_rounded(sample: pl.Series, numbers: pl.Series, per_unit: float) -> None:
-    """Refuses epoch times with no more digits than a Float32 or a spreadsheet's cell keeps."""
+    """Refuse epoch times with no more digits than a Float32 or a spreadsheet's cell keeps."""
     singles = sample.cast(pl.Float32)
     is_short = (singles.cast(pl.String).cast(pl.Float64) == sample).all()
     is_single = (singles.cast(pl.Float64) == sample).all()
     step = round(CELL_STEP / per_unit)
     on_steps = sample.filter(sample % step == 0)
-    are_some = len(on_steps) >= max(TELLING_ROWS, ROUNDED_SHARE * len(sample))
-    are_some &= on_steps.n_unique() > 1  # a single one may be a batch's true time
+    some_rounded = len(on_steps) >= max(TELLING_ROWS, ROUNDED_SHARE * len(sample))
+    some_rounded &= on_steps.n_unique() > 1  # a single one may be a batch's true time
     # Rounding ties a session's times. Sessions that only start on a round time have no such ties.
-    are_some = are_some and numbers.filter(numbers % step == 0).is_duplicated().any()
-    are_all = is_single or (is_short and numbers.head(SAMPLE_ROWS).is_duplicated().any())
-    if are_some or (are_all and len(sample) >= TELLING_ROWS):
-        example = (on_steps if are_some else sample)[0]
+    some_rounded = some_rounded and numbers.filter(numbers % step == 0).is_duplicated().any()
+    all_rounded = is_single or (is_short and numbers.head(SAMPLE_ROWS).is_duplicated().any())
+    if some_rounded or (all_rounded and len(sample) >= TELLING_ROWS):
+        example = (on_steps if some_rounded else sample)[0]
         raise InputError(
             f"Times such as {example:.7g} were rounded to a few digits, by a spreadsheet or a "
             "Float32, so order and sessions are lost: export the time column again in full or, "

@@ -51,10 +51,10 @@ def test_what_a_catalogue_lacks_stays_none():
     ("text", "cause"),
     [
         ("item,name\n7,a\n7,b\n", "'7' has both the name 'a' and 'b'"),
-        ("item,price\n7,1\n7,2\n", "'7' has both the value '1.0' and '2.0'"),
+        ("item,price\n7,1\n7,2\n", "'7' has both the value 1.0 and 2.0"),
         ("item,name\n007,a\n", "none of the log's items.*'007'.*'7'"),
-        ("item,colour\n7,red\n", "'colour': it needs a header"),
-        ("7,a\n8,b\n", "it needs a header"),
+        ("item,weight\n7,0.5\n", "--data.catalogue_name_column"),
+        ("a,b\nx1,c\nx2,d\n", "--data.catalogue_item_column"),
         ("item,price\n7,free\n", "'free' is no number"),
         ("item,name\n7,a,b\n", "more fields than the header"),
         ("item,name\n", "no items"),
@@ -65,3 +65,62 @@ def test_a_bad_catalogue_is_refused(text, cause, tmp_path):
     (tmp_path / "items.csv").write_text(text)
     with pytest.raises(InputError, match=rf"catalogue \(--items\).*{cause}"):
         details(tmp_path / "items.csv")
+
+
+def saved(text, tmp_path):
+    (tmp_path / "items.csv").write_text(text, "utf-8")
+    return tmp_path / "items.csv"
+
+
+def test_columns_are_found_by_the_words_in_their_names(tmp_path):
+    text = "article_id,prod_name,product_type_name,retail_price\n7,Mug,Kitchen,4\n8,Pot,Garden,2\n"
+    log = details(saved(text, tmp_path))
+    assert (log.item_names, log.item_categories) == (["Mug", "Pot", ""], ["Kitchen", "Garden", ""])
+    np.testing.assert_equal(log.item_values, [4, 2, np.nan])
+
+
+@pytest.mark.parametrize("names", [("nr", "bez", "gruppe", "preis"), (1, 2, 3, 0)])
+def test_flags_name_the_columns(names, tmp_path):
+    roles = ("item", "name", "category", "value")
+    flags = {f"catalogue_{role}_column": name for role, name in zip(roles, names, strict=True)}
+    path = saved("preis,nr,bez,gruppe\n4,7,Becher,Küche\n2,8,Topf,Garten\n", tmp_path)
+    log = prepare(LOG, DataSettings(**UNFILTERED, item_column="Ref", **flags), path)[0]
+    assert (log.item_names, log.item_categories) == (
+        ["Becher", "Topf", ""],
+        ["Küche", "Garten", ""],
+    )
+    np.testing.assert_equal(log.item_values, [4, 2, np.nan])
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        "item,title,category\n7,Mug,a\n8,Pot,b\n7,Mug,sale\n7,Mug,a\n",
+        pl.DataFrame(
+            {"item": [7, 8], "title": ["Mug", "Pot"], "categories": [["a", "sale"], ["b"]]}
+        ),
+        pd.DataFrame({"item": [7, 8], "title": ["Mug", "Pot"], "genres": [["a", "sale"], ["b"]]}),
+    ],
+    ids=["rows", "polars lists", "pandas lists"],
+)
+def test_an_item_may_have_several_categories(items, tmp_path):
+    log = details(saved(items, tmp_path) if isinstance(items, str) else items)
+    assert (log.item_names, log.item_categories) == (["Mug", "Pot", ""], ["a|sale", "b", ""])
+
+
+@pytest.mark.parametrize("bad", ["$5.00 - $9.00", "on request", "€3.50", "3,50"])
+def test_one_bad_price_is_one_missing_value(bad, tmp_path):
+    log = details(saved(f'item,price\n7,$4.50\n8,"{bad}"\n9,$2.25\n', tmp_path))
+    np.testing.assert_equal(log.item_values, [4.5, np.nan, 2.25])
+
+
+def test_a_catalogue_with_no_header(tmp_path):
+    lines = [f"{item}::Film {item}, The (2001)::Drama|Comedy\n" for item in (7, 0, 8, 9)]
+    log = details(saved("".join(lines), tmp_path))
+    assert log.item_names == [f"Film {item}, The (2001)" for item in (7, 8, 9)]
+    assert log.item_categories == ["Drama|Comedy"] * 3
+
+
+def test_a_column_of_other_ids_serves_as_the_category():
+    log = details(pl.DataFrame({"item": [7, 8, 9], "artist": ["31", "31", "5"]}))
+    assert (log.item_names, log.item_categories) == (None, ["31", "31", "5"])

@@ -38,8 +38,8 @@ def test_values_as_people_write_them(written, values):
     ("written", "cause"),
     [
         (["1", "1,250"], "'1,250' may set off decimals or thousands"),
-        (["1,5", "2.5"], "'1,5' and '2.5' have different decimal marks"),
-        (["$1", "€2"], "in $ and some in €"),
+        (["1,5", "2.5"], "'1,5' is no number, or has another currency or decimal mark"),
+        (["$1", "€2"], "'€2' is no number, or has another currency"),
         ([1.0, 1e39], "too large"),
         *(([text], f"{text!r} is no number") for text in ("5k", "10%", "1-2", "1.2.3", "$", "inf")),
     ],

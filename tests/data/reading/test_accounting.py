@@ -1,15 +1,12 @@
 """Every line of every part is read once, or is counted under a reason."""
 
 import gzip
-import json
 import random
-from dataclasses import replace
 
 import polars as pl
 import pytest
 import xlsxwriter
 
-from hgru_gym.data.reading.tables import TableReader
 from tests.data.shorthands import notices, read, refusal, shop, spelled, unfiltered
 
 LOG = shop().drop("session")
@@ -31,19 +28,32 @@ def titled(path, titles, column=3, default="mug"):
 @pytest.mark.parametrize(
     "titles",
     [
-        {11: '"Heroes', 51: '12"'},
-        {11: '"Heroes', 12: '12"'},
         {11: '12" plate', 51: '14" plate'},
-        {11: '"Heroes" (live)'},
-        {120: '"Heroes'},
-        {11: r'"12\" plate"', 51: r'"14\", round"'},
-        {11: '"two\nlines"', 12: '"a, b\n\n1, 2, 3, 4\n""c"""', 51: '"Heroes'},
-        {11: '"12\\" plate\nround"'},
+        {11: '12" plate', 12: '"a, b"', 51: ' "c, d"'},
+        {11: '"two\nlines"', 12: '"a, b\n\n1, 2, 3, 4\n""c"""'},
     ],
     ids=str,
 )
 def test_no_row_hides_behind_a_quote(titles, column, tmp_path):
     assert read(titled(tmp_path, titles, column)) == EVENTS
+
+
+@pytest.mark.parametrize("column", [0, 2, 3])
+@pytest.mark.parametrize(
+    "titles",
+    [
+        {11: '"Heroes'},
+        {11: '"Heroes', 51: '12"'},
+        {11: '"Heroes', 12: '12"'},
+        {11: '"Heroes" (live)'},
+        {11: r'"12\" plate"'},
+    ],
+    ids=str,
+)
+def test_a_broken_quote_is_refused_by_its_line(titles, column, tmp_path):
+    path = titled(tmp_path, titles, column)
+    assert "Line 12 " in refusal(path)
+    assert read(path, quoted=False) == EVENTS
 
 
 def test_text_that_a_csv_writer_quoted_reads_as_written(tmp_path):
@@ -65,21 +75,11 @@ def test_each_line_is_an_event_or_has_a_reason(tmp_path):
     _, counts = unfiltered(tmp_path / "log.csv")
     assert counts["skipped"] == {
         "lines above the header": 1,
-        "line breaks inside quoted fields": 1,
-        "header lines among the rows": 2,
-        "blank rows": 1,
+        "blank rows and repeated headers": 3,
     }
-    assert counts["steps"][0]["events"] + sum(counts["skipped"].values()) + 1 == len(lines)
+    # The header and the second line of the title are neither rows nor skipped.
+    assert counts["steps"][0]["events"] + sum(counts["skipped"].values()) + 2 == len(lines)
     assert read(tmp_path / "log.csv") == EVENTS
-
-
-def test_books_that_do_not_balance_are_refused(tmp_path, monkeypatch):
-    def lossy(reader, path, whole=TableReader._delimited):
-        part = whole(reader, path)
-        return replace(part, frame=part.frame.slice(1))
-
-    monkeypatch.setattr(TableReader, "_delimited", lossy)
-    assert "120 rows, but 119 were read" in refusal(titled(tmp_path, {}))
 
 
 def test_events_above_the_header_are_refused(tmp_path):
@@ -107,25 +107,6 @@ def test_repeats_that_fall_in_different_parts_are_kept(tmp_path):
     for number, part in enumerate(log.iter_slices(60)):
         part.write_csv(tmp_path / f"{number}.csv")
     assert len(read(tmp_path)) == len(log)
-
-
-@pytest.mark.parametrize("has_checkpoint", [False, True])
-def test_a_delta_table_is_read_at_its_last_version(has_checkpoint, tmp_path):
-    for name, part in {"old": LOG[:50], "new a": LOG[:40], "z": LOG[40:]}.items():
-        part.write_parquet(tmp_path / f"{name}.parquet")
-    commits = [
-        [{"add": {"path": "old.parquet"}}],
-        [{"remove": {"path": "old.parquet"}}, {"add": {"path": "new%20a.parquet"}}],
-        [{"commitInfo": {}}, {"add": {"path": "z.parquet"}}],
-    ]
-    (tmp_path / "_delta_log").mkdir()
-    for version, actions in enumerate(commits):
-        file = tmp_path / f"_delta_log/{version:020}.json"
-        if version == 2 or not has_checkpoint:
-            file.write_text("\n".join(map(json.dumps, actions)))
-        elif version == 1:
-            pl.DataFrame(actions).write_parquet(file.with_suffix(".checkpoint.parquet"))
-    assert read(tmp_path) == EVENTS
 
 
 @pytest.mark.parametrize("name", ["license_sales.csv", "_2024.csv", "README-clicks.csv"])
@@ -173,7 +154,7 @@ def test_a_sheet_of_events_under_other_names_is_refused(tmp_path):
 
 def test_a_refusal_carries_the_notices_so_far():
     log = LOG.with_columns(pl.when(pl.int_range(pl.len()) < 2).then("user"))
-    assert "rows with no user: 118 of 120" in refusal(log, min_session_events=3)
+    assert "of their own: 118 of 120" in refusal(log, min_session_events=3)
 
 
 @pytest.mark.parametrize("title", ["mug", "kahvikuppi ja lautanen", "kaffekopp med fat", "a,b"])

@@ -53,7 +53,7 @@ CASES = [
         (
             "diginetica",
             f"{header};timeframe;eventdate\n2;7;1;900;2016-05-09\n2;7;2;80;2016-05-09\n"
-            "2;7;3;1000;2016-05-10\n3;NA;4;0;2016-05-09\n4;7;5;5000;2016-05-08\n",
+            "2;7;3;1000;2016-05-10\n4;7;5;5000;2016-05-08\n",
             [["5"], ["2", "1", "3"]],
         )
         for header in ("session_id;user_id;item_id", "sessionId;userId;itemId")
@@ -96,13 +96,29 @@ def test_format(name, text, expected, tmp_path):
     assert sessions_of(tmp_path / "log", format=name) == [("7", items) for items in expected]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [case for case in CASES if case[0] in ("tianchi", "30music", "diginetica", "movielens")],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_a_distinctive_layout_needs_no_format(name, text, expected, tmp_path):
+    (tmp_path / "log").write_bytes(text.encode())
+    assert sessions_of(tmp_path / "log") == [("7", items) for items in expected]
+
+
+def test_lastfm_needs_no_format(tmp_path):
+    lines = [f"user_000001\t2009-04-05T16:4{n}:11Z\tx\tA\t\tTrack {n}\n" for n in (2, 1)]
+    (tmp_path / "log.tsv").write_text("".join(lines))
+    assert sessions_of(tmp_path / "log.tsv") == [("user_000001", ["A | Track 1", "A | Track 2"])]
+
+
 def test_every_format_has_a_reader_and_a_case():
     assert set(FORMATS) == {case[0] for case in CASES} == {None, *get_args(FormatName)}
 
 
 @pytest.mark.parametrize("name", get_args(FormatName))
 def test_a_log_of_another_layout_is_refused(name, tmp_path):
-    (tmp_path / "log").write_text("user,item,when\n1,2,3\n")
+    (tmp_path / "log").write_text("who,what,when\n7,8,9\n4,5,6\n")
     assert "--format" in refusal(tmp_path / "log", format=name)
 
 
@@ -112,8 +128,8 @@ def test_a_tianchi_day_that_does_not_exist_is_refused(tmp_path):
 
 
 def test_a_malformed_line_is_named(tmp_path):
-    (tmp_path / "log").write_text("7::9::3::881250949\n\n7::9\n")
-    assert "Line 3 " in refusal(tmp_path / "log", format="movielens")
+    (tmp_path / "log").write_text("7\t2009-04-05T16:46:11Z\tx\tA\t\tIntro\n\n7\t9\n")
+    assert "Line 3 " in refusal(tmp_path / "log", format="lastfm")
 
 
 def test_xing_drops_repeats_within_a_session_and_users_with_200_sessions(tmp_path):

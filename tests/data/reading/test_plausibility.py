@@ -80,7 +80,7 @@ def test_a_finer_time_beats_the_date(name):
 def test_a_clock_under_another_name_or_pattern():
     log = LOG.with_columns(date=spelled("%F"), time=spelled("%T"))
     assert read(log.rename({"date": "timestamp"})) == EVENTS
-    assert "--data.time_column 2" in refusal(log.rename({"time": "uhr"}))
+    assert read(log.rename({"time": "uhr"})) == EVENTS
     assert read(log.rename({"time": "uhr"}), time_column=2) == EVENTS
     assert read(log, time_format="%H:%M:%S") == EVENTS
     assert "no date" in refusal(log.drop("date"), time_format="%H:%M:%S")
@@ -124,7 +124,7 @@ def test_parts_with_different_date_orders_are_refused(days, tmp_path):
     LOG.with_columns(spelled("%d/%m/%Y %T")).write_csv(tmp_path / "uk.csv")
     other = shop(days=days).drop("session").with_columns(user="x" + pl.col("user"))
     other.with_columns(spelled("%m/%d/%Y %T")).write_csv(tmp_path / "us.csv")
-    assert "--data.date_order" in refusal(tmp_path)
+    assert "day and month swapped" in refusal(tmp_path)
     other.with_columns(spelled("%d/%m/%Y %T")).write_csv(tmp_path / "us.csv")
     assert read(tmp_path) == EVENTS + other.rows()
 
@@ -172,7 +172,7 @@ def test_guests_who_share_one_session_id_are_dropped():
 
 def test_one_busy_id_does_not_hide_another():
     log = pl.concat([with_guests("0"), with_guests("9999")[len(SESSIONS) :]])
-    assert """--data.guest_ids '["9999", "0"]'""" in refusal(log)
+    assert """--data.guest_ids '["0", "9999"]'""" in refusal(log)
 
 
 def test_a_busy_real_user_with_id_zero_stays():
@@ -227,7 +227,7 @@ def test_a_date_order_that_changes_within_a_file_is_refused(start, other):
     log = shop(days=8).drop("session")
     is_other = pl.int_range(pl.len()).is_between(start, start + 24, "left")
     times = pl.when(is_other).then(spelled(f"{other} %T")).otherwise(spelled("%d/%m/%Y %T"))
-    assert "order mdy" in refusal(log.with_columns(time=times))
+    assert "day and month swapped" in refusal(log.with_columns(time=times))
     assert read(log.with_columns(spelled("%d/%m/%Y %T"))) == log.rows()
 
 
@@ -272,3 +272,35 @@ def test_a_second_header_that_differs_is_named():
     log = LOG.cast(pl.String)
     header = pl.DataFrame([("item", "user", "time")], log.columns, orient="row")
     assert "second header" in refusal(pl.concat([log, header, log[:9]]))
+
+
+def daily(first, days):
+    """Six users, each with two events a day from the day `first` of 2023."""
+    rows = [
+        (
+            f"u{user}",
+            str((user + day * step) % 7),
+            epoch(2023, 1, 1) + 86_400 * day + 3607 * user + step,
+        )
+        for day in range(first, first + days)
+        for user in range(6)
+        for step in (1, 2)
+    ]
+    return pl.DataFrame(rows, LOG.columns, orient="row").cast({"time": pl.Int64})
+
+
+@pytest.mark.parametrize("span", [(69, 5), (20, 20), (0, 100), (0, 365), (200, 700)], ids=str)
+@pytest.mark.parametrize("order", [["time"], ["user", "time"]], ids=" ".join)
+@pytest.mark.parametrize("spelling", ["text", "datetime"])
+def test_dates_that_a_spreadsheet_swapped_are_refused_at_any_span(span, order, spelling):
+    log = daily(*span).sort(order)
+    right = spelled("%d/%m/%Y %T")
+    swapped = pl.when(pl.from_epoch("time").dt.day() <= 12).then(spelled("%m/%d/%Y %T"))
+    swapped = swapped.otherwise(right)
+    if spelling == "datetime":
+        right, swapped = (text.str.to_datetime("%d/%m/%Y %T") for text in (right, swapped))
+    for rows in (log, log.reverse()):
+        assert "day and month swapped" in refusal(rows.with_columns(swapped))
+    for rows in (log, log.sample(fraction=1, shuffle=True, seed=0)):
+        assert read(rows.with_columns(right)) == rows.rows()
+    assert len(read(log.with_columns(swapped), date_order="dmy")) == len(log)

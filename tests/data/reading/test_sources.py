@@ -171,11 +171,11 @@ def test_incomplete_rows_are_counted(write):
     _, counts = unfiltered(path)
     assert [(step["step"], step["dropped_events"]) for step in counts["steps"][:4]] == [
         ("rows read", 0),
-        ("drop rows with no user", 2),
         ("drop rows with no item", 1),
         ("drop rows with no time", 1),
+        ("drop rows with no user, or a guest's id, and no session or device of their own", 2),
     ]
-    assert "Dropped rows with no user: 2 of 8 rows." in counts["notices"]
+    assert "Dropped rows with no item: 1 of 8 rows." in counts["notices"]
     assert ("NA", "b", 1_700_000_000) in read(path, missing_values=())
 
 
@@ -197,16 +197,15 @@ def test_stray_quotes(write):
     assert [item for _, item, _ in read(path, quoted=False)[4:]] == ['"Heroes', "b", '12"']
 
 
-@pytest.mark.parametrize("item", ["cafe\u0301", "\uff17", "7.0", "1,000", "1.2E+15"])
-def test_ids_that_look_spoiled_are_kept_with_a_notice(item):
+@pytest.mark.parametrize("item", ["cafe\u0301", "\uff17", "7.0", "1,000", "12e3"])
+def test_ids_are_kept_as_written(item):
     log = pl.DataFrame({"user": "u", "item": ["café", "7", "1000", item], "time": 1_700_000_000})
     assert read(log)[-1][1] == item
-    assert "kept as written" in notices(log)
 
 
 def test_ids_that_a_spreadsheet_rounded_are_refused():
     items = pl.Series(["1.23457E+11", "1.23457E+11", "5.01E+12", "7"])
-    assert "rounded item ids" in refusal(FRAME.with_columns(item=items))
+    assert "rounded by a spreadsheet" in refusal(FRAME.with_columns(item=items))
 
 
 def test_floats_too_large_to_be_ids_are_refused():
@@ -222,7 +221,7 @@ def test_floats_too_large_to_be_ids_are_refused():
         ("log.csv", BODY, "add a header row"),
         ("log.csv", "user,time\n1,2\n", "--data.item_column"),
         ("log.csv", f"{HEAD}\n,a,1\n", "only rows with no user"),
-        ("log.csv", "time,user,item\n1,u,a\n2,u,Hello, world\n", "Row 2 "),
+        ("log.csv", "time,user,item\n1,u,a\n2,u,Hello, world\n", "Line 3 "),
         ("log.csv", CSV + '1,"a,1700000000\n', "--data.quoted"),
         ("log.csv", bytes(range(256)) * 9, "--data.encoding"),
         ("log.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-20], "Cannot read"),
@@ -231,7 +230,7 @@ def test_floats_too_large_to_be_ids_are_refused():
         ("log.zip", CSV, "Cannot read"),
         ("log.tar.gz", CSV, "unpack it"),
         ("log.json", "[1]", "JSON Lines"),
-        ("log.jsonl", '{}\n{"user": 1, "it', "Cannot read line 2 "),
+        ("log.jsonl", '{}\n{"user": 1, "it', "line 2 "),
     ],
     ids=lambda value: repr(value)[:20],
 )

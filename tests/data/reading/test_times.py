@@ -27,6 +27,10 @@ def times(values, **settings):
         *("31/01/2024 14:05", "31.01.2024, 14:05:00", "1/31/2024 2:05 PM", "1/31/24 2:05:00 pm"),
         *("31 Jan 2024 14:05", "31-JAN-24 14:05", "January 31, 2024 2:05 PM"),
         *("Wed, 31 Jan 2024 14:05:00 GMT", "31/Jan/2024:14:05:00 +0000"),
+        *("Wed Jan 31 14:05:00 +0000 2024", "Wed Jan 31 14:05:00 2024", "01 31, 2024 14:05"),
+        *("Wed Jan 31 14:05:00 UTC 2024", "2024-01-31 15:05:00 +0100 CET"),
+        "Wed Jan 31 2024 15:05:00 GMT+0100 (Central European Standard Time)",
+        "Wednesday, January 31st, 2024 at 2:05 PM",
         datetime(2024, 1, 31, 14, 5),
         datetime.fromisoformat("2024-01-31T15:05:00+01:00"),
     ],
@@ -99,7 +103,6 @@ def test_dates_without_times_get_a_notice(value):
         ([1.7e9, float("inf")], "--data.time_unit"),
         ([20240131, 20240199], "--data.time_unit"),
         ([None], "only rows with no time"),
-        ([[1]], "--data.time_column"),
     ],
 )
 def test_unreadable_times_are_refused(values, expected):

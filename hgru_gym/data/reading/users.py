@@ -1,0 +1,103 @@
+"""Who the user of each row is, where its id is empty or stands for many people."""
+
+import json
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+
+from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.reading.dates import DAY
+from hgru_gym.data.reading.ids import MANY_EVENTS, MISSING, PLACEHOLDER, Ids
+from hgru_gym.data.settings import DataSettings
+from hgru_gym.errors import InputError
+
+GUEST = (
+    r"(?i)^[(<\[]?(guest|anon|anonymous|unknown|undefined|none|null|not[ _]logged[ _]in"
+    r"|logged[ _]out)([ _]?user)?[)>\]]?$|" + PLACEHOLDER
+)
+# Up to three ids are outliers if each has ten times the events of the next user. They are
+# refused if they hold a tenth of the log, beside at least four other users.
+MAX_OUTLIERS, OUTLIER_RATIO, LARGE_SHARE, MIN_OTHER_USERS = 3, 10, 0.1, 4
+MAX_DEVICE_USERS = 3  # an id that more users share is a kiosk, or a kind of device
+
+
+def find_guests(users: Ids, settings: DataSettings) -> np.ndarray:
+    """Return which user ids stand for many people, or refuse an id that is in doubt."""
+    names = users.names
+    if settings.guest_ids is not None:
+        return names.is_in([str(name) for name in settings.guest_ids]).to_numpy()
+    is_guest = names.str.contains(GUEST).to_numpy() | users.fillers()
+    counts = users.counts() * ~is_guest
+    busiest = np.argsort(-counts, kind="stable")
+    for size in range(1, min(MAX_OUTLIERS, int((counts > 0).sum()) - MIN_OTHER_USERS) + 1):
+        least, following = counts[busiest[size - 1 : size + 1]]
+        share = counts[busiest[:size]].sum() / len(users.codes)
+        if least >= max(MANY_EVENTS, OUTLIER_RATIO * following) and share >= LARGE_SHARE:
+            outliers = names.gather(busiest[:size]).to_list()
+            guests = names.filter(is_guest).to_list()
+            raise InputError(
+                f"The user {' or '.join(map(repr, outliers))} has {share:.0%} of the events, "
+                f"{least // following} times as many as the next: pass --data.guest_ids "
+                f"'{json.dumps(outliers + guests)}' if it stands for many people, or "
+                f"--data.guest_ids '{json.dumps(guests)}' if not."
+            )
+    return is_guest
+
+
+def identify_users(
+    table: pl.DataFrame, names: Mapping[str, pl.Series], settings: DataSettings, ledger: Ledger
+) -> Ids:
+    """Return each row's user, or MISSING where nothing tells one visitor from another.
+
+    An anonymous row goes to the first that exists of: the only user who logged in during its
+    session or on its device; the device itself; a guest with that one session.
+
+    Args:
+        table: The `time` of each row, and its codes for the `user` and any `session` and `device`.
+        names: The ids that each of those columns indexes.
+    """
+    users = Ids(table["user"].to_numpy(), names["user"])
+    is_anonymous = np.append(find_guests(users, settings), True)[users.codes]
+    if not is_anonymous.any():
+        return users
+    rows = table.select(
+        "time",
+        anonymous=is_anonymous,
+        **{
+            role: pl.col(role).replace(MISSING, None) if role in table else pl.lit(None, pl.Int32)
+            for role in ("user", "session", "device")
+        },
+    )
+
+    def text(role: str, codes: pl.Expr | None = None) -> pl.Expr:
+        ids = names.get(role, pl.Series(dtype=pl.String))
+        return pl.lit(ids).gather(role if codes is None else codes)
+
+    known = pl.when(~pl.col("anonymous")).then("user")
+    only_user = pl.when(known.min() == known.max()).then(known.min())
+    # A session id that spans more than a day is shared by many visits.
+    is_visit = pl.col("session").is_not_null() & (pl.max("time") - pl.min("time") <= DAY)
+    login = pl.coalesce(
+        pl.when(is_visit.over("session", "device")).then(only_user.over("session", "device")),
+        pl.when(pl.col("device").is_not_null()).then(only_user.over("device")),
+    )
+    is_personal = known.n_unique().over("device") - 1 <= MAX_DEVICE_USERS  # null is a value too
+    device = pl.when(is_personal).then(text("device"))
+    prefix = pl.when(device.is_in(users.names.implode())).then(pl.lit("device/"))
+    guest = text("user").fill_null("guest") + "/" + text("session")
+    choices = {
+        "go to the one user who logged in during their session or on their device": text(
+            "user", login
+        ),
+        "have their device id as the user": prefix.fill_null("") + device,
+        "are guests', so each of their sessions is a user with no past": pl.when(
+            is_visit.over("user", "session")
+        ).then(guest),
+    }
+    found = rows.select(text("user", known)).to_series()
+    for outcome, choice in rows.select(**choices).to_dict().items():
+        if count := choice.filter(found.is_null()).count():
+            ledger.notice(f"{count:,} rows with no user, or with a guest's id, {outcome}.")
+        found = found.fill_null(choice)
+    return Ids.of(found)
