@@ -1,0 +1,24 @@
+seed: 0
+settings:
+  averaging: 0.6
+  bpr_penalty: 0.5
+  embedding_dropout: 0.35
+  epochs: 3
+  hidden_size: 16
+  hierarchical: true
+  in_batch_negatives: false
+  init_dropout: 0.25
+  lanes: 16
+  learning_rate: 0.08
+  loss: cross-entropy
+  negative_alpha: 0.5
+  negatives: 32
+  patience: null
+  piece_length: 16
+  propagation: init
+  session_dropout: 0.4
+  tanh_scores: false
+  tied_embeddings: true
+  user_dropout: 0.25
+  weight_decay: 0.015
+stage: environment

@@ -1,0 +1,42 @@
+seed: 0
+settings:
+  ablate: null
+  action_penalty: 0.002
+  actor_rate: 0.0001
+  actor_width: 64
+  anneal: true
+  batch_size: 128
+  buffer_passes: 30
+  buffer_size: 400000
+  critic_rate: 0.002
+  critic_warmup: 300
+  critic_width: 128
+  cuda_graphs: null
+  env:
+    carry: false
+    cutoff: null
+    episode: session
+    interval: 1
+    min_sessions: 1
+    min_step: 1
+    paired: true
+    reward: ndcg
+    strategy: boost
+    value_signal: null
+  epochs: 10
+  exploration: gaussian
+  gamma: 0.0
+  group: null
+  group_noise: 0.1
+  group_rate: 0.002
+  noise: 0.25
+  policy_delay: 2
+  reward_scale: 3.0
+  rows: 256
+  schedule: steady
+  steps: 7680
+  target_noise: 0.0
+  tau: 0.01
+  twin_critics: false
+  updates: 16
+stage: agent

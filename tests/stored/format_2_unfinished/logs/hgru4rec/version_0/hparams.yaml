@@ -1,0 +1,30 @@
+seed: 0
+settings:
+  averaging: 0.5
+  backbone: hgru_gym.HGRU4REC
+  bfloat16: true
+  bpr_penalty: 0.5
+  embedding_dropout: 0.35
+  epochs: 2
+  fine_tune: false
+  hidden_size: 16
+  hierarchical: true
+  in_batch_negatives: false
+  init_dropout: 0.25
+  lanes: 16
+  layer_share: 0.15
+  learning_rate: 0.2
+  loss: cross-entropy
+  negative_alpha: 0.5
+  negatives: 32
+  patience: null
+  piece_length: 16
+  propagation: init
+  session_dropout: 0.4
+  tanh_scores: false
+  tied_embeddings: true
+  user_dropout: 0.25
+  warm_start: true
+  weight_decay: 0.015
+  weights: null
+stage: hgru4rec
