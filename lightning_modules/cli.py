@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import signal
 import sys
 import threading
@@ -31,6 +32,10 @@ class _Terminated(KeyboardInterrupt):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return its exit status. Bad input prints one line."""
+    if argv is None:
+        # A thread that spins while it waits ruins a run on a busy machine. OpenMP reads this as
+        # torch is imported. A program that passes `argv` keeps its own environment.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="hgru",

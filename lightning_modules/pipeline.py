@@ -14,7 +14,6 @@ from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
 from hgru_gym._support.memory import release_memory
-from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.probe import Probe
 from hgru_gym.agent.settings import AgentSettings
@@ -84,7 +83,7 @@ def run_pipeline(
     require_trainable(prepared, agents.values())
     probes = {name: Probe.of(agent.env, prepared.log, device) for name, agent in agents.items()}
 
-    with claimed(out, prepared, overwrite) as run, sharing_cores():
+    with claimed(out, prepared, overwrite) as run:
         # Until something is trained, a mistake in the settings can be corrected in place.
         begun = run.names("models") or any(run.path.glob("checkpoints/*.ckpt"))
         if begun and (run.path / "config.json").exists():

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from hgru_gym._support.files import write_json
-from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.settings import AgentSettings
 from hgru_gym.agent.stored import served
 from hgru_gym.data.log import NO_TIMES
@@ -73,7 +72,7 @@ def run_update(
     agent = run.current_facts(_AGENT)
     # Loading a run imports no reward function, so an agent that has one stays as it is.
     held_back = update.renews_agent and agent["settings"]["env"]["reward"] not in REWARDS
-    with claimed(out, update.prepared, overwrite) as updated, sharing_cores():
+    with claimed(out, update.prepared, overwrite) as updated:
         fitter.say(update.prepared.describe())
         if "config.json" in own_files(run.path) and (run.path / "config.json").exists():
             write_json(out / "config.json", run.read_json("config.json"))

@@ -196,3 +196,18 @@ def test_the_declared_bounds_leave_out_versions_that_are_known_to_fail():
     assert "2.1.1" not in declared["numpy"].specifier  # promotes types differently in new threads
     assert "2.0.44" not in declared["sqlalchemy"].specifier  # does not escape a database's path
     assert "timezone" in declared["polars"].extras  # Windows has no time zone database
+
+
+def test_only_the_command_itself_sets_how_threads_wait(monkeypatch):
+    program = """
+        import contextlib, os, sys
+        from lightning_modules.cli import main
+
+        for argv in (["--help"], None):
+            with contextlib.suppress(SystemExit), contextlib.redirect_stdout(sys.stderr):
+                main(argv)
+            print(os.environ.get("OMP_WAIT_POLICY"), "torch" in sys.modules)
+    """
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    assert run_python(program).splitlines() == ["None False", "PASSIVE False"]
+    assert run_python(program, OMP_WAIT_POLICY="ACTIVE").splitlines() == ["ACTIVE False"] * 2

@@ -17,7 +17,6 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment
 
 from hgru_gym._support.files import is_remote, local_path
-from hgru_gym._support.threads import sharing_cores
 from hgru_gym.errors import InputError, require
 from hgru_gym.runs.claim import locked, start_inventory
 from lightning_modules.commands.parsing import with_upgraded_configs
@@ -118,7 +117,7 @@ class _CLI(LightningCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         try:
-            with signal_exits(self.trainer), sharing_cores():
+            with signal_exits(self.trainer):
                 super()._run_subcommand(subcommand)
         except KeyboardInterrupt as error:
             if folder := getattr(self.trainer.checkpoint_callback, "dirpath", None):

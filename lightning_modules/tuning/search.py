@@ -17,7 +17,6 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hgru_gym._support.files import reserve, write_json
 from hgru_gym._support.seeding import derive_seed
-from hgru_gym._support.threads import sharing_cores
 from hgru_gym.agent.probe import Probe
 from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.errors import DivergenceError, InputError, require
@@ -130,7 +129,6 @@ def tune(
             optuna.storages.fail_stale_trials(study)
             enqueue_base(study, space, base)
         study.pruner = optuna.pruners.MedianPruner(4, n_warmup_steps=base.epochs // 3)
-        stack.enter_context(sharing_cores())
         run = _shared_run(out, source, prepared, settings, target, fitter)
         return _Worker(run, settings, target, space, fitter, lock).work(study, trials, config)
 
