@@ -45,7 +45,8 @@ def check_backbone(backbone: Backbone) -> None:
 
 def _check(network: Backbone) -> None:
     n_items = len(network.output_bias)
-    log = synthetic_log(np.arange(n_items), network.context, n_items)
+    context = 1 if isinstance(network, Recurrent) else network.context
+    log = synthetic_log(np.arange(n_items), context, n_items)
     states = states_of(network, log)
     scores = torch.addmv(network.output_bias, network.output_embeddings, states[-1])
     require(
@@ -68,30 +69,32 @@ def _check(network: Backbone) -> None:
         "The backbone gives other states each time: draw and drop out only if self.training, and "
         "keep no state between calls.",
     )
-    _check_causality(network, log, states)
+    sessions = np.arange(len(log.session_users))
     if isinstance(network, Recurrent):
+        # The library takes its steps in order, so one session is enough to show mixed rows.
+        sessions = sessions[-1:]
         initial = states[-len(log.session_lengths) :]
-        sessions = (log.items % n_items, log.session_lengths, initial, initial.flip(0))
+        arguments = (log.items % n_items, log.session_lengths, initial, initial.flip(0))
         require_close(
-            network.run_sessions(*sessions),
-            Recurrent.run_sessions(network, *sessions),
-            "The backbone's run_sessions gives other states than one step after another: make "
-            "them agree, or leave run_sessions out.",
+            network.run_sessions(*arguments),
+            Recurrent.run_sessions(network, *arguments),
+            "The backbone's run_sessions gives other states than one step after another, so it "
+            "may see the future: make them agree, or leave run_sessions out.",
         )
+    _check_causality(network, log, sessions, states)
 
 
-def _check_causality(network: Backbone, log: Log, states: Tensor) -> None:
-    """Check that each state is what it would be in serving, where nothing later is known."""
+def _check_causality(network: Backbone, log: Log, sessions: np.ndarray, states: Tensor) -> None:
+    """Check that the states of `sessions` are those of serving, where nothing later is known."""
     served = []
     expected = []
-    for session, session_states in enumerate(states.split(log.session_lengths.tolist())):
-        (first,), (stop,) = log.past(np.array([session]))
+    for session, first, stop in zip(sessions, *log.past(sessions), strict=True):
         past = [log.session_items(earlier) for earlier in range(first, stop)]
         items = log.session_items(session)
         for length in range(len(items), 0, -(1 + len(items) // _MAX_PREFIXES)):
             so_far = _log_of([[*past, items[:length]]], log.n_items)
             served.append(Trace(Borrowed(network), so_far).states(np.array([len(past)])))
-            expected.append(session_states[:length])
+            expected.append(states[log.session_offsets[session] :][:length])
     require_close(
         torch.cat(served),
         torch.cat(expected),
@@ -104,8 +107,9 @@ def _check_causality(network: Backbone, log: Log, states: Tensor) -> None:
 def synthetic_log(items: np.ndarray, context: int, n_items: int) -> Log:
     """Return a small log of some of `items`. The same positions in `items` are drawn each time.
 
-    Each session opens with the unknown item `n_items`. A backbone is not shown it, so the state
-    after it is the state before the session, and a session of nothing else is empty.
+    One session is longer than twice `context`. Each opens with the unknown item `n_items`. A
+    backbone is not shown that item, so the state after it is the state before the session, and a
+    session of nothing else is empty.
     """
     rng = np.random.default_rng(0)
     lengths = [[3, 1, 6, 4], [2], [0, 2, 0, 2 * context + 3, 3], [5, 2, 3]]

@@ -6,19 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.data.log import Log
+from hgru_gym.data.log import Log, ranges
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_STEP_WEIGHTS = (1, 1 / 4, 1 / 9, 1 / 16, 1 / 25)
+_MAX_DISTANCE = 5
 _RULES_PER_ITEM = 20
 
 
 class RuleTables(NamedTuple):
     """The items that most often came after and before each item, with their weighted counts.
 
-    Each table is [items, 20], and is padded with counts of zero.
+    An item that comes d steps away in a session counts 1 / d^2, up to five steps. Each table is
+    [items, 20], and is padded with counts of zero.
     """
 
     after_items: Tensor
@@ -30,9 +31,18 @@ class RuleTables(NamedTuple):
     def of(cls, log: Log, sessions: np.ndarray) -> "RuleTables":
         """Count the rules in a model's training `sessions`."""
         # SciPy is slow to import, and loading a model does not need it.
-        from hgru_gym.model.rules import count_rules, keep_strongest
+        from scipy.sparse import csr_array
 
-        rules = count_rules(log, sessions, _STEP_WEIGHTS)
+        from hgru_gym.model.rules import keep_strongest
+
+        shape = (log.n_items, log.n_items)
+        rules = csr_array(shape)
+        lengths = log.session_lengths[sessions]
+        for distance in range(1, _MAX_DISTANCE + 1):
+            events = ranges(log.session_offsets[sessions], (lengths - distance).clip(min=0))
+            pairs = (log.items[events], log.items[events + distance])
+            rules += csr_array((np.full(len(events), 1 / distance**2), pairs), shape)
+        rules = rules.astype(np.float32)
         after = keep_strongest(rules, _RULES_PER_ITEM)
         before = keep_strongest(rules.T.tocsr(), _RULES_PER_ITEM)
         return cls(*_as_tables(after), *_as_tables(before))

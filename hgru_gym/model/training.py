@@ -1,7 +1,8 @@
 """What the training loop needs from a way of training, and the way that suits any backbone."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,26 +20,23 @@ from hgru_gym.model.trace import Trace, bare_log
 _WARM_START_RATE = 0.25  # as a share of the optimiser's own learning rate
 
 
+@dataclass(eq=False)
 class Training:
     """The training steps of one process. The loop sums the gradients of all `world_size`."""
 
-    ignores: tuple[str, ...] = ()  # the fields of `ModelSettings` that it does not read
-    draws_globally = True  # it uses torch's global generator, so no other thread may train
-    steps: int  # in an epoch; the same in every process
+    network: Backbone
+    log: Log
+    sessions: np.ndarray
+    seed: int
+    rank: int
+    world_size: int
+    steps: int = field(init=False)  # in an epoch; the same in every process
 
-    def __init__(
-        self,
-        network: Backbone,
-        log: Log,
-        sessions: np.ndarray,
-        seed: int,
-        rank: int,
-        world_size: int,
-    ) -> None:
-        self.network = network
-        self.seed = seed
-        self.rank = rank
-        self.world_size = world_size
+    ignores: ClassVar[tuple[str, ...]] = ()  # the fields of `ModelSettings` that it does not read
+    draws_globally = True  # it uses torch's global generator, so no other thread may train
+
+    def __post_init__(self) -> None:
+        """Plan the batches, and set `steps`."""
 
     def start(self, graphs: bool, saved: Mapping[str, Any] | None) -> None:
         """Prepare to train, once the network is on its device. `saved` is an earlier `state()`."""
@@ -94,27 +92,20 @@ class PieceTraining(Training):
         "warm_start",  # it cost the example transformer 3% of its recall
     )
 
-    def __init__(
-        self,
-        network: Backbone,
-        log: Log,
-        sessions: np.ndarray,
-        seed: int,
-        rank: int,
-        world_size: int,
-    ) -> None:
-        super().__init__(network, log, sessions, seed, rank, world_size)
+    def __post_init__(self) -> None:
+        network = self.network
+        log = self.log
+        sessions = self.sessions
         self._weights = [weight for weight in network.parameters() if weight.requires_grad]
         self._sampler = NegativeSampler(log.support(sessions), network.settings)
         self._items = log.items[log.events(sessions)]
-        self._n_items = log.n_items
         session_offsets = offsets(log.session_lengths[sessions])
         self._opens = np.zeros(len(self._items) + 1, bool)
         self._opens[session_offsets] = True
         user_changes = np.diff(log.session_users[sessions], prepend=-1, append=-1) != 0
         self._user_offsets = session_offsets[user_changes]
         self._epoch = -1
-        self.steps = -(-len(self._items) // (network.step_events * world_size))
+        self.steps = -(-len(self._items) // (network.step_events * self.world_size))
 
     def backward(self, epoch: int, step: int) -> Tensor:
         if epoch != self._epoch:
@@ -161,7 +152,7 @@ class PieceTraining(Training):
         opens[offsets(sizes)] = True
         session_offsets = np.flatnonzero(opens)
         user_offsets = session_offsets.searchsorted(offsets(sizes))
-        log = bare_log(self._items[events], session_offsets, user_offsets, self._n_items)
+        log = bare_log(self._items[events], session_offsets, user_offsets, self.log.n_items)
         states = Trace(model, log).states(np.arange(user_offsets[-1]))
 
         scored = np.flatnonzero(~self._opens[events + 1])

@@ -82,6 +82,8 @@ FAULTS = [
     ("mixes users", with_first(lambda log, s: (0 * s, s))),
     ("mixes users", changed(Decay, "step", lambda _, x, *a: x - x.mean(0))),
     ("the future", changed(Plain, "first", lambda _, x, log, s: x * bool(s[0] == 0))),
+    ("mixes users", changed(Decay, "end_session", lambda _, x, *a: x + x.mean(0))),
+    ("mixes users", changed(Decay, "start_session", lambda _, x, *a: x + x.mean(0))),
     ("each time", changed(Lstm, "forward", lambda _, x, *a: torch.dropout(x, 0.1, True))),
     ("each time", changed(Decay, "step", lambda _, x, *a: torch.dropout(x, 0.1, True))),
     ("NaN", changed(Lstm, "forward", lambda _, x, *a: x.log())),

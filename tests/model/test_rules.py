@@ -2,30 +2,32 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from hgru_gym.model import rules
-from hgru_gym.model.rules import count_rules, keep_strongest
-from tests.baselines.slow_baselines import listed, successors
-from tests.baselines.small_logs import random_log
+from hgru_gym.model.rule_tables import RuleTables
+from hgru_gym.model.rules import keep_strongest
+from tests.support import log_of, random_users
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("weights", [[1], [1, 0.5, 0.25], [0, 2], [1] * 30])
-@pytest.mark.parametrize("chunk", [10, 10**6])
-def test_counts_match_a_plain_loop(seed, weights, chunk, monkeypatch):
-    monkeypatch.setattr(rules, "_CHUNK_ENTRIES", chunk)
-    log = random_log(seed)
-    sessions = log.sessions("environment")
-    sequences = listed(log, sessions).values()
-    expected = [successors(sequences, [item], weights, log.n_items) for item in range(log.n_items)]
-    counts = count_rules(log, sessions, weights)
-    np.testing.assert_array_equal(counts.toarray(), expected)
-    assert counts.dtype == np.float32 and counts.indices.dtype == np.int32
-    assert counts.has_canonical_format and counts.data.all()
+def test_rule_tables_match_a_plain_loop(seed):
+    log = log_of(random_users(seed, users=60), 40)
+    sessions, counts = log.sessions("environment"), np.zeros((40, 40))
+    for items in map(log.session_items, sessions):
+        for position, item in enumerate(items):
+            for distance, later in enumerate(items[position + 1 : position + 6], 1):
+                counts[item, later] += 1 / distance**2
+    tables = RuleTables.of(log, sessions)
+    for (items, found), plain in ((tables[:2], counts), (tables[2:], counts.T)):
+        plain = plain.astype(np.float32)
+        assert np.count_nonzero(plain, axis=1).max() > 20
+        np.put_along_axis(plain, np.argsort(-plain, axis=1, kind="stable")[:, 20:], 0, axis=1)
+        dense = np.zeros_like(plain)
+        np.add.at(dense, (np.arange(40)[:, None], items.numpy()), found.numpy())
+        np.testing.assert_array_equal(dense, plain)
 
 
 def test_no_sessions_give_no_rules():
-    counts = count_rules(random_log(0), np.zeros(0, int), [1.0])
-    assert counts.shape == (40, 40) and counts.nnz == 0
+    tables = RuleTables.of(log_of(random_users(0), 40), np.zeros(0, int))
+    assert all(table.shape == (40, 20) and not table.any() for table in tables)
 
 
 @pytest.mark.parametrize("k", [0, 1, 3, 50])

@@ -4,14 +4,12 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hgru_gym._support.devices import full_precision
 from hgru_gym._support.graphs import graphed
 from hgru_gym._support.seeding import derive_seed
-from hgru_gym.data.log import Log
 from hgru_gym.model.hgru4rec.batches import Batch, Batches
 from hgru_gym.model.hgru4rec.network import HGRU4REC
 from hgru_gym.model.losses import sampled_loss
@@ -142,18 +140,11 @@ class LaneTraining(Training):
     network: HGRU4REC
     draws_globally = False
 
-    def __init__(
-        self,
-        network: HGRU4REC,
-        log: Log,
-        sessions: np.ndarray,
-        seed: int,
-        rank: int,
-        world_size: int,
-    ) -> None:
-        super().__init__(network, log, sessions, seed, rank, world_size)
-        self._batches = Batches(log, sessions, network.settings, seed, rank, world_size)
-        self._support = log.support(sessions)
+    def __post_init__(self) -> None:
+        self._batches = Batches(
+            self.log, self.sessions, self.network.settings, self.seed, self.rank, self.world_size
+        )
+        self._support = self.log.support(self.sessions)
         self.steps = self._batches.steps
 
     def start(self, graphs: bool, saved: Mapping[str, Any] | None) -> None:
