@@ -1,9 +1,8 @@
-"""Time each baseline at its default settings, on the log that is the one argument."""
+"""Time each baseline's indexing, fitting and ranking together, at its starting settings."""
 
 import argparse
 import time
 
-import numpy as np
 import torch
 
 from hgru_gym.data.prepare import prepare
@@ -21,15 +20,13 @@ def main() -> None:
     log, _ = prepare(arguments.log, DataSettings())
     targets = log.targets(log.sessions("test"))[: arguments.targets]
     print(f"{log.n_items:,} items, {len(log.items):,} events, {len(targets):,} targets")
-    print(f"{'method':<16}{'fit (s)':>9}{'targets/s':>12}")
+    print(f"{'method':<18}{'CPU seconds':>12}{'targets/s':>12}")
     for name in arguments.methods:
-        fitter(name, log, np.arange(1))({}).rank(targets[:1])  # compiles, outside the timing
-        start = time.perf_counter()
-        baseline = fitter(name, log, log.sessions("train"))({})
-        fitted = time.perf_counter()
-        baseline.rank(targets)
-        rate = len(targets) / (time.perf_counter() - fitted)
-        print(f"{name:<16}{fitted - start:>9.2f}{rate:>12,.0f}", flush=True)
+        fitter(name, log, log.sessions("train")[:1])({}).rank(targets[:1])  # compiles the kernels
+        start = time.process_time()
+        fitter(name, log, log.sessions("train"))({}).rank(targets)
+        seconds = time.process_time() - start
+        print(f"{name:<18}{seconds:>12.2f}{len(targets) / seconds:>12,.0f}", flush=True)
 
 
 if __name__ == "__main__":

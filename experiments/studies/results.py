@@ -29,18 +29,17 @@ POLICIES = {
     "hgru4rec+plain": "Plain DDPG (`group` 1)",
     MODEL: "HGRU4REC alone",
 }
-# Folder: title, file, split, seeds.
+# For each folder of runs: its title, the log's file, the split and the number of seeds.
 LOGS = {
     "retail": ("Retail, forward", "online_retail.csv.gz", "time", 3),
     "globo": ("Globo, forward", "globo.parquet", "time", 1),
-    "tmall": ("Tmall, forward", "tmall_2014.csv.gz", "time", 3),
     "retail-last": ("Retail, last session", "online_retail.csv.gz", "last-session", 3),
     "music-last": ("Music, last session", "music_sample.parquet", "last-session", 3),
 }
 
 
 def train(data: Path, runs: Path, name: str, seed: int) -> None:
-    """The tuned baselines and plain DDPG get the first seed alone."""
+    """Make one run. Only the first seed gets the optional baselines and plain DDPG."""
     _, file, split, _ = LOGS[name]
     run_pipeline(
         data / file,
@@ -52,7 +51,7 @@ def train(data: Path, runs: Path, name: str, seed: int) -> None:
 
 
 def figures(folder: Path) -> dict[str, str]:
-    """A log's column of the table of accuracy."""
+    """Return a log's column of the accuracy table."""
     frame = compare(folder)
     column = {"Targets": f"{frame['targets'][0]:,}", "Seeds": str(frame["seeds"].max())}
     for (method,), rows in frame.group_by("method"):
@@ -61,22 +60,15 @@ def figures(folder: Path) -> dict[str, str]:
 
 
 def leads(folder: Path) -> dict[str, str]:
-    """The agent's over the baseline whose interval reaches lowest, and by subset over its model."""
+    """Return the agent's MRR@5 gain over its model, by subset."""
 
-    def lead(other: str, subset: str = "all") -> dict:
-        frame = compare(folder, methods=AGENT, against=other, metrics="mrr@5", subset=subset)
+    def lead(subset: str) -> dict:
+        frame = compare(folder, methods=AGENT, against=MODEL, metrics="mrr@5", subset=subset)
         return frame.filter(method=AGENT).row(0, named=True)
 
     test = seeds_in(folder)[0].read_json("results.json")["test"]
-    closest = min((lead(name) for name in METHODS if name in test), key=lambda row: row["low"])
     subsets = (name for name in SUBSETS if test[AGENT][name]["targets"])
-    return {"Over the closest baseline": f"`{closest['against']}` {judged(closest)}"} | {
-        f"Over its model, on `{name}`": judged(lead(MODEL, name)) for name in subsets
-    }
-
-
-def judged(gain: dict) -> str:
-    return f"**loss** {gain_text(gain)}" if (gain["high"] or 0) < 0 else gain_text(gain)
+    return {f"`{name}`": gain_text(lead(name)) for name in subsets}
 
 
 def table(first: str, names: Iterable[str], columns: list[dict[str, str]]) -> str:
@@ -86,7 +78,7 @@ def table(first: str, names: Iterable[str], columns: list[dict[str, str]]) -> st
 
 
 def empty_session_precision(run: Run) -> dict[str, float]:
-    """Precision@10 on each user's held-out session, before any of it is seen."""
+    """Return Precision@10 on each user's held-out session, before any of it is seen."""
     log, recommender, sessions = run.log, Recommender.load(run.path), run.log.sessions("test")
     users = log.user_id_array[log.session_users[sessions]]
     starts = map(as_datetime, log.times[log.session_offsets[sessions]])
@@ -117,7 +109,7 @@ def tables(runs: Path) -> dict[str, str]:
     empty = (f"- {np.mean([one[name] for one in by_seed]):.3f} for {name}" for name in by_seed[0])
     return {
         "accuracy": table("Recall@5 / MRR@5", methods, accuracy),
-        "leads": table("The agent's MRR@5 lead", subsets, gains),
+        "leads": table("MRR@5 gain over the model", subsets, gains),
         "empty": "\n".join(empty),
     }
 

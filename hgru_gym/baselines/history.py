@@ -133,7 +133,7 @@ class EventIndex:
         """
         first, last = self.occurrences((targets - 1 - lag).clip(0), starts, stops, limit, n)
         counts = (last - first) * (events_before(self.log, targets) >= n + lag)
-        found = _sum_successors(
+        values, columns, lengths = _sum_successors(
             self.ngrams(n)[1],
             first,
             counts,
@@ -144,7 +144,7 @@ class EventIndex:
             float(scale),
             self.log.n_items,
         )
-        return from_rows(*found, self.log.n_items)
+        return from_rows(values, columns, lengths, self.log.n_items)
 
 
 @compiled(error_model="numpy")
@@ -207,7 +207,7 @@ class History:
         times = log.times if self._is_live else log.session_times[log.session_of_event]
         is_later = ~np.isin(log.session_of_event, sessions)
         self.index = EventIndex(log, np.lexsort((times, is_later)))
-        self._n_training = np.count_nonzero(~is_later)
+        self._n_training = int(np.count_nonzero(~is_later))
         self._later_times = np.sort(times[is_later])
         self._cache: dict[tuple, Any] = {}
 

@@ -114,11 +114,11 @@ def _coordinate_descent(
     weights = np.zeros(len(candidates), np.float32)
     residuals = np.zeros(item_baskets.max() + 1)
     for item in range(len(basket_offsets) - 1):
-        residuals[:] = 0
         residuals[item_baskets[basket_offsets[item] : basket_offsets[item + 1]]] = 1
+        first = candidate_offsets[item]
+        others = candidates[first : candidate_offsets[item + 1]]
         for _ in range(sweeps):
-            for entry in range(candidate_offsets[item], candidate_offsets[item + 1]):
-                other = candidates[entry]
+            for entry, other in enumerate(others, first):
                 held_by = item_baskets[basket_offsets[other] : basket_offsets[other + 1]]
                 unexplained = len(held_by) * weights[entry]
                 for basket in held_by:
@@ -128,6 +128,9 @@ def _coordinate_descent(
                     weights[entry] += change
                     for basket in held_by:
                         residuals[basket] -= change
+        # Clearing only what was touched keeps an item's cost independent of the log's size.
+        for other in np.append(others, item):
+            residuals[item_baskets[basket_offsets[other] : basket_offsets[other + 1]]] = 0
     return weights
 
 

@@ -71,16 +71,17 @@ class SessionKNN(Algorithm):
         horizons = history.horizons(targets)
         past = past_events(log, targets)
         shared = history.index.occurrences(context, 0, horizons.repeat(lengths), self.sample)
-        own = history.by_user.occurrences(
-            context, *past.repeat(lengths, axis=1), self.neighbours if self.boost else 0
-        )
-        votes = _vote(
+        starts, stops = past.repeat(lengths, axis=1)
+        limit = self.neighbours if self.boost else 0
+        own = history.by_user.occurrences(context, starts, stops, limit)
+        values, columns, row_lengths = _vote(
             sessions,
             log.session_of_event[targets],
             horizons,
             past.T,
             log.items[context],
             offsets(lengths),
+            # The user's own occurrences lie in the second half of `sessions.occurrences`.
             np.array([np.add(own, len(log.items)), shared]).transpose(2, 0, 1),
             position_weights,
             _fading(self.distance_scale, _REACH + 1),
@@ -90,7 +91,7 @@ class SessionKNN(Algorithm):
             self.neighbours,
             log.n_items,
         )
-        scores = from_rows(*votes, log.n_items)
+        scores = from_rows(values, columns, row_lengths, log.n_items)
         scores.data *= 1 + self.idf * rarity[scores.indices]
         return scores
 

@@ -146,7 +146,7 @@ class _ScoredRun:
         values: list[Any] = list_metric(self._facts.get(method, []), metric)
         if metric in RANK_METRICS:
             values = [means(one, [metric])[metric] for one in ranks]
-        row = {"run": self.label, "method": self.names[method], "metric": metric}
+        row: dict[str, Any] = {"run": self.label, "method": self.names[method], "metric": metric}
         row |= {"seeds": len(ranks), "targets": len(self.users)}
         if not values or None in values:
             return row

@@ -35,7 +35,7 @@ POLICIES = {
 _INTERVALS = {
     "helped": "a gain whose 95% interval lies above zero",
     "hurt": "a loss whose 95% interval lies below zero",
-    "unclear": "which is no clear difference",
+    "unclear": "and the 95% interval includes zero",
 }
 
 
@@ -162,7 +162,8 @@ def baseline_text(gain: Mapping[str, Any] | None, served: str) -> str:
     negation = "" if gain["trained_for"] else "not "
     return (
         f"{served} {claim[gain['verdict']]} the best baseline, {gain['name']}, on "
-        f"{gain['reward']}, which it was {negation}trained for: {_change(gain, 'reference')}."
+        f"{gain['reward']}, a reward that it was {negation}trained for: "
+        f"{_change(gain, 'reference')}."
     )
 
 

@@ -56,7 +56,8 @@ def stored_facts(run: Run) -> dict[str, dict[str, Any]]:
 
     The models and their policies come first, then the baselines, then what users `added`.
     """
-    own, added = {}, {}
+    own: dict[str, Any] = {}
+    added: dict[str, Any] = {}
     for name in sorted(run.names("ranks"), key=_display_order):
         if facts := run.current_facts(f"ranks/{name}"):
             group = added if "added" in facts else own

@@ -98,7 +98,7 @@ def test_a_users_reward_is_scored_on_the_baselines_slates(run):
     assert best["mean"] == pytest.approx(results["rewards"][SERVED]["mean"])
     # Without the function, a new baseline cannot be scored on it, and the verdict says so.
     score_baselines(scorer, ["markov-mixture"], 0)
-    assert "on ndcg@20, which it was not trained for" in write_outputs(run)["verdict_text"]
+    assert "on ndcg@20, a reward that it was not trained for" in write_outputs(run)["verdict_text"]
 
 
 @pytest.mark.parametrize("seed", range(2))
