@@ -1,6 +1,8 @@
 """The main job: prepare, train the models and the agent, score every method, and report."""
 
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,6 +16,7 @@ from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
 from hgru_gym._support.memory import release_memory
+from hgru_gym._support.threads import using_threads
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.probe import Probe
 from hgru_gym.agent.settings import AgentSettings
@@ -29,7 +32,6 @@ from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, FLAT, FLAT_CHOOSER
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.settings import require_same
 from lightning_modules.baseline_search import CHEAP, TUNED, score_baselines
-from lightning_modules.fitting.beside import beside
 from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.fitting.isolation import isolated_from_host
 from lightning_modules.presets import RunSettings
@@ -187,11 +189,11 @@ class Stages:
 
     @contextmanager
     def meanwhile(self, model: Callable[[Sequence[Callback]], None]) -> Iterator[None]:
-        """Train a model beside the block if that pays and is safe, and else before it."""
+        """Train a model in the background if there is a spare core and it is safe, or else first."""
         scheme = backbone_class(self.settings.model).training_scheme()
         has_cores = self.fitter.device.type == "cpu" and torch.get_num_threads() > 1
         if has_cores and not (scheme.draws_globally or self.tracker.takes_turns):
-            with beside(model):
+            with _in_background(model):
                 yield
         else:
             model(())
@@ -226,3 +228,42 @@ class Stages:
             self.fitter.fit(module, loggers, callbacks)
         del module, loggers
         release_memory()
+
+
+class _BackgroundControl(Callback):
+    """Tells the main thread that a stage has started, and lets that thread cancel it."""
+
+    def __init__(self) -> None:
+        self.started = threading.Event()
+        self.cancelled = threading.Event()
+
+    def on_train_start(self, *_: Any) -> None:
+        self.started.set()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError
+
+
+@contextmanager
+def _in_background(stage: Callable[[Sequence[Callback]], None]) -> Iterator[None]:
+    """Run `stage(callbacks)` during the block, each on half of torch's threads.
+
+    A stage's operations are too small to keep a second core busy, so this saves a fifth of a run.
+    The shares are fixed, so that no result depends on which ends first. If the block fails or is
+    interrupted, the stage stops at its next step, and keeps its last whole epoch.
+    """
+    threads = torch.get_num_threads()
+    control = _BackgroundControl()
+    with using_threads(threads - threads // 2), ThreadPoolExecutor(1) as pool:
+        try:
+            future = pool.submit(using_threads(threads // 2)(stage), [control])
+            future.add_done_callback(lambda _: control.started.set())
+            # As it starts, a Trainer puts back the global generator that weights are drawn from.
+            control.started.wait()
+            if future.done():
+                future.result()
+            yield
+            future.result()
+        finally:
+            control.cancelled.set()

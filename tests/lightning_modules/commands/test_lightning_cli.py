@@ -153,6 +153,12 @@ def test_a_config_of_format_1_works_with_its_checkpoint(
     assert hgru("test", f"--config={tmp_path}/old.yaml", "--ckpt_path", checkpoint) == 0
 
 
+def test_a_saved_config_finds_its_module_wherever_that_was(hgru, tmp_path):
+    model = {"class_path": "lightning_modules.elsewhere.DDPGModule"}
+    (tmp_path / "old.yaml").write_text(yaml.safe_dump({"model": model}))
+    assert hgru("test", f"--config={tmp_path}/old.yaml") == 0
+
+
 def test_only_a_runs_own_config_is_completed(run_copy):
     for name in ("config.json", "mine.json"):
         (run_copy.path / name).write_text('{"seed": 3}')

@@ -1,4 +1,4 @@
-"""The final model goes on from the first, beside the agent."""
+"""The final model warm-starts from the first, and trains while the agent does."""
 
 import threading
 from dataclasses import replace
