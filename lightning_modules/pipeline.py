@@ -1,5 +1,6 @@
 """The main job: prepare, train the models and the agent, score every method, and report."""
 
+import gc
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -15,7 +16,6 @@ from lightning import Callback
 from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
-from hgru_gym._support.memory import release_memory
 from hgru_gym._support.threads import using_threads
 from hgru_gym.agent.controls import CONTROL_NAMES
 from hgru_gym.agent.probe import Probe
@@ -189,7 +189,7 @@ class Stages:
 
     @contextmanager
     def meanwhile(self, model: Callable[[Sequence[Callback]], None]) -> Iterator[None]:
-        """Train a model in the background if there is a spare core and it is safe, or else first."""
+        """Train a model in the background if a core is spare and it is safe, or else first."""
         scheme = backbone_class(self.settings.model).training_scheme()
         has_cores = self.fitter.device.type == "cpu" and torch.get_num_threads() > 1
         if has_cores and not (scheme.draws_globally or self.tracker.takes_turns):
@@ -227,7 +227,7 @@ class Stages:
         with self.tracker.stage(module) as loggers:
             self.fitter.fit(module, loggers, callbacks)
         del module, loggers
-        release_memory()
+        gc.collect()  # a module and its Trainer hold each other, and with them large tables
 
 
 class _BackgroundControl(Callback):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.loggers.logger import rank_zero_experiment
@@ -18,7 +19,6 @@ from tqdm import tqdm
 
 from hgru_gym._support.devices import resolve_device
 from hgru_gym._support.files import atomic_write, is_remote, reserve
-from hgru_gym._support.memory import keep_freed_memory
 from hgru_gym.errors import InputError, require
 from hgru_gym.runs.ownership import LOGGER_FILES
 from lightning_modules.fitting.isolation import (
@@ -95,7 +95,9 @@ class Fitter:
         resumes = module.store and checkpoint.exists()
         data = RunDataModule(str(run.path))
         data.run = run  # whose log is loaded already
-        keep_freed_memory()
+        # glibc keeps twice the largest freed block of up to 32 MB. With less, it can return a
+        # step's tensors to the system every time, and page faults add 60% to the agent's stage.
+        np.empty(31 << 20, np.uint8)
         with signal_exits(trainer):
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint if resumes else None)
 
