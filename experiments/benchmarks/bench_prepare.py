@@ -28,7 +28,7 @@ USERS_PER_BLOCK = 10_000
 
 
 def write_log(path: Path, rows: int, seed: int) -> None:
-    """Users come in no order and their rows together, with the days mixed, as in the real file."""
+    """Write a log whose rows are grouped by user, with the days mixed, as in the real file."""
     import polars as pl
 
     generator = np.random.default_rng(seed)

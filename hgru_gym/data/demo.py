@@ -1,5 +1,8 @@
-"""A seeded synthetic log: lasting tastes, repeats, item-to-item habits and changes of interest,
-with items after which people leave, and new items, trends and users as time goes on."""
+"""A seeded synthetic log for the demo and the tests.
+
+Its users have lasting tastes, repeats, item-to-item habits and changes of interest. Some items tend
+to end a session, and new items, trends and users appear as time goes on.
+"""
 
 import numpy as np
 import polars as pl
@@ -9,16 +12,16 @@ _FIRST_DAY = 1_700_000_000
 _HOURS = (12, 21, 23)  # after a day's start: its first, its busiest and its last
 _NEWCOMERS = 1 / 3  # of the users, who join on some later day
 _TREND_SHARE, _TREND_FADE = 0.2, 0.35  # of the events; of a trend's events, in each day
-_PARTING_STRIDE, _PARTING = 8, 0.5  # one item in so many ends a session, with this chance
+_EXIT_STRIDE, _EXIT_PROBABILITY = 8, 0.5  # every eighth item may end a session
 
 
 def demo_log(
     users: int = 400, items: int = 600, topics: int = 20, seed: int = 0, timeless: bool = False
 ) -> pl.DataFrame:
-    """Columns `user`, `item` and `time`. A user has at most one session a day.
+    """Return a log of `user`, `item` and `time`, with at most one session a day for each user.
 
     Each day starts a trend, on two days in three for a new item beyond the first `items`. A
-    `timeless` log has no trend, new item, newcomer or parting item, and a day's sessions all
+    `timeless` log has no trend, new item, newcomer or exit item, and a day's sessions all
     start together.
     """
     rng, clock = np.random.default_rng(seed), np.random.default_rng([seed, 1])
@@ -57,7 +60,11 @@ def demo_log(
             for step in range(2 + rng.geometric(1 / 9 if timeless else 1 / 25)):
                 rows.append((f"user-{user}", f"item-{item}", start + 45 * step))
                 history.append(item)
-                if step and not (timeless or item % _PARTING_STRIDE) and clock.random() < _PARTING:
+                if (
+                    step
+                    and not (timeless or item % _EXIT_STRIDE)
+                    and clock.random() < _EXIT_PROBABILITY
+                ):
                     break
                 if step >= 4 and rng.random() < 0.1:
                     topic = rng.choice(tastes)

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from hgru_gym.errors import InputError
 
 
@@ -55,15 +53,3 @@ class Ledger:
                 "dropped_events": before - events,
             }
         )
-
-
-def tally(codes: np.ndarray, size: int) -> np.ndarray:
-    """Return `np.bincount` without its 64-bit copy of `codes`. A code of -1 counts as the last."""
-    counts = np.zeros(size, np.int64)
-    np.add.at(counts, codes, 1)
-    return counts
-
-
-def count_distinct(codes: np.ndarray, size: int) -> int:
-    """Return how many of `range(size)` occur in `codes`. A code of -1 is not counted."""
-    return int(np.count_nonzero(tally(codes, size + 1)[:-1]))

@@ -31,20 +31,20 @@ SPLITS = {split.name.lower(): (split,) for split in Split} | {
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The concatenation of `range(start, start + length)` over all pairs."""
+    """Return the concatenation of `range(start, start + length)` over all pairs."""
     bounds = offsets(lengths)
     return (starts - bounds[:-1]).repeat(lengths) + np.arange(bounds[-1])
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
-    """Where each of some consecutive groups starts, and where the last one ends."""
+    """Return where each of some consecutive groups starts, and where the last one ends."""
     bounds = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, dtype=np.int64, out=bounds[1:])
     return bounds
 
 
 def chunks(costs: np.ndarray, budget: float) -> Iterator[slice]:
-    """Consecutive slices that cost at most `budget` each; a dearer element stands alone."""
+    """Yield consecutive slices that cost at most `budget`, or hold one element that costs more."""
     bounds = offsets(costs)
     start = 0
     while start < len(costs):
@@ -81,15 +81,17 @@ class Log:
     event_values: np.ndarray | None = None  # [events] float32, NaN if there is none
     # Each only if the catalogue has such a column.
     item_names: list[str] | None = None  # "" if unknown
-    item_categories: list[str] | None = None  # "" if unknown
+    item_categories: list[str] | None = None  # "" if unknown; several are joined by "|"
     item_values: np.ndarray | None = None  # [items] float32, NaN if unknown
 
     @property
     def is_forward(self) -> bool:
+        """Whether the log was split at global times, and not at each user's last session."""
         return self.event_learners is not None
 
     @property
     def times(self) -> np.ndarray:
+        """The time of each event in epoch microseconds. A run of format 1 raises `InputError`."""
         require(self.event_times is not None, NO_TIMES)
         return self.event_times  # type: ignore[return-value]
 
@@ -106,7 +108,7 @@ class Log:
         return len(self.user_offsets) - 1
 
     def label(self, item: int) -> str:
-        """An item's id, and its name if it has one. It is the user's text: escape it to show it."""
+        """Return an item's id, with its name if it has one. Escape this text before showing it."""
         name = self.item_names[item] if self.item_names else ""
         return f"{self.item_ids[item]} ({name})" if name else self.item_ids[item]
 
@@ -120,7 +122,7 @@ class Log:
 
     @cached_property
     def target_offsets(self) -> np.ndarray:
-        """How many targets come before each session."""
+        """The number of targets that come before each session."""
         return offsets(self.session_lengths - 1)
 
     @cached_property
@@ -133,13 +135,15 @@ class Log:
 
     @cached_property
     def session_numbers(self) -> np.ndarray:
-        """How many sessions the user had before each one."""
+        """For each session, the number of sessions that its user had before it."""
         return np.arange(len(self.session_users)) - self.user_offsets[self.session_users]
 
     @cached_property
     def past_counts(self) -> np.ndarray:
-        """How many of the user's first sessions are each one's past. Under the forward split,
-        they must all have ended before it starts."""
+        """For each session, the number of its user's first sessions that form its history.
+
+        Under the forward split, those must all have ended before the session starts.
+        """
         if not self.is_forward:
             return self.session_numbers.copy()  # serving writes into its own log's
         bounds = self.times[[self.session_offsets[:-1], self.session_offsets[1:] - 1]]
@@ -149,12 +153,12 @@ class Log:
         return ended - self.user_offsets[self.session_users]
 
     def past(self, sessions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first session of each one's past, and the one after its last."""
+        """Return the start and the stop of the range of sessions in each session's history."""
         firsts = self.user_offsets[self.session_users[sessions]]
         return firsts, firsts + self.past_counts[sessions]
 
     def learnt(self, split: str) -> "tuple[Log, np.ndarray]":
-        """What the model of `environment` or `train` learns from: a log, and its sessions."""
+        """Return the log that the model of `environment` or `train` learns, and its sessions."""
         if self.event_learners is None:
             return self, self.sessions(split)
         log = self.keep_events(self.event_learners > (Split.VALID not in SPLITS[split]))
@@ -165,7 +169,7 @@ class Log:
         return replace(log, **known), np.arange(len(log.session_times))
 
     def _cut(self, prefix: str, kept: np.ndarray | slice) -> dict[str, Any]:
-        """A part of each field whose name has `prefix`."""
+        """Return each field whose name starts with `prefix`, indexed by `kept`."""
         return {
             field.name: column[kept]
             for field in fields(self)
@@ -174,10 +178,14 @@ class Log:
 
     @cached_property
     def without_test(self) -> "Log":
+        """This log without its test sessions."""
         return self.keep_events(np.repeat(self.session_splits != Split.TEST, self.session_lengths))
 
     def keep_events(self, kept: np.ndarray) -> "Log":
-        """Sessions and users that are left empty go too. Items keep their numbers."""
+        """Return a log with only the events in the mask `kept`.
+
+        Sessions and users that are left empty are dropped. Items keep their numbers.
+        """
         lengths = np.diff(offsets(kept)[self.session_offsets])
         counts = np.diff(offsets(lengths > 0)[self.user_offsets])
         return replace(
@@ -192,34 +200,37 @@ class Log:
         )
 
     def sessions(self, split: str) -> np.ndarray:
-        """The sessions of `environment`, `agent`, `valid`, `test` or `train` (all but test)."""
+        """Return the sessions of `environment`, `agent`, `valid`, `test` or `train` (not test)."""
         require_choice("split", split, SPLITS)
         return np.flatnonzero(np.isin(self.session_splits, SPLITS[split]))
 
     def session_items(self, session: int) -> np.ndarray:
+        """Return the items of one session, in order."""
         return self.items[self.session_offsets[session] : self.session_offsets[session + 1]]
 
     def events(self, sessions: np.ndarray) -> np.ndarray:
-        """The events of `sessions`, as indices into `items`."""
+        """Return the events of `sessions`, as indices into `items`."""
         return ranges(self.session_offsets[sessions], self.session_lengths[sessions])
 
     def targets(self, sessions: np.ndarray) -> np.ndarray:
-        """Every event of `sessions` but the first of each. All ranks come in this order."""
+        """Return each event of `sessions` but their first. All ranks come in this order."""
         return ranges(self.session_offsets[sessions] + 1, self.session_lengths[sessions] - 1)
 
     def with_targets(self, sessions: np.ndarray) -> np.ndarray:
-        """Those of `sessions` that have more than one event."""
+        """Return those of `sessions` that have more than one event."""
         return sessions[self.session_lengths[sessions] > 1]
 
     def support(self, sessions: np.ndarray) -> np.ndarray:
-        """How many events of `sessions` each item has."""
+        """Return how many events of `sessions` each item has."""
         return np.bincount(self.items[self.events(sessions)], minlength=self.n_items)
 
     def thin(
         self, sessions: np.ndarray, events: int, lengths: np.ndarray | None = None
     ) -> np.ndarray:
-        """Evenly spaced `sessions` that hold about `events` events, or all if they hold fewer.
-        With `lengths`, they are other things that hold as many events each."""
+        """Return evenly spaced `sessions` that hold about `events` events, or all if fewer.
+
+        With `lengths`, the indices stand for other groups of events, such as users, of those sizes.
+        """
         lengths = self.session_lengths if lengths is None else lengths
         total = int(lengths[sessions].sum())
         if total <= events:

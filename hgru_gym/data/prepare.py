@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from hgru_gym.data.blocks import take
 from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Log, Split, offsets
@@ -92,7 +93,7 @@ def build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> 
     columns: dict[str, Any] = {"event_outcomes": sessions.columns.get("event_types")}
     columns |= sessions.columns
     return Log(
-        items=numbers[sessions.items],
+        items=take(numbers, sessions.items),
         session_offsets=offsets(sessions.lengths),
         user_offsets=offsets(user_sessions[users]),
         session_splits=splits,

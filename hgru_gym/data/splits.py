@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hgru_gym.data.ledger import Ledger, count_distinct
+from hgru_gym.data.blocks import count_distinct, take
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Split, offsets
 from hgru_gym.data.reading.formats import FORMATS
 from hgru_gym.data.sessions import Sessions
@@ -78,7 +79,7 @@ def pass_filters(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> 
         return counts >= minimum
 
     items = passing(sessions.support, "min_item_events")
-    kept, support = items[sessions.items], sessions.support * items
+    kept, support = take(items, sessions.items), sessions.support * items
     lengths = sessions.lengths_of(kept)
 
     def keep(passes: np.ndarray, label: str) -> None:

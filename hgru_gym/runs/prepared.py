@@ -11,13 +11,15 @@ from hgru_gym.runs.run import Run
 
 @dataclass(frozen=True)
 class Prepared:
+    """A prepared log, the counts for its `data.json`, and the settings that gave it."""
+
     log: Log
     counts: dict[str, Any]
     settings: DataSettings
 
     @classmethod
     def of(cls, source: Any, settings: DataSettings, items: Any = None) -> "Prepared":
-        """From a log, a frame, a run folder's own log, or None for the synthetic demo."""
+        """Prepare a file, a frame or (for None) the demo log, or reuse a run folder's log."""
         run = Run.at(source)
         require(
             items is None or not (run or source is None),
@@ -39,7 +41,7 @@ class Prepared:
         return cls(log, {**counts, "synthetic": source is None}, settings.resolved())
 
     def describe(self) -> str:
-        """The counts after each step, and the notices."""
+        """Return a table of the counts after each step, followed by the notices."""
         columns, steps = ("users", "items", "sessions", "events"), self.counts["steps"]
         title = "Synthetic demo log" if self.counts["synthetic"] else "Log"
         width = max(len(title), *(len(step["step"]) for step in steps))

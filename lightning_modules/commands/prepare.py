@@ -1,4 +1,4 @@
-"""`hgru prepare`."""
+"""`hgru prepare`: read, filter and split a log, and store it as a run with no models yet."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""`hgru recommend`."""
+"""`hgru recommend`: print or save a run's recommendations."""
 
 import argparse
 import io
@@ -66,6 +66,7 @@ def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _time(text: Any, name: str) -> datetime | None:
+    """Parse an ISO time. `name` says where it was given, for the error message."""
     if text is None:
         return None
     # Without the dash, some epoch numbers would pass for dates.
@@ -76,20 +77,23 @@ def _time(text: Any, name: str) -> datetime | None:
 
 
 def _read_batch(path: Path) -> list[dict[str, Any]]:
+    """Return the queries of a JSON Lines file, each as the arguments of a `Query`."""
     queries = []
     try:
-        for line in path.expanduser().read_text("utf-8-sig").split("\n"):
+        content = path.expanduser().read_bytes()
+        for line in re.split("[\r\n]", content.decode(json.detect_encoding(content))):
             if line.strip():
                 queries.append(json.loads(line))
     except (OSError, ValueError) as error:
         raise InputError(
-            f"Query {len(queries) + 1} of {path} is not UTF-8 JSON: {error}"
+            f"Query {len(queries) + 1} of {path} is not one JSON object on a line of Unicode "
+            f"text: {error}"
         ) from error
     for number, query in enumerate(queries, 1):
         require(
             isinstance(query, dict)
             and set(query) <= {"user", "items", "history", "at"}
-            and isinstance(query.get("history", []), list),
+            and all(isinstance(query.get(key, []), list) for key in ("items", "history")),
             f'Query {number} of {path} must be like {{"user": "U", "items": ["A"]}}.',
         )
         query["at"] = _time(query.get("at"), f'"at" in query {number} of {path}')
@@ -97,7 +101,7 @@ def _read_batch(path: Path) -> list[dict[str, Any]]:
 
 
 def _require_replaceable(path: Path) -> None:
-    """Only earlier recommendations are replaced, and never a log or saved events."""
+    """Refuse to overwrite anything but earlier recommendations, such as a log or saved events."""
     import polars as pl
 
     if not path.exists() or not path.stat().st_size:
@@ -149,17 +153,19 @@ def main(command: str, arguments: Sequence[str]) -> None:
     from hgru_gym.recommender import Query, Recommender
 
     recommender = Recommender.load(options.run, options.device, observed=options.observed)
-    asked = {name: getattr(options, name) for name in ("among", "exclude_seen", "exclude_history")}
-    asked |= {"agent": not options.no_agent, "exclude": options.exclude or ()}
+    shared_options = {
+        name: getattr(options, name) for name in ("among", "exclude_seen", "exclude_history")
+    }
+    shared_options |= {"agent": not options.no_agent, "exclude": options.exclude or ()}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if options.out:
             users, queries, answers = None if options.user is None else [options.user], [], []
-            frame = recommender.recommend_frame(options.k, users, single["at"], **asked)
+            frame = recommender.recommend_frame(options.k, users, single["at"], **shared_options)
             _write_frame(frame, local_path(options.out))
         else:
             answers = recommender.recommend_batch(
-                [Query(**one) for one in queries], options.k, **asked
+                [Query(**one) for one in queries], options.k, **shared_options
             )
     for warning in caught:
         print(warning.message, file=sys.stderr)

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from hgru_gym.data import blocks
 from hgru_gym.data import prepare as prepare_module
 from hgru_gym.data.log import Split
 from hgru_gym.data.prepare import prepare
@@ -20,6 +21,11 @@ from hgru_gym.errors import InputError
 from tests.data.shorthands import refusal, sessions_of, unfiltered
 
 START = 1_700_000_000
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", 37)
 
 
 def reference_sessions(rows, settings):

@@ -88,7 +88,7 @@ def _read(source: Source, settings: DataSettings, ledger: Ledger) -> pl.DataFram
     except MissingColumnsError:
         # Try the first column as the ids. `with_catalogue` refuses them if they are not the log's.
         table = load_table(source, plain, ledger, _CatalogueColumns(settings, {"item": "0"}))
-    ids = unpack(table["item"], settings.missing_values, ledger)
+    ids = unpack(table["item"], settings.missing_values)
     require(len(ids.names) > 0, EMPTY_LOG)
     has_id = ids.codes != MISSING
     ledger.skip("rows with no item", int((~has_id).sum()))

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.blocks import tally
 from hgru_gym.data.extending.new_log import NewLog
 from hgru_gym.data.extending.placing import place
-from hgru_gym.data.ledger import Ledger, tally
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.ordering import break_ties, merge_choices
 from hgru_gym.data.prepare import build_log, check_items

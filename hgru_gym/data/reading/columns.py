@@ -15,29 +15,35 @@ from hgru_gym.errors import InputError
 MAX_TYPES = 100  # a column with more distinct values holds something other than event types
 
 
-def combine(stems: str, suffixes: str = "id - no code key number") -> list[str]:
+def combine(stems: str, suffixes: str = "id - no code key number num uuid") -> list[str]:
     """Return every stem with every suffix. Among either, `-` stands for none."""
     return [(stem + suffix).strip("-") for suffix in suffixes.split() for stem in stems.split()]
 
 
 _USERS = "user customer visitor client member account"
-_OTHER_USERS = "person buyer shopper listener reader viewer player reviewer cust"
+_OTHER_USERS = "person buyer shopper listener reader viewer player reviewer cust usr"
 _ITEMS = "item product track song movie article video book content"
-_OTHER_ITEMS = "goods listing news game"
+_OTHER_ITEMS = "goods listing news game prod"
 _ACTIONS = "event action visit click order invoice purchase transaction interaction behavior log"
-_DEVICES = combine("userpseudo anonymous visitor client cookie browser device", "id")
+_DEVICES = combine(
+    "userpseudo anonymous anon visitor client domainuser cookie browser distinct device", "id"
+)
 _EMAILS = combine("customer user -", "email emailaddress")
 _DATES = ["date", *combine(f"event invoice {_ACTIONS}", "date"), "dt"]
 _CLOCKS = ["timeofday", "hhmmss", "hourmin", "hour"]
 ITEM_NAMES = [
     *combine(_ITEMS),
-    *("sku", "stockcode", "asin", "iid"),
+    *("sku", "stockcode", "asin", "iid", "aid"),
     *combine(f"sku isbn {_OTHER_ITEMS}"),
 ]
+# These serve only if no other name fits, even one with more words before it.
+_OTHER_USER_NAMES = [*_EMAILS, "customername", *_DEVICES]
+_OTHER_ITEM_NAMES = [*combine(_ITEMS, "uri url name title"), "brandid", "artistid"]
+_LAST_RESORTS = {*_OTHER_USER_NAMES, *_OTHER_ITEM_NAMES} - set(combine(_USERS))
 # The usual names of each role, best first, in lower case and without punctuation.
 _USUAL_NAMES = {
-    "user": [*combine(_USERS), "uid", "username", *combine(_OTHER_USERS), *_EMAILS, *_DEVICES],
-    "item": [*ITEM_NAMES, "brandid", "artistid"],
+    "user": [*combine(_USERS), "uid", "username", *combine(_OTHER_USERS), *_OTHER_USER_NAMES],
+    "item": [*ITEM_NAMES, *_OTHER_ITEM_NAMES],
     "time": [
         *("timestamp", "time", "datetime", "eventtime", "eventtimestamp", "ts", "unixtime"),
         *combine("created occurred clicked viewed played purchased", "at"),
@@ -58,7 +64,7 @@ _USUAL_NAMES = {
         *("eventtype", "event", "eventname", "actiontype", "action", "interactiontype"),
         *("behaviortype", "behaviourtype", "type"),
     ],
-    "quantity": combine("quantity qty units", "- ordered sold"),
+    "quantity": combine("quantity qty units", "- ordered sold purchased"),
     "value": [],  # a price, a quantity or a rating: only the user can say which is meant
 }
 OPTIONAL_ROLES = {"date", "device", "event", "quantity"}
@@ -77,8 +83,8 @@ class MissingColumnsError(InputError):
 
 
 def _words(name: str) -> str:
-    """Return `click article id` for `clickArticleID`. Dots stay, and a `:type` suffix goes."""
-    name = re.sub(r":(token|float)(_seq)?\s*$", "", name)
+    """Return `click article id` for `clickArticleID`. Dots stay, and a final unit or type goes."""
+    name = re.sub(r"(:(token|float)(_seq)?|\.\$\w+|(?<=\w) *[(\[].*[)\]])\s*$", "", name)
     return re.sub(r"[^\w.]|_|(?<=[a-z])(?=[A-Z])", " ", name).casefold().strip()
 
 
@@ -154,7 +160,12 @@ class Columns:
                 found[role] = [int(name)]
         for role, names in self.usual.items():
             ranked = sorted(
-                (skipped > 0, names.index(ending), at)
+                (
+                    role in self.required and ending in _LAST_RESORTS,
+                    skipped > 0,
+                    names.index(ending),
+                    at,
+                )
                 for at, cell in enumerate(header)
                 for skipped, ending in enumerate(_endings(cell))
                 if ending in names

@@ -50,6 +50,7 @@ CLOCK_SHAPES = {
 ZONE_SHAPES = {"": "", r"( ?)(Z|[+-]\d\d(:?\d\d)?)": r"\1%#z", r"( ?(UTC|GMT))": r"\1"}
 # Spellings that become one of those above when the pattern is replaced, in this order.
 REWRITES = {
+    r"^\[(.*)\]$": "$1",
     r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +": "",
     r"(\d)(?:st|nd|rd|th)\b": "$1",
     r"(?i),? at ": " ",

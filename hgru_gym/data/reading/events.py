@@ -1,11 +1,13 @@
 """From a log's rows to its usable events."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.ledger import Ledger, count_distinct
+from hgru_gym.data.blocks import count_distinct, take
+from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.columns import MAX_TYPES
 from hgru_gym.data.reading.dates import refuse_swapped_dates
 from hgru_gym.data.reading.formats import FORMATS
@@ -60,9 +62,12 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
             )
             ledger.step(f"drop {what}", users, items, None, len(table))
 
-    for role in ID_ROLES:
-        if role in table:
-            put(role, unpack(table[role], settings.missing_values, ledger))
+    packed = [table.drop_in_place(role) for role in ID_ROLES if role in table]
+    with ThreadPoolExecutor(pl.thread_pool_size()) as threads:
+        unpacked = threads.map(lambda column: unpack(column, settings.missing_values), packed)
+        for column, ids in zip(packed, unpacked, strict=True):
+            put(column.name, ids)
+    del packed
     is_blank = (table["item"] == MISSING) & table["time"].is_null()
     if is_blank.any():
         ledger.skip("blank rows and repeated headers", int(is_blank.sum()))
@@ -150,7 +155,7 @@ def _types(types: Ids, ledger: Ledger) -> tuple[np.ndarray, list[str]] | None:
     if not 0 < count <= MAX_TYPES:
         return None
     numbers = (np.cumsum(is_used) - 1).astype(np.int8)
-    return numbers[types.codes], pl.Series([*types.names, ""]).filter(is_used).to_list()
+    return take(numbers, types.codes), pl.Series([*types.names, ""]).filter(is_used).to_list()
 
 
 def _event_codes(types: pl.Series | None, settings: DataSettings) -> list[int]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.ledger import Ledger, tally
+from hgru_gym.data.blocks import take, tally
 from hgru_gym.errors import InputError
 
 MISSING = -1
-# Plain integers below this index a table, which is several times faster than hashing them.
+# Plain integers below this index a table, which saves a quarter of preparing a large log.
 SMALL_IDS = 10_000_000
 WHOLE_NUMBER = r"^-?(0|[1-9]\d*)([.,]0)?$"
 # What no id looks like, and what to tell the user.
@@ -95,7 +95,7 @@ def pack(role: str) -> pl.Expr:
     )
 
 
-def unpack(packed: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> Ids:
+def unpack(packed: pl.Series, missing_values: Sequence[str]) -> Ids:
     """Return the ids of a column from `pack`. Only the distinct ids are handled as strings."""
     number, text = packed.struct.unnest()
     texts = text.drop_nulls().unique()
@@ -104,16 +104,16 @@ def unpack(packed: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> 
     is_used[keys] = True
     numbers = np.flatnonzero(is_used[1:SMALL_IDS]) + 1  # key 0 is an empty field, 1 is "0"
     spellings = pl.concat([pl.Series(numbers - 1).cast(pl.String), texts.cast(pl.String)])
-    names = _clean(spellings.alias(packed.name), missing_values, ledger)
+    names = _clean(spellings.alias(packed.name), missing_values)
 
     ids = Ids.of(names)
     codes = np.empty(len(is_used), np.int32)  # pages that no id falls in are never touched
     codes[0] = MISSING
     codes[np.concatenate([numbers, texts.to_physical().to_numpy() + SMALL_IDS])] = ids.codes
-    return Ids(codes[keys], ids.names)
+    return Ids(take(codes, keys), ids.names)
 
 
-def _clean(spellings: pl.Series, missing_values: Sequence[str], ledger: Ledger) -> pl.Series:
+def _clean(spellings: pl.Series, missing_values: Sequence[str]) -> pl.Series:
     """Return the id that each spelling stands for, or null if it stands for none."""
     role = spellings.name
     names = spellings.str.strip_chars()
@@ -123,8 +123,11 @@ def _clean(spellings: pl.Series, missing_values: Sequence[str], ledger: Ledger) 
     for pattern, complaint in SPOILED.items() if role != "event" else ():
         if len(spoiled := names.filter(names.str.contains(pattern))):
             raise InputError(f"The {role} id {spoiled.min()!r:.80} {complaint}.")
+    if names.str.contains("[[:^ascii:]]").any():
+        # An accent may be one character or two. Where an id occurs in both forms, they are merged.
+        composed = names.str.normalize("NFC")
+        names = composed.zip_with(composed.is_in(names.implode()), names)
     # pandas writes a column of integers this way as soon as it has a gap, in any one part.
     if names.str.contains("[.,]0$").any() and names.str.contains(WHOLE_NUMBER).all():
-        ledger.notice(f"The {role} ids are whole numbers, so a final '.0' is dropped.")
         return names.str.replace("[.,]0$", "")
     return names

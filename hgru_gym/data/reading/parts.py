@@ -42,24 +42,22 @@ def find_repetitions(table: pl.DataFrame) -> pl.Series:
 
 def _refuse_overlap(events: pl.DataFrame) -> None:
     keys = np.sort(events["key"].to_numpy())
-    recurring = pl.Series(keys[1:][keys[1:] == keys[:-1]]).implode()
-    counts = events.filter(pl.col("key").is_in(recurring)).group_by("key", "part").len()
-    shared = counts.filter(pl.col("key").is_duplicated())
+    repeated = pl.Series(keys[1:][keys[1:] == keys[:-1]])
+    recurring = events.filter(pl.col("key").is_in(repeated.implode()))
+    distinct = recurring.unique(maintain_order=True)
+    shared = distinct.filter(pl.col("key").is_duplicated())
     across = len(shared) - shared["key"].n_unique()
     if across < TELLING_EVENTS // 2:
         return
-    sizes = events["part"].value_counts()
-    by_part = shared.group_by("part").agg(pl.sum("len")).join(sizes, "part")
-    part, held, size = by_part.sort(-(pl.col("len") / pl.col("count")), "part").row(0)
     # Had the log's own repeats been dealt out at random, a share would have stayed together.
-    within = counts.select((pl.col("len") - 1).sum()).item()
-    if across > 2 * len(by_part) * within or held == size >= TELLING_EVENTS:
-        own = shared.filter(pl.col("part") == part)["key"].implode()
-        other = shared.filter(pl.col("key").is_in(own), pl.col("part") != part)["part"].min()
+    is_excessive = across > 2 * shared["part"].n_unique() * (len(recurring) - len(distinct))
+    is_contained = pl.col("key").is_in(shared["key"].implode()).all() & (pl.len() >= TELLING_EVENTS)
+    if is_excessive or events.group_by("part").agg(is_contained)["key"].any():
+        one, other, *_ = shared.filter(key=shared["key"][0])["part"]
         raise InputError(
-            f"{held:,} of the {size:,} events in {part!r} are also in other parts, such as "
-            f"{other!r}, and would be read twice: remove the overlap or, if they are different "
-            "events, join the parts into one file."
+            f"{across:,} events are in several parts, such as {one!r} and {other!r}, and would be "
+            "read twice: remove the overlap or, if they are different events, join the parts into "
+            "one file."
         )
 
 

@@ -41,33 +41,26 @@ def load_table(
     The roles are a log's, unless `columns` gives others. If there are several parts, the column
     `part` names each row's.
     """
-    is_path = isinstance(source, str | Path)
-    name = repr(str(source)) if is_path else "the frame"
+    name = repr(str(source)) if isinstance(source, str | Path) else "the frame"
     with _explained(name, settings), tempfile.TemporaryDirectory() as scratch:
-        root = Path(str(source) if is_path else "").expanduser()
-        paths = list_parts(root, Path(scratch), ledger) if is_path else []
         layout = FORMATS[settings.format]
-        columns = columns or Columns(settings, layout.columns)
-        # Only a log for which no column was named can be in a format that nobody asked for.
-        if columns.key == "time" and not columns.named and paths and paths[0].is_file():
-            layout = FORMATS[settings.format or recognise(first_line(paths[0]))]
-            columns = Columns(settings, layout.columns)
-        parts = _Parts(TableReader(columns, Path(scratch), ledger), layout)
-        if is_path:
-            parts.add_files(root, paths)
+        reader = TableReader(columns or Columns(settings, layout.columns), Path(scratch), ledger)
+        parts = _Parts(reader, layout)
+        if isinstance(source, str | Path):
+            parts.add_files(Path(source).expanduser())
         else:
-            parts.add(frame_table(_as_lazy_frame(source)), "the frame", {})
-        frame = layout.convert(parts.joined())
+            parts.add(frame_table(_as_lazy_frame(source)), name, {})
+        frame = parts.layout.convert(parts.joined())
         packed = [ids.pack(role) for role in ID_ROLES if role in frame.collect_schema()]
         table = frame.with_columns(packed).collect(engine="streaming")
     if "malformed" in table and table["malformed"].count():
-        row = table.drop_nulls("malformed").row(0, named=True)
-        cause = (
-            "does not have the layout of its --format: correct it, or choose another"
-            if layout.parse_lines
-            else "has more fields than the header: put quotes around values with the separator"
-        )
-        raise InputError(f"Line {row['malformed']:,} of {row.get('part', name)} {cause}.")
+        cause = "does not have the layout of its --format: correct it, or choose another"
+        if not parts.layout.parse_lines:  # so far, the column holds the part's first line
+            row = pl.int_range(pl.len()).over("part" if "part" in table else pl.lit(0))
+            table = table.with_columns(pl.col("malformed") + row)
+            cause = "has more fields than the header: put quotes around values with the separator"
+        first = table.drop_nulls("malformed").row(0, named=True)
+        raise InputError(f"Line {first['malformed']:,} of {first.get('part', name)} {cause}.")
     return table.drop("malformed", strict=False)
 
 
@@ -91,8 +84,14 @@ class _Parts:
         self.rows = 0
         self.positions: dict[tuple[str, ...], dict[str, int]] = {}  # by header
 
-    def add_files(self, root: Path, paths: list[Path]) -> None:
+    def add_files(self, root: Path) -> None:
         """Add the tables in the files under `root`, and skip the notes among them."""
+        paths = list_parts(root, self.reader.scratch, self.reader.ledger)
+        columns = self.reader.columns
+        # A log whose time column is not named may be in a format that shows in its first line.
+        if columns.key == "time" and "time" not in columns.named and paths and paths[0].is_file():
+            self.layout = FORMATS[columns.settings.format or recognise(first_line(paths[0]))]
+            columns.named = {**self.layout.columns, **columns.named}
         for path in paths:
             is_note = path != root and LIKE_A_NOTE.match(path.name)
             name = path.relative_to(root).as_posix() if root in path.parents else path.name
@@ -134,8 +133,8 @@ class _Parts:
             self.positions[header] = self.reader.columns.find(header, sample, self.reader.ledger)
         positions = self.positions[header]
         roles = {role: values[at] for role, at in positions.items()}
-        if table.malformed is not None:
-            roles["malformed"] = table.malformed
+        if table.first_line:  # a final ", " is harmless
+            roles["malformed"] = pl.when(pl.nth(len(table.header)) > " ").then(table.first_line)
         frame = table.body.select(**roles)
         schema = frame.collect_schema()
         # A header that is repeated among the rows becomes a blank row. Where files were joined

@@ -34,7 +34,7 @@ class Table(NamedTuple):
     header: Sequence[str]
     body: pl.LazyFrame  # its first columns are those of the header
     name: str = ""
-    malformed: pl.Expr | None = None  # the line number of each row that has too many fields
+    first_line: int | None = None  # for text, if one more column holds each row's surplus fields
 
 
 def frame_table(frame: pl.LazyFrame, name: str = "") -> Table:
@@ -152,10 +152,8 @@ class TableReader:
                 truncate_ragged_lines=True,
                 glob=False,
             )
-        if self._ends_in_a_list(header, readings[separator][start:]):
-            return Table(header, body)
-        overflows = pl.col(names[-1]) > " "  # a final ", " is harmless
-        return Table(header, body, malformed=pl.when(overflows).then(pl.row_index() + start + 1))
+        may_spill = self._ends_in_a_list(header, readings[separator][start:])
+        return Table(header, body, first_line=None if may_spill else start + 1)
 
     def _ends_in_a_list(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
         """Return whether every row's last column spills over, and cannot have moved one we read."""
@@ -171,7 +169,7 @@ class TableReader:
         if not lines or re.fullmatch(r"\s*\{.*\}\s*", lines[0]):
             records = json.loads(f"[{','.join(lines)}]")
         else:  # one document, as a rule an array of records
-            document = json.loads(path.read_bytes())
+            document = json.loads(path.read_bytes(), parse_constant=lambda nan: None)
             records = document if isinstance(document, list) else [document]
             path = files.new_file(self.scratch)
             path.write_text("\n".join(map(json.dumps, records)), "utf-8")
@@ -195,15 +193,15 @@ class TableReader:
         roles, event = found.keys() - OPTIONAL_ROLES, heads[best][-1]
         # The columns whose digits tell an event from other rows. Values come in any shape.
         telling = [found[role][0] for role in roles - {"value"}]
-        telling = [at for at in telling if look_alike(event, event, at)]
+        telling = [at for at in telling if look_alike(event, event, at)] or [0]
         tables = []
-        for name in headers:
+        for name, header in headers.items():
             is_event = [all(look_alike(row, event, at) for at in telling) for row in heads[name]]
-            if roles <= self.columns.candidates(headers[name]).keys():
+            if roles <= self.columns.candidates(header).keys():
                 header, start, _ = self._header(heads[name])
-            elif telling and is_event[0] and sheets[name].width == len(event):
+            elif is_event[0] and len(header) == len(event):
                 header, start = headers[best], 0  # the rows continue, with no header of their own
-            elif telling and any(is_event) and sheets[name].width >= len(event):
+            elif any(is_event) and len(header) >= len(event):
                 raise InputError(
                     f"The sheet {name!r} has rows like those of {best!r}, but not its header: "
                     "give both the same header, or remove the sheet."

@@ -23,7 +23,7 @@ from hgru_gym.data.reading.dates import (
     to_epoch,
 )
 from hgru_gym.data.settings import DataSettings, DateOrder, TimeUnit
-from hgru_gym.errors import InputError
+from hgru_gym.errors import InputError, require
 
 MINUTE, HOUR = 60 * SECOND, 3600 * SECOND
 UNITS = {"ns": 0.001, "us": 1, "ms": 1000, "s": SECOND, "min": MINUTE, "h": HOUR, "d": DAY}
@@ -76,14 +76,20 @@ class TimeParser:
                 spelled = parse_dates(text, self.settings.date_order, self.ledger)
                 return _without_placeholders(spelled, SECOND)
             times = numbers
-        is_single = times.dtype == pl.Float32
+        # A Float32 holds whole numbers up to 2**24, and a serial date to within minutes.
+        if times.dtype == pl.Float32:
+            require(
+                self.settings.time_unit != "spreadsheet" and not (times.fill_nan(0) >= 2**24).any(),
+                "The times are Float32, whose precision has rounded them, so order and sessions "
+                "are lost: load the time column again as integers, Float64 or datetimes.",
+            )
         numbers = times.cast(pl.Int64) if times.dtype.is_integer() else times.cast(pl.Float64)
         numbers = numbers.fill_nan(None) if numbers.dtype.is_float() else numbers
         if numbers.null_count() == len(numbers):
             return numbers.cast(pl.Int64)
         if dates is not None and dates.count() and _range(numbers)[1] < 240_000:
             return self._add_clock(numbers, dates)
-        return self._parse_numbers(_without_placeholders(numbers, 1), is_single)
+        return self._parse_numbers(_without_placeholders(numbers, 1))
 
     def _days(self, dates: pl.Series) -> pl.Series:
         """Parse the date column, to which the time column's unit and pattern do not apply."""
@@ -108,12 +114,11 @@ class TimeParser:
             )
         return days + hours * HOUR + minutes * MINUTE + seconds * SECOND
 
-    def _parse_numbers(self, numbers: pl.Series, is_single: bool) -> pl.Series:
+    def _parse_numbers(self, numbers: pl.Series) -> pl.Series:
         low, high = _range(numbers)
         sample = numbers.drop_nulls().gather_every(len(numbers) // SAMPLE_ROWS + 1)
         if (unit := self.settings.time_unit) is None:
             if (compact := parse_compact_dates(numbers, sample, low, high)) is not None:
-                _refuse_single_floats(is_single)
                 return compact
             unit = self._guess_unit(sample, low, high)
         per_unit = UNITS.get(unit, DAY)
@@ -122,10 +127,9 @@ class TimeParser:
                 f"The time {max(low, high, key=abs)} is out of range in the unit {unit!r}: "
                 "correct it, or pass another --data.time_unit."
             )
-        if (sample % (MINUTE / per_unit) != 0).any() or unit == "spreadsheet":
-            _refuse_single_floats(is_single and (high >= 2**24 or unit == "spreadsheet"))
-            if self.settings.time_unit is None and low >= EARLIEST_SECOND:
-                _refuse_rounded(sample, numbers, per_unit)
+        is_guessed_epoch = self.settings.time_unit is None and low >= EARLIEST_SECOND
+        if is_guessed_epoch and (sample % (MINUTE / per_unit) != 0).any():
+            _refuse_rounded(sample, numbers, per_unit)
         if unit == "spreadsheet":  # whose fractions of a day are too coarse for less than a second
             return ((numbers - SPREADSHEET_EPOCH) * 86_400).round().cast(pl.Int64) * SECOND
         return (numbers // 1000 if unit == "ns" else numbers * per_unit).round().cast(pl.Int64)
@@ -191,14 +195,6 @@ def _without_placeholders(times: pl.Series, second: int) -> pl.Series:
         return times
     rest = times.set((times <= 0) | (times.is_finite() & (times >= last)), None)
     return rest if rest.count() and _range(rest)[0] > RECENT_SECONDS[0] * second else times
-
-
-def _refuse_single_floats(are_too_coarse: bool) -> None:
-    if are_too_coarse:
-        raise InputError(
-            "The times are Float32, whose precision has rounded them, so order and sessions are "
-            "lost: load the time column again as integers, Float64 or datetimes."
-        )
 
 
 def _refuse_rounded(sample: pl.Series, numbers: pl.Series, per_unit: float) -> None:

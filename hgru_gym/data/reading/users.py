@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.blocks import take
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.dates import DAY
 from hgru_gym.data.reading.ids import MANY_EVENTS, MISSING, PLACEHOLDER, Ids
@@ -58,44 +59,42 @@ def identify_users(
         names: The ids that each of those columns indexes.
     """
     users = Ids(table["user"].to_numpy(), names["user"])
-    is_anonymous = np.append(find_guests(users, settings), True)[users.codes]
+    is_anonymous = take(np.append(find_guests(users, settings), True), users.codes)
     if not is_anonymous.any():
         return users
     rows = table.select(
         "time",
         anonymous=is_anonymous,
         **{
-            role: pl.col(role).replace(MISSING, None) if role in table else pl.lit(None, pl.Int32)
+            role: names[role].gather(table[role].replace(MISSING, None))
+            if role in table
+            else pl.lit(None, pl.String)
             for role in ("user", "session", "device")
         },
     )
-
-    def text(role: str, codes: pl.Expr | None = None) -> pl.Expr:
-        ids = names.get(role, pl.Series(dtype=pl.String))
-        return pl.lit(ids).gather(role if codes is None else codes)
-
-    known = pl.when(~pl.col("anonymous")).then("user")
-    only_user = pl.when(known.min() == known.max()).then(known.min())
+    user, session, device = pl.col("user"), pl.col("session"), pl.col("device")
+    known = pl.when(~pl.col("anonymous")).then(user)
+    known_users = known.n_unique() - 1  # in a group with an anonymous row, null is a value too
+    only_user = pl.when(known_users == 1).then(known.max())
     # A session id that spans more than a day is shared by many visits.
-    is_visit = pl.col("session").is_not_null() & (pl.max("time") - pl.min("time") <= DAY)
+    is_visit = pl.max("time") - pl.min("time") <= DAY
     login = pl.coalesce(
-        pl.when(is_visit.over("session", "device")).then(only_user.over("session", "device")),
-        pl.when(pl.col("device").is_not_null()).then(only_user.over("device")),
-    )
-    is_personal = known.n_unique().over("device") - 1 <= MAX_DEVICE_USERS  # null is a value too
-    device = pl.when(is_personal).then(text("device"))
-    prefix = pl.when(device.is_in(users.names.implode())).then(pl.lit("device/"))
-    guest = text("user").fill_null("guest") + "/" + text("session")
-    choices = {
-        "go to the one user who logged in during their session or on their device": text(
-            "user", login
+        pl.when(session.is_not_null(), is_visit.over(session, device)).then(
+            only_user.over(session, device)
         ),
-        "have their device id as the user": prefix.fill_null("") + device,
-        "are guests', so each of their sessions is a user with no past": pl.when(
-            is_visit.over("user", "session")
-        ).then(guest),
+        pl.when(device.is_not_null()).then(only_user.over(device)),
+    )
+    distinct = pl.when(device.is_in(users.names.implode())).then("device/" + device)
+    own_device = pl.when(known_users.over(device) <= MAX_DEVICE_USERS).then(
+        distinct.otherwise(device)
+    )
+    guest = pl.when(is_visit.over(user, session)).then(user.fill_null("guest") + "/" + session)
+    choices = {
+        "go to the one user who logged in during their session or on their device": login,
+        "have their device id as the user": own_device,
+        "are guests': each of their sessions is a user with no past": guest,
     }
-    found = rows.select(text("user", known)).to_series()
+    found = rows.select(known).to_series()
     for outcome, choice in rows.select(**choices).to_dict().items():
         if count := choice.filter(found.is_null()).count():
             ledger.notice(f"{count:,} rows with no user, or with a guest's id, {outcome}.")

@@ -121,3 +121,8 @@ def test_a_date_and_a_clock_with_no_usual_names():
 def test_an_order_id_that_few_rows_have_is_no_session():
     log = LOG.with_columns(order_id=pl.when(pl.col("time") % 5 == 0).then("time"))
     assert sessions_of(log) == sessions_of(LOG)
+
+
+def test_a_name_with_more_words_beats_a_last_resort():
+    columns = {"device_id": 1, "brand_id": 2, "product_name": 3, "time": "time"}
+    assert read(LOG.select(**columns, app_user_id="user", click_article_id="item")) == LOG.rows()

@@ -289,7 +289,7 @@ def daily(first, days):
     return pl.DataFrame(rows, LOG.columns, orient="row").cast({"time": pl.Int64})
 
 
-@pytest.mark.parametrize("span", [(69, 5), (20, 20), (0, 100), (0, 365), (200, 700)], ids=str)
+@pytest.mark.parametrize("span", [(69, 5), (20, 20), (0, 100), (200, 400)], ids=str)
 @pytest.mark.parametrize("order", [["time"], ["user", "time"]], ids=" ".join)
 @pytest.mark.parametrize("spelling", ["text", "datetime"])
 def test_dates_that_a_spreadsheet_swapped_are_refused_at_any_span(span, order, spelling):

@@ -66,7 +66,7 @@ def test_zero_and_minus_one_may_be_ordinary_items():
 
 @pytest.mark.parametrize(
     ("name", "sold", "returned"),
-    [("Quantity", 2.0, -1.0), ("order_qty", 0, -3), ("Lineitem quantity", "1,5", "(2)")],
+    [("Quantity", 2.0, -1.0), ("Order qty (pcs)", 0, -3), ("Lineitem quantity", "1,5", "(2)")],
 )
 def test_returns_are_dropped_and_counted(name, sold, returned):
     returns = LOG[:7].with_columns(pl.col("time") + 5, pl.lit(returned).alias(name))

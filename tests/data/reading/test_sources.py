@@ -128,6 +128,12 @@ def test_folder_of_parts_in_natural_order(write, tmp_path):
     assert "part-12.csv" in refusal(tmp_path / "parts")
 
 
+def test_a_row_with_too_many_fields_is_named_by_its_part_and_line(write, tmp_path):
+    write(CSV, "parts/1.csv")
+    write(f"Title\n{HEAD}\n1,a,1700000001\n\n1,a,1700000002,x\n", "parts/2.csv")
+    assert "Line 5 of 2.csv" in refusal(tmp_path / "parts")
+
+
 def test_parts_that_disagree_are_refused(tmp_path):
     FRAME.write_parquet(tmp_path / "1.parquet")
     FRAME.with_columns(pl.from_epoch("time")).write_parquet(tmp_path / "2.parquet")
@@ -197,10 +203,15 @@ def test_stray_quotes(write):
     assert [item for _, item, _ in read(path, quoted=False)[4:]] == ['"Heroes', "b", '12"']
 
 
-@pytest.mark.parametrize("item", ["cafe\u0301", "\uff17", "7.0", "1,000", "12e3"])
+@pytest.mark.parametrize("item", ["the\u0301", "\uff17", "7.0", "1,000", "12e3"])
 def test_ids_are_kept_as_written(item):
     log = pl.DataFrame({"user": "u", "item": ["café", "7", "1000", item], "time": 1_700_000_000})
     assert read(log)[-1][1] == item
+
+
+def test_two_encodings_of_one_accent_are_one_id():
+    log = pl.DataFrame({"user": "u", "item": ["cafe\u0301", "café"], "time": 1_700_000_000})
+    assert [item for _, item, _ in read(log)] == ["café", "café"]
 
 
 def test_ids_that_a_spreadsheet_rounded_are_refused():
