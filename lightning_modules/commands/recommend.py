@@ -78,25 +78,24 @@ def _time(text: Any, name: str) -> datetime | None:
 
 def _read_batch(path: Path) -> list[dict[str, Any]]:
     """Return the queries of a JSON Lines file, each as the arguments of a `Query`."""
-    queries = []
     try:
         content = path.expanduser().read_bytes()
-        for line in re.split("[\r\n]", content.decode(json.detect_encoding(content))):
-            if line.strip():
-                queries.append(json.loads(line))
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Query {len(queries) + 1} of {path} is not one JSON object on a line of Unicode "
-            f"text: {error}"
-        ) from error
-    for number, query in enumerate(queries, 1):
+        text = content.decode(json.detect_encoding(content))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path} as Unicode text: {error}") from error
+    queries = []
+    for number, line in enumerate(filter(str.strip, re.split("[\r\n]", text)), 1):
+        query: Any = None
+        with suppress(ValueError, RecursionError):
+            query = json.loads(line)
         require(
             isinstance(query, dict)
             and set(query) <= {"user", "items", "history", "at"}
             and all(isinstance(query.get(key, []), list) for key in ("items", "history")),
-            f'Query {number} of {path} must be like {{"user": "U", "items": ["A"]}}.',
+            f'Query {number} of {path} must be one line like {{"user": "U", "items": ["A"]}}; '
+            f"it is {line!r:.80}.",
         )
-        query["at"] = _time(query.get("at"), f'"at" in query {number} of {path}')
+        queries.append(query | {"at": _time(query.get("at"), f'"at" in query {number} of {path}')})
     return queries
 
 
