@@ -21,7 +21,7 @@ from hgru_gym.ranking import DEPTH
 
 CHEAP = tuple(DEFAULT_METHODS)
 TUNED = tuple(name for name in METHODS if name not in CHEAP)
-_VALID_TARGETS = 6000
+_VALID_TARGETS = 16_000
 _CHEAP_VALID_TARGETS = 3000  # every run pays for these searches
 _PASSES = 2
 _TUNING_CUTOFF = 5
