@@ -72,7 +72,7 @@ def test_bad_input_gets_one_line_and_leaves_no_folder(refusal, tmp_path):
 def test_nothing_is_overwritten_unasked(hgru, refusal, run_copy, tmp_path):
     inputs, before = write_tiny_inputs(tmp_path), (run_copy.path / "results.json").read_bytes()
     again = ["run", *inputs, "--out", run_copy.path]
-    assert "The agent" in hgru(*again)
+    assert json.loads(before)["verdict_text"] in hgru(*again)
     assert "seed=0, not 1" in refusal(*again, "--seed", 1)
     assert "agent.noise" in refusal(*again, "--agent.noise", 0.9)
     assert "data.min_session_events" in refusal(*again, "--data.min_session_events", 4)
