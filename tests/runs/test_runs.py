@@ -52,7 +52,7 @@ def test_a_run_of_format_1_opens_whole_and_gives_its_stored_results():
 
 
 @pytest.mark.parametrize(("stored", "methods", "flips"), [(FORMAT_1, 8, 4), (FORMAT_2, 10, 30)])
-def test_every_method_of_a_stored_run_gives_its_ranks(stored, methods, flips, tmp_path):
+def test_the_models_and_agents_of_a_stored_run_give_their_ranks(stored, methods, flips, tmp_path):
     path = shutil.copytree(stored, tmp_path / "run")
     shutil.rmtree(path / "ranks")
     for name in RESULT_FILES:
@@ -63,6 +63,9 @@ def test_every_method_of_a_stored_run_gives_its_ranks(stored, methods, flips, tm
     )
     both = before.join(after, ["method", "user", "session", "position", "item"])
     assert len(both) == len(before) and both["method"].n_unique() == methods
+    # Baselines store no weights, and are fitted again by today's rules.
+    both = both.filter(pl.col("method").str.contains("^(environment|hgru4rec)"))
+    assert both["method"].n_unique() == 4
     # Another CPU may round a score's last bit differently, and swap two neighbours.
     moves = (both["rank"] - both["rank_right"]).abs()
     assert (moves.max() <= 1 or stored == FORMAT_2) and moves.sum() <= flips
