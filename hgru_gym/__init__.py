@@ -15,25 +15,27 @@ _LAZY = {
     "save_backbone": "hgru_gym.model.carrying",
     "InputError": "hgru_gym.errors",
     "Outcome": "hgru_gym.envs.rewards",
+    **dict.fromkeys(("Feedback", "LoggedUser", "SimulatedUser", "User"), "hgru_gym.envs.users"),
     "Recommender": "hgru_gym.recommender",
     "Run": "hgru_gym.api",
     "compare": "hgru_gym.evaluation.comparison",
-    "evaluate_policy": "hgru_gym.added.policy",
-    "evaluate_ranker": "hgru_gym.added.ranker",
+    "evaluate_policy": "hgru_gym.external.policy",
+    "evaluate_ranker": "hgru_gym.external.ranker",
     "train": "hgru_gym.api",
 }
 __all__ = sorted(_LAZY)
 
-for _id, _strategy in {
-    "HGRU4REC-v0": "noise",
-    "HGRU4REC-Memory-v0": "memory",
-    "HGRU4REC-Boost-v0": "boost",
+for _id, _options in {
+    "HGRU4REC-v0": {"strategy": "noise"},
+    "HGRU4REC-Memory-v0": {"strategy": "memory"},
+    "HGRU4REC-Boost-v0": {"strategy": "boost"},
+    "HGRU4REC-Sim-v1": {"strategy": "slate", "user": "hgru_gym.SimulatedUser"},
 }.items():
     register(
         _id,
         entry_point="hgru_gym.envs.single:HGRU4RECEnv",
         vector_entry_point="hgru_gym.envs.vector:HGRU4RECVectorEnv",
-        kwargs={"strategy": _strategy},
+        kwargs=_options,
     )
 
 

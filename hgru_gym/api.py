@@ -12,7 +12,7 @@ from hgru_gym.errors import InputError, require
 if TYPE_CHECKING:
     import torch
 
-    from hgru_gym.agent.settings import AgentSettings
+    from hgru_gym.agents.settings import AgentSettings
     from hgru_gym.data.reading.source import Source
     from hgru_gym.data.settings import DataSettings
     from hgru_gym.model.settings import ModelSettings
@@ -58,7 +58,7 @@ class Run(runs.Run):
 
     def remove_method(self, name: str) -> None:
         """Remove a method that `evaluate_policy` or `evaluate_ranker` added to the results."""
-        from hgru_gym.added.entry import remove
+        from hgru_gym.external.entry import remove
 
         remove(self, name)
 

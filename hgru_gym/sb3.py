@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
 
 
 def make_vec_env(env_id: str, num_envs: int = 1, seed: int | None = None, **options: Any) -> VecEnv:
-    """`num_envs` rows of `env_id`, with episode statistics. `options` are those of `gym.make`."""
+    """Return `num_envs` of `env_id` with episode statistics. `options` are those of `gym.make`."""
     envs = BatchedVecEnv(
         gym.make_vec(env_id, num_envs, autoreset_mode=AutoresetMode.SAME_STEP, **options)
     )
@@ -25,7 +25,7 @@ def make_vec_env(env_id: str, num_envs: int = 1, seed: int | None = None, **opti
 
 
 class BatchedVecEnv(VecEnv):
-    """All rows are one env, so an attribute or a method is the same for each."""
+    """Wraps one native vector env, so an attribute or a method is the same for every index."""
 
     def __init__(self, envs: gym.vector.VectorEnv) -> None:
         self.envs = envs

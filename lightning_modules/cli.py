@@ -14,6 +14,7 @@ COMMANDS = {
     "run": ("run", "Do the main job: prepare a log, train the models and the agent, evaluate."),
     "update": ("update", "Add new events to a run, and fit its model on all of them."),
     "study": ("run", "Repeat the thesis's study: every strategy and ablation, over seeds."),
+    "simulate": ("simulate", "Compare policies against a simulated user."),
     "prepare": ("prepare", "Read, filter and split a log, and print the counts."),
     "fit": ("lightning_cli", "Train the model or the agent with the Lightning CLI."),
     "validate": ("lightning_cli", "Score the model or the agent on `valid`."),

@@ -17,9 +17,9 @@ from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
 from hgru_gym._support.threads import using_threads
-from hgru_gym.agent.controls import CONTROL_NAMES
-from hgru_gym.agent.probe import Probe
-from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agents.controls import CONTROL_NAMES
+from hgru_gym.agents.normalizer import RewardNormalizer
+from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.model.backbone import backbone_class
@@ -83,7 +83,9 @@ def run_pipeline(
     prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, agents.values())
-    probes = {name: Probe.of(agent.env, prepared.log, device) for name, agent in agents.items()}
+    probes = {
+        name: RewardNormalizer.of(agent.env, prepared.log, device) for name, agent in agents.items()
+    }
 
     with claimed(out, prepared, overwrite) as run:
         # Until something is trained, a mistake in the settings can be corrected in place.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import require_range

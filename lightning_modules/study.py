@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from hgru_gym._support.files import require_unused, write_json
-from hgru_gym.agent.settings import Ablation, AgentSettings
+from hgru_gym.agents.settings import Ablation, AgentSettings
 from hgru_gym.errors import require
 from hgru_gym.evaluation.results import POLICIES, seed_results, verdict_text
 from hgru_gym.evaluation.sample import samples_of

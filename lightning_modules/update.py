@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from hgru_gym._support.files import write_json
-from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.agent.stored import served
+from hgru_gym.agents.settings import AgentSettings
+from hgru_gym.agents.stored import served
 from hgru_gym.data.log import NO_TIMES
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.rewards import REWARDS

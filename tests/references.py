@@ -183,3 +183,10 @@ def memory(model, sessions, t, memory_size=1024, window=256, popular=1024, pasts
         "session_cosine": max(own_cosines.values(), default=-math.inf),
     }
     return reads, features
+
+
+def opening_ranks(trace, sessions, cutoff=20):
+    """The frozen model's rank of each session's first item."""
+    firsts = trace.log.items[trace.log.session_offsets[sessions]]
+    pairs = zip(trace.starts(sessions)[0], firsts, strict=True)
+    return torch.tensor([rank(scores(trace.model.network, x), item, cutoff) for x, item in pairs])

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.demo import demo_log
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.settings import DataSettings

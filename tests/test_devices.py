@@ -12,13 +12,14 @@ import torch
 from lightning import Trainer
 
 from hgru_gym._support.files import write_json
-from hgru_gym.agent.ddpg import DDPG
-from hgru_gym.agent.learner import Learner
-from hgru_gym.agent.networks import make_actor
-from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.replay.episodes import Episodes, SessionPool
-from hgru_gym.envs.replay.rollout import rewarded_rollout, rollout
+from hgru_gym.agents.ddpg import DDPG
+from hgru_gym.agents.learners import DDPGLearner
+from hgru_gym.agents.networks import make_actor
+from hgru_gym.agents.settings import AgentSettings
+from hgru_gym.envs.observations import observe
+from hgru_gym.envs.replay import rollout
 from hgru_gym.envs.settings import default_settings
+from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv
 from hgru_gym.errors import InputError
 from hgru_gym.model.frozen import FrozenModel
 from hgru_gym.model.hgru4rec.batches import Batches
@@ -53,22 +54,23 @@ def networks_on(device, strategy, **options):
 
 
 def learner_of(trace, networks, settings):
-    pool = SessionPool.sample(trace, "agent", settings.env)
-    return Learner(networks, networks.make_optimizers(), pool, seed=0)
+    pool = EpisodePool.sample(trace, "agent", settings.env)
+    return DDPGLearner(networks, networks.make_optimizers(), pool, seed=0)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_the_env_never_reads_a_value_back_to_the_host(strategy):
-    # Meta tensors hold no values, so any host sync raises.
-    pool = SessionPool.of(
+def test_the_env_never_reads_a_value_back_to_the_host(strategy, monkeypatch):
+    # Meta tensors hold no values, so any host sync raises. Building the tables may sync.
+    monkeypatch.setattr("hgru_gym.envs.memory.reads.timelines", lambda sessions: ())
+    pool = EpisodePool.of(
         moved(random_trace(0, **SHAPE), "meta"), "agent", default_settings(strategy)
     )
-    rows = Episodes(pool, 4)
+    rows = TensorEnv(pool, 4)
     rows.reset(torch.ones(4, dtype=torch.bool, device="meta"))
-    outcome = rows.step(torch.zeros(4, pool.replay.action_size, device="meta"))
+    outcome, _ = rows.step(torch.zeros(4, pool.replay.action_size, device="meta"))
     rows.reset(outcome.terminated)
-    assert outcome.reward.is_meta
-    assert rows.replay.observe(rows.cursor).is_meta
+    assert outcome.rewards.is_meta
+    assert observe(rows.sessions).is_meta
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -125,9 +127,9 @@ def ranked_as_on_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_zero_is_neutral_whatever_the_batch_shape(strategy, ranked_as_on_a_gpu):
-    replay = SessionPool.of(random_trace(0, **SHAPE), "agent", default_settings(strategy)).replay
+    replay = EpisodePool.of(random_trace(0, **SHAPE), "agent", default_settings(strategy)).replay
     cursors = replay.decisions()
-    for row in range(len(cursors.slot)):
+    for row in range(len(cursors)):
         zero = torch.zeros(1, replay.action_size)
         outcome = replay.advance(cursors.take(slice(row, row + 1)), zero)
         assert outcome.ranks.equal(outcome.neutral_ranks)
@@ -135,9 +137,9 @@ def test_zero_is_neutral_whatever_the_batch_shape(strategy, ranked_as_on_a_gpu):
 
 def test_divergence_raises_an_error_and_never_a_device_assertion(ranked_as_on_a_gpu):
     trace = random_trace(0, **SHAPE)
-    replay = SessionPool.of(trace, "agent", default_settings("noise")).replay
+    replay = EpisodePool.of(trace, "agent", default_settings("noise")).replay
     with pytest.raises(FloatingPointError):
-        rollout([replay], lambda _, cursor: cursor.state * torch.nan)
+        rollout([replay], lambda cursor: cursor.state * torch.nan)
     trace.model.network.items[-1, 0] = torch.nan
     with pytest.raises(FloatingPointError):
         trace.ranks(trace.log.sessions("test"))
@@ -151,13 +153,13 @@ def test_divergence_raises_an_error_and_never_a_device_assertion(ranked_as_on_a_
 
 def test_an_accelerator_takes_larger_chunks(monkeypatch):
     monkeypatch.setattr("hgru_gym.model.trace.CHUNK_EVENTS", 30)
-    calls, run = Counter(), Trace._run
+    calls, run = Counter(), Trace._encode
 
     def counted(trace, sessions):
         calls[trace.model.device.type] += 1
         return run(trace, sessions)
 
-    monkeypatch.setattr(Trace, "_run", counted)
+    monkeypatch.setattr(Trace, "_encode", counted)
     for device in ("cpu", "meta"):
         trace = moved(random_trace(0, **SHAPE), device)
         trace.states(trace.log.sessions("train"))
@@ -186,10 +188,10 @@ def no_host_sync():
 def test_the_gpu_gives_the_cpus_observations(strategy):
     trace, seen = random_trace(0, **SHAPE), []
     for device in ("cpu", "cuda"):
-        replay = SessionPool.of(moved(trace, device), "agent", default_settings(strategy)).replay
+        replay = EpisodePool.of(moved(trace, device), "agent", default_settings(strategy)).replay
         cursor = replay.decisions()
-        action = torch.full((len(cursor.slot), replay.action_size), 0.3, device=device)
-        seen.append([replay.observe(cursor).cpu(), replay.perturb(cursor, action).cpu()])
+        action = torch.full((len(cursor), replay.action_size), 0.3, device=device)
+        seen.append([observe(cursor).cpu(), replay.strategy.next_state(cursor, action).cpu()])
     torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-3)
 
 
@@ -203,7 +205,7 @@ def test_cuda_graphs_learn_what_plain_calls_do_with_no_host_sync(strategy):
         figures = [learner.run_round() for _ in range(5)]
         with no_host_sync():
             figures += [learner.run_round() for _ in range(5)]
-        results.append([figures, networks.state_dict(), learner.collector.episodes.state_dict()])
+        results.append([figures, networks.state_dict(), learner.collector.env.state_dict()])
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2)
 
 
@@ -285,9 +287,9 @@ def test_user_episodes_and_a_reward_function_agree_with_the_cpu():
     settings = replace(default_settings("gate"), episode="user", min_sessions=1, reward=reward)
     earned = []
     for device in ("cpu", "cuda"):
-        replay = SessionPool.of(moved(random_trace(0, **SHAPE), device), "train", settings).replay
-        played = rewarded_rollout([replay], lambda _, cursor: cursor.state.abs() / 2)
-        earned.append(played[1].cpu())
+        replay = EpisodePool.of(moved(random_trace(0, **SHAPE), device), "train", settings).replay
+        played = rollout([replay], lambda cursor: cursor.state.abs() / 2, rewarded=True)
+        earned.append(played.rewards.cpu())
     assert torch.isclose(*earned).float().mean() > 0.98
 
 

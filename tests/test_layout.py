@@ -6,16 +6,16 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = [
     *("experiments", "lightning_modules.cli", "lightning_modules.commands"),
-    *("lightning_modules.calls", "lightning_modules.update", "lightning_modules.simulate"),
+    *("lightning_modules.calls", "lightning_modules.update"),
     *("lightning_modules.tuning", "lightning_modules.study", "lightning_modules.pipeline"),
     *("lightning_modules.configs", "lightning_modules.presets"),
     *("lightning_modules.baseline_search", "lightning_modules.tracking"),
     *("lightning_modules.fitting", "lightning_modules.stages", "hgru_gym.api"),
-    *(f"hgru_gym.{name}" for name in ["added", "sb3", "recommender", "report", "simulation"]),
-    *(f"hgru_gym.{name}" for name in ["evaluation", "agent"]),
+    *(f"hgru_gym.{name}" for name in ["external", "sb3", "recommender", "report", "simulation"]),
+    *(f"hgru_gym.{name}" for name in ["evaluation", "agents"]),
     *(
         f"hgru_gym.{name}"
-        for name in ["baselines", "envs", "signals", "runs", "model", "ranking", "data"]
+        for name in ["baselines", "envs", "signals", "sessions", "runs", "model", "ranking", "data"]
     ),
     *("hgru_gym._support", "hgru_gym.errors"),
 ]

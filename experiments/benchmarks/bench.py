@@ -17,10 +17,9 @@ from synthetic import large_log
 from timing import StepTimer, product_flops, seconds, show
 
 from hgru_gym import Recommender
-from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.envs.replay.dynamics import Replay
-from hgru_gym.envs.replay.rollout import rollout
+from hgru_gym.envs.replay import Replay, rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.model.settings import ModelSettings
 from hgru_gym.model.trace import Trace
@@ -29,9 +28,8 @@ from hgru_gym.recommender.states import store_states
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed
 from hgru_gym.runs.prepared import Prepared
-from hgru_gym.signals.candidates import FROM_MODEL
-from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.table import Signals
+from hgru_gym.signals.selection import FROM_MODEL
+from hgru_gym.signals.table import generate_candidates
 from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.stages.agent_module import DDPGModule
 from lightning_modules.stages.model_module import HGRU4RECModule
@@ -110,7 +108,7 @@ def bench_rollout(run: Run, device: str) -> None:
     replay = Replay(trace, sessions, settings)
 
     def roll(replay: Replay) -> None:
-        rollout([replay], lambda _, cursor: torch.randn_like(cursor.state) * 0.1)
+        rollout([replay], lambda cursor: torch.randn_like(cursor.state) * 0.1)
 
     acted_on = (log.session_lengths[sessions] - settings.min_step).clip(0).sum()
     show("env rollout", acted_on / seconds(lambda: roll(replay), 1), "targets/s")
@@ -137,10 +135,11 @@ def bench_envs(run: Run, device: str) -> None:
 def bench_boost(run: Run, device: str) -> None:
     log, model = run.log, run.load_model("environment", device)
     sessions = log.thin(log.sessions("test"), 4500)
-    states, signals = Trace(model, log).target_states(sessions), Signals(model, log)
-    moments = Moments.before(log, log.targets(sessions))
-    signals.read(moments[:1], states[:1])
-    rate = len(states) / seconds(lambda: signals.read(moments, states), 2, False)
+    prefixes = Replay(Trace(model, log), sessions, default_settings("noise"))
+    batch = prefixes.at_rows(prefixes.target_rows)
+    states = batch.state
+    generate_candidates(batch.take(slice(1)), signals=True)
+    rate = len(states) / seconds(lambda: generate_candidates(batch, signals=True), 2, False)
     top_k = 256 / seconds(lambda: model.catalogue.scores(states[:256]).topk(FROM_MODEL), 2)
     show("signals and candidates", rate, "targets/s", product_and_top_k=top_k)
     options = {"run": str(run.path), "split": "valid", "device": device, "min_sessions": 60}
@@ -155,10 +154,10 @@ def bench_boost(run: Run, device: str) -> None:
 
 def bench_simulator(run: Run, device: str) -> None:
     options = {"run": str(run.path), "split": "valid", "device": device}
-    for strategy in ("slate", "boost"):
-        envs = gym.make_vec("HGRU4REC-Sim-v0", 1024, strategy=strategy, **options)
+    for strategy in ("slate", "noise", "boost"):
+        envs = gym.make_vec("HGRU4REC-Sim-v1", 1024, strategy=strategy, **options)
         sync = step_rate(
-            gym.make_vec("HGRU4REC-Sim-v0", 32, "sync", strategy=strategy, **options), 5
+            gym.make_vec("HGRU4REC-Sim-v1", 32, "sync", strategy=strategy, **options), 5
         )
         native = step_rate(envs, 15 if run.log.n_items < 10_000 else 2)
         show(f"the simulator, {strategy}, 1,024 rows", native, "steps/s", SyncVectorEnv=sync)

@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3 import DDPG
 from timing import StepTimer, seconds, show
 
-from hgru_gym.agent.learner import Learner
+from hgru_gym.agents.learners import DDPGLearner
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.runs import Run
 from lightning_modules.fitting.fitter import Fitter
@@ -51,7 +51,7 @@ def bench_agent(run: Run, fitter: Fitter, flops: float, graphs: bool | None) -> 
 def bench_updates(module: DDPGModule, peer: DDPG, fitter: Fitter, flops: float) -> None:
     # Lightning has moved the weights to the host, so the learner is made again.
     module.to(fitter.device)
-    learner = Learner(
+    learner = DDPGLearner(
         module.networks,
         module.networks.make_optimizers(),
         module.learner.pool,

@@ -1,6 +1,6 @@
 """Each command on a synthetic log of 30Music's shape, and on a tenth of it: time and peak memory.
 
-Models get one epoch, `update` gets 1% more events, and `simulate` a fifteenth of its usual steps.
+Models get one epoch, `update` gets 1% more events, and `simulate` plays only 512 episodes.
 """
 
 import argparse
@@ -23,7 +23,7 @@ FRAME = "import hgru_gym; hgru_gym.Run('run').recommender({!r}).recommend_frame(
 
 def commands(device: str, split: str) -> dict[str, list[str]]:
     on = [f"--accelerator={device}"]
-    small = ["--steps=20480", "--episodes=512", "--other_pulls=[]"]
+    small = ["--episodes=512", "--other_impatiences=[]"]
     return {
         "run": [
             *HGRU,

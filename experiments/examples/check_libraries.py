@@ -21,11 +21,12 @@ from tianshou.env import DummyVectorEnv
 from torchrl.envs import GymWrapper
 
 import hgru_gym
+from hgru_gym.envs.strategies import STRATEGIES
 
 CASES = [
     *((f"HGRU4REC-{name}v0", {}) for name in ("", "Memory-", "Boost-")),
     ("HGRU4REC-v0", {"episode": "user"}),
-    *(("HGRU4REC-Sim-v0", {"strategy": name}) for name in ("slate", "item", "boost")),
+    *(("HGRU4REC-Sim-v1", {"strategy": name}) for name in STRATEGIES),
 ]
 ROWS, STEPS = 16, 40  # with few rows all could end at once, and TorchRL would reset them twice
 warnings.filterwarnings("ignore", message=r"`\w+` is set to None")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.evaluation.comparison import compare, seeds_in
 from hgru_gym.evaluation.results import gain_text

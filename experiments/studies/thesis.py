@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hgru_gym.agent.stored import StoredAgent
-from hgru_gym.envs.replay.episodes import replays
-from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.agents.stored import StoredAgent
+from hgru_gym.envs.replay import actor_policy, rollout
+from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.results import gain_text
 from hgru_gym.evaluation.statistics import HEADLINE, means, paired
 from hgru_gym.evaluation.targets import Targets
@@ -29,7 +29,7 @@ from lightning_modules.tracking.tracker import Tracker
 def played(trace: Trace, agent: StoredAgent) -> np.ndarray:
     """Test ranks [3, targets] of the served policy, the last one, and that within sessions."""
     sessions, env = trace.log.sessions("test"), agent.settings.env
-    last, neutral, _ = rollout(replays(trace, sessions, env), actor_policy(agent.last))
+    last, neutral, *_ = rollout(replays(trace, sessions, env), actor_policy(agent.last))
     alone = replays(trace, sessions, replace(env, episode="session"))
     served = neutral
     if agent.best is not None:

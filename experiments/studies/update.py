@@ -13,14 +13,14 @@ import numpy as np
 import polars as pl
 
 import hgru_gym
-from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.data.extending.extend import extend, split_bounds
 from hgru_gym.data.extending.new_log import read_new_log
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Log, Split
 from hgru_gym.data.reading.dates import DAY
-from hgru_gym.envs.replay.episodes import replays
-from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.envs.replay import actor_policy, rollout
+from hgru_gym.envs.tensor_env import replays
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs.methods import AGENT, FINAL
 

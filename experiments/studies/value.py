@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.earnings import compare_earnings

@@ -1,6 +1,6 @@
 """A prepared log, as flat arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from functools import cached_property
@@ -53,8 +53,134 @@ def chunks(costs: np.ndarray, budget: float) -> Iterator[slice]:
         start = stop
 
 
+class Histories:
+    """Users' sessions as flat arrays of item indices, with no ids, times or splits.
+
+    Args:
+        items: The item of each event, ordered by user and then by session.
+        session_offsets: Where each session starts in `items`, and where the last one ends.
+        user_offsets: Where each user's sessions start, and where the last user's end.
+        n_items: The size of the catalogue.
+        past_counts: How many of the user's first sessions had ended before each one started. By
+            default, all the earlier ones had.
+    """
+
+    def __init__(
+        self,
+        items: np.ndarray,
+        session_offsets: np.ndarray,
+        user_offsets: np.ndarray,
+        n_items: int,
+        past_counts: np.ndarray | Sequence[int] | None = None,
+    ) -> None:
+        self.items = items
+        self.session_offsets = session_offsets
+        self.user_offsets = user_offsets
+        self.n_items = n_items
+        self.past_counts = np.array(self.session_numbers if past_counts is None else past_counts)
+
+    @staticmethod
+    def of(
+        users: Sequence[Sequence[np.ndarray]],
+        n_items: int,
+        past_counts: Sequence[int] | None = None,
+    ) -> "Histories":
+        """Return the histories of `users`, each of whom is a list of sessions."""
+        sessions = [session for user in users for session in user]
+        return Histories(
+            np.concatenate(sessions, dtype=np.int32),
+            offsets(np.array([len(session) for session in sessions])),
+            offsets(np.array([len(user) for user in users])),
+            n_items,
+            past_counts,
+        )
+
+    @property
+    def n_users(self) -> int:
+        return len(self.user_offsets) - 1
+
+    @cached_property
+    def session_lengths(self) -> np.ndarray:
+        return self.session_offsets[1:] - self.session_offsets[:-1]
+
+    @cached_property
+    def target_offsets(self) -> np.ndarray:
+        """The number of targets that come before each session."""
+        return offsets(np.maximum(self.session_lengths - 1, 0))
+
+    @cached_property
+    def session_of_event(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.session_lengths), dtype=np.int32), self.session_lengths)
+
+    @cached_property
+    def session_users(self) -> np.ndarray:
+        return np.arange(self.n_users).repeat(self.user_offsets[1:] - self.user_offsets[:-1])
+
+    @cached_property
+    def session_numbers(self) -> np.ndarray:
+        """For each session, the number of sessions that its user had before it."""
+        return np.arange(len(self.session_users)) - self.user_offsets[self.session_users]
+
+    def past(self, sessions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the start and the stop of the range of sessions in each session's history."""
+        firsts = self.user_offsets[self.session_users[sessions]]
+        return firsts, firsts + self.past_counts[sessions]
+
+    def session_items(self, session: int) -> np.ndarray:
+        """Return the items of one session, in order."""
+        return self.items[self.session_offsets[session] : self.session_offsets[session + 1]]
+
+    def events(self, sessions: np.ndarray) -> np.ndarray:
+        """Return the events of `sessions`, as indices into `items`."""
+        return ranges(self.session_offsets[sessions], self.session_lengths[sessions])
+
+    def targets(self, sessions: np.ndarray) -> np.ndarray:
+        """Return each event of `sessions` but their first. All ranks come in this order."""
+        return ranges(self.session_offsets[sessions] + 1, self.session_lengths[sessions] - 1)
+
+    def with_targets(self, sessions: np.ndarray) -> np.ndarray:
+        """Return those of `sessions` that have more than one event."""
+        return sessions[self.session_lengths[sessions] > 1]
+
+    def thin(
+        self, sessions: np.ndarray, events: int, lengths: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return evenly spaced `sessions` that hold about `events` events, or all if fewer.
+
+        With `lengths`, the indices stand for other groups of events, such as users, of those sizes.
+        """
+        lengths = self.session_lengths if lengths is None else lengths
+        total = int(lengths[sessions].sum())
+        if total <= events:
+            return sessions
+        # One huge session would crowd out all the others.
+        ordinary = sessions[lengths[sessions] <= events // 10]
+        if 0 < len(ordinary) < len(sessions):
+            return self.thin(ordinary, events, lengths)
+        count = max(1, len(sessions) * events // total)
+        return sessions[np.arange(count) * len(sessions) // count]
+
+    def continued(
+        self, firsts: np.ndarray, stops: np.ndarray, items: np.ndarray, lengths: np.ndarray
+    ) -> "Histories":
+        """Return a user for each range of sessions, with one more session after that range.
+
+        The new sessions have these `lengths`, and lie end to end in `items`.
+        """
+        counts = stops - firsts
+        earlier, ends = ranges(firsts, counts), counts.cumsum()
+        places = offsets(self.session_lengths[earlier])[ends].repeat(lengths)
+        return Histories(
+            np.insert(self.items[self.events(earlier)], places, items),
+            offsets(np.insert(self.session_lengths[earlier], ends, lengths)),
+            offsets(counts + 1),
+            self.n_items,
+            np.insert(self.past_counts[earlier], ends, counts),
+        )
+
+
 @dataclass(frozen=True, eq=False)
-class Log:
+class Log(Histories):
     """Events ordered by user, then by session start, then by time.
 
     Items are numbered by falling popularity in the training sessions. Under the forward split,
@@ -100,12 +226,8 @@ class Log:
         return self.event_values is not None or self.item_values is not None
 
     @property
-    def n_items(self) -> int:
+    def n_items(self) -> int:  # type: ignore[override]
         return len(self.item_ids)
-
-    @property
-    def n_users(self) -> int:
-        return len(self.user_offsets) - 1
 
     def label(self, item: int) -> str:
         """Return an item's id, with its name if it has one. Escape this text before showing it."""
@@ -117,45 +239,18 @@ class Log:
         return np.array(self.user_ids, object)
 
     @cached_property
-    def session_lengths(self) -> np.ndarray:
-        return self.session_offsets[1:] - self.session_offsets[:-1]
-
-    @cached_property
-    def target_offsets(self) -> np.ndarray:
-        """The number of targets that come before each session."""
-        return offsets(self.session_lengths - 1)
-
-    @cached_property
-    def session_of_event(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.session_lengths), dtype=np.int32), self.session_lengths)
-
-    @cached_property
-    def session_users(self) -> np.ndarray:
-        return np.arange(self.n_users).repeat(self.user_offsets[1:] - self.user_offsets[:-1])
-
-    @cached_property
-    def session_numbers(self) -> np.ndarray:
-        """For each session, the number of sessions that its user had before it."""
-        return np.arange(len(self.session_users)) - self.user_offsets[self.session_users]
-
-    @cached_property
-    def past_counts(self) -> np.ndarray:
+    def past_counts(self) -> np.ndarray:  # type: ignore[override]
         """For each session, the number of its user's first sessions that form its history.
 
         Under the forward split, those must all have ended before the session starts.
         """
         if not self.is_forward:
-            return self.session_numbers.copy()  # serving writes into its own log's
+            return self.session_numbers.copy()
         bounds = self.times[[self.session_offsets[:-1], self.session_offsets[1:] - 1]]
         distinct, order = np.unique(bounds, return_inverse=True)
         starts, ends = order.reshape(2, -1) + self.session_users * len(distinct)
         ended = np.searchsorted(np.maximum.accumulate(ends), starts)
         return ended - self.user_offsets[self.session_users]
-
-    def past(self, sessions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the start and the stop of the range of sessions in each session's history."""
-        firsts = self.user_offsets[self.session_users[sessions]]
-        return firsts, firsts + self.past_counts[sessions]
 
     def learnt(self, split: str) -> "tuple[Log, np.ndarray]":
         """Return the log that the model of `environment` or `train` learns, and its sessions."""
@@ -204,40 +299,6 @@ class Log:
         require_choice("split", split, SPLITS)
         return np.flatnonzero(np.isin(self.session_splits, SPLITS[split]))
 
-    def session_items(self, session: int) -> np.ndarray:
-        """Return the items of one session, in order."""
-        return self.items[self.session_offsets[session] : self.session_offsets[session + 1]]
-
-    def events(self, sessions: np.ndarray) -> np.ndarray:
-        """Return the events of `sessions`, as indices into `items`."""
-        return ranges(self.session_offsets[sessions], self.session_lengths[sessions])
-
-    def targets(self, sessions: np.ndarray) -> np.ndarray:
-        """Return each event of `sessions` but their first. All ranks come in this order."""
-        return ranges(self.session_offsets[sessions] + 1, self.session_lengths[sessions] - 1)
-
-    def with_targets(self, sessions: np.ndarray) -> np.ndarray:
-        """Return those of `sessions` that have more than one event."""
-        return sessions[self.session_lengths[sessions] > 1]
-
     def support(self, sessions: np.ndarray) -> np.ndarray:
         """Return how many events of `sessions` each item has."""
         return np.bincount(self.items[self.events(sessions)], minlength=self.n_items)
-
-    def thin(
-        self, sessions: np.ndarray, events: int, lengths: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Return evenly spaced `sessions` that hold about `events` events, or all if fewer.
-
-        With `lengths`, the indices stand for other groups of events, such as users, of those sizes.
-        """
-        lengths = self.session_lengths if lengths is None else lengths
-        total = int(lengths[sessions].sum())
-        if total <= events:
-            return sessions
-        # One huge session would crowd out all the others.
-        ordinary = sessions[lengths[sessions] <= events // 10]
-        if 0 < len(ordinary) < len(sessions):
-            return self.thin(ordinary, events, lengths)
-        count = max(1, len(sessions) * events // total)
-        return sessions[np.arange(count) * len(sessions) // count]

@@ -1,31 +1,65 @@
-"""The layout and bounds of observations."""
+"""Assembles observations, and gives their layout and bounds."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
 
+from hgru_gym.envs.strategies import Strategy
+from hgru_gym.envs.strategies.rerankers import count_matches
 from hgru_gym.model.backbone import Backbone
+from hgru_gym.sessions import SessionBatch
 
-MAX_LOG_STEP = math.log(1e6)
-
-
-def observation_slices(features: int, size: int, shown: str = "all") -> dict[str, slice]:
-    """Where each named part lies in an observation, for states of `size`."""
-    widths = {"init": size, "predicted": size, "session": size, "log_step": 1}
-    widths = (widths if shown == "all" else {}) | {"features": features}
-    stops = np.cumsum(list(widths.values())).tolist()
-    return {
-        name: slice(stop - n, stop)
-        for (name, n), stop in zip(widths.items(), stops, strict=True)
-        if n
-    }
+_MAX_LOG_COUNT = math.log(1e6)
 
 
-def observation_bounds(
-    features: Iterable[tuple[float, float]], network: Backbone, shown: str = "all"
-) -> np.ndarray:
-    """The lowest and the highest value [2, observation] of each entry."""
-    states = [(-network.state_bound, network.state_bound)] * (3 * network.hidden_size)
-    bounds = [*states, (0.0, MAX_LOG_STEP)] if shown == "all" else []
-    return np.array([*bounds, *features], np.float32).T.copy()
+def observe(sessions: SessionBatch, kind: str = "all") -> Tensor:
+    """Return the observations [rows, size], laid out as `observation_layout` says."""
+    parts = _states(sessions) if kind == "all" else []
+    if (features := sessions.get("features")) is not None:
+        parts.append(features)
+    if sessions.slates is not None and sessions.misses is not None:
+        if (candidates := sessions.get("candidates")) is not None:
+            parts.append(exposure(candidates, sessions.slates).log1p())
+        parts.append(sessions.misses[:, None].float().log1p())
+    return torch.cat(parts, 1)
+
+
+def actor_inputs(sessions: SessionBatch) -> Tensor:
+    """Return what a strategy's own actor reads: its features, or else the hidden states."""
+    features = sessions.get("features")
+    return torch.cat(_states(sessions), 1) if features is None else features
+
+
+def exposure(candidates: Tensor, slates: Tensor) -> Tensor:
+    """Return how much each candidate was shown. Position p of a slate counts 1 / log2(1 + p)."""
+    _, steps, size = slates.shape
+    positions = torch.arange(2, size + 2, dtype=torch.float32, device=slates.device)
+    return count_matches(candidates, slates.flatten(1), (1 / positions.log2()).repeat(steps))
+
+
+def _states(sessions: SessionBatch) -> list[Tensor]:
+    """Return H_init, H_pred, H_sess and log t, as in the thesis's Algorithm 3."""
+    bound = sessions.source.model.network.state_bound
+    states = torch.cat([sessions.starts[0], sessions.predicted_state(), sessions.state], 1)
+    log_step = sessions.length[:, None].float().log().clamp_(0, _MAX_LOG_COUNT)
+    return [states.clamp_(-bound, bound), log_step]
+
+
+def observation_layout(
+    strategy: Strategy, network: Backbone, kind: str, simulated: bool
+) -> tuple[spaces.Box, dict[str, slice]]:
+    """Return the observation space, and the slice of each named part of an observation."""
+    state = [(-network.state_bound, network.state_bound)] * network.hidden_size
+    count = [(0.0, _MAX_LOG_COUNT)]
+    parts = {"init": state, "predicted": state, "session": state, "log_step": count}
+    parts = (parts if kind == "all" else {}) | {"features": list(strategy.features.values())}
+    if simulated:
+        parts |= {"shown": count * strategy.num_candidates, "misses": count}
+    bounds, slices = list[tuple[float, float]](), {}
+    for name in filter(parts.get, parts):
+        slices[name] = slice(len(bounds), len(bounds) + len(parts[name]))
+        bounds += parts[name]
+    return spaces.Box(*np.array(bounds, np.float32).T, dtype=np.float32), slices

@@ -1,5 +1,4 @@
-"""What a ranking earns: the `Outcome` that a reward reads, the built-in rewards, and the one way
-to call any of them."""
+"""Rewards: the `Outcome` that they read, the built-in ones, and how any of them is called."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -12,20 +11,24 @@ from torch import Tensor
 
 from hgru_gym._support.imports import resolve
 from hgru_gym.data.log import Log
-from hgru_gym.envs import facts
 from hgru_gym.errors import InputError, require
 from hgru_gym.ranking import gains
 
-# By log, and then by maker and device.
+_NO_VALUES = (
+    "This log has no values: name their column, as in --data.value_column price, or give a "
+    "catalogue that has them with --items."
+)
+_NO_TYPES = "This log has no event types: name their column with --data.event_column."
+# Tables of a log's items and events, cached by the function that makes them and by device.
 _tables: WeakKeyDictionary[Log, dict[tuple[Callable, torch.device], Tensor]] = WeakKeyDictionary()
 
 
 class Outcome:
-    """Some rankings, and the item that the user took after each. Tensors have a row for each.
+    """A batch of rankings, with the item that the user took after each. Each has a row.
 
     Args:
         log: The log whose items these are.
-        rank: The target's rank, from 1. The one past the deepest stands for all that are worse.
+        rank: The target's rank, from 1. Ranks are truncated at one past the deepest.
         target: The item that the user took, as an index into `item_ids`.
         cutoff: How many items a slate has.
         slate: The top items [rows, cutoff], best first, or a function that computes them.
@@ -42,11 +45,16 @@ class Outcome:
         slate: Tensor | Callable[[], Tensor],
         events: Tensor | None = None,
     ) -> None:
-        self.log, self.rank, self.target, self.cutoff = log, rank, target, cutoff
-        self._slate, self._events = slate, events
+        self.log = log
+        self.rank = rank
+        self.target = target
+        self.cutoff = cutoff
+        self._slate = slate
+        self._events = events
 
     @cached_property
     def slate(self) -> Tensor:
+        """[rows, cutoff] The top items, best first."""
         return self._slate() if callable(self._slate) else self._slate
 
     @property
@@ -59,37 +67,38 @@ class Outcome:
         """The target's value, such as its price. It is zero where the log gives none."""
         if self._events is None:
             return self.item_values[self.target]
-        return self._table(facts.event_values)[self._events]
+        return self._table(_event_values)[self._events]
 
     @cached_property
     def type(self) -> Tensor:
         """What the choice ended as, as an index into `type_names`."""
         if self._events is None:
-            return self._table(facts.usual_type).repeat(len(self.target))
-        return self._table(facts.event_types)[self._events].long()
+            return self._table(_usual_type).repeat(len(self.target))
+        return self._table(_event_types)[self._events].long()
 
     @property
     def item_values(self) -> Tensor:
         """[items] The catalogue's value, or else the mean in the training sessions, or zero."""
-        return self._table(facts.item_values).clone()
+        return self._table(_item_values).clone()
 
     @property
     def item_novelty(self) -> Tensor:
-        """[items] Minus the log of the item's share of the `environment` events, scaled so that
-        an item with none has 1."""
-        return self._table(facts.item_novelty).clone()
+        """[items] The item's self-information in the `environment` sessions, scaled to [0, 1]."""
+        return self._table(_item_novelty).clone()
 
     @property
     def item_ids(self) -> list[str]:
+        """The log's id of each item index."""
         return self.log.item_ids
 
     @property
     def type_names(self) -> list[str]:
-        require(self.log.type_names is not None, facts.NO_TYPES)
+        """The names of the log's event types."""
+        require(self.log.type_names is not None, _NO_TYPES)
         return self.log.type_names or []
 
     def is_type(self, *names: str) -> Tensor:
-        """Whether each target's type is one of `names`."""
+        """Return whether each target's type is one of `names`."""
         unknown = [name for name in names if name not in self.type_names]
         require(not unknown, f"The log has no event type {unknown}: it has {self.type_names}.")
         return torch.isin(self.type, self.type.new_tensor(list(map(self.type_names.index, names))))
@@ -102,9 +111,9 @@ class Outcome:
 
 
 Reward = Callable[[Outcome], Tensor]
-# The rewards that read the rank alone, and their usual cutoffs.
+# The rewards that read the rank alone, and their default cutoffs.
 ACCURACY = {"hit": 5, "mrr": 20, "ndcg": 20}
-SLATE_SIZE = 5  # the usual cutoff of any other
+SLATE_SIZE = 5  # the default cutoff of any other reward
 REWARDS: dict[str, Reward] = {
     "hit": lambda outcome: gains("hit", outcome.rank, outcome.cutoff),
     "mrr": lambda outcome: gains("mrr", outcome.rank, outcome.cutoff),
@@ -120,7 +129,7 @@ SIMULATED = REWARDS | {
 
 
 class NamedFunction(str):
-    """A function in settings. It is its name, which is all that `asdict` leaves to be stored."""
+    """A reward function inside settings. It acts as its name, so only that name is stored."""
 
     function: Reward
 
@@ -129,7 +138,7 @@ class NamedFunction(str):
 
 
 def named(reward: str | Reward, built_in: Iterable[str] = REWARDS) -> str:
-    """`reward` as settings hold it. An import path is checked for its form, and not imported."""
+    """Return `reward` as settings hold it. An import path is checked, but not imported."""
     if callable(reward):
         inner = getattr(reward, "func", reward)  # of a partial
         inner = inner if hasattr(inner, "__qualname__") else type(inner)
@@ -144,69 +153,112 @@ def named(reward: str | Reward, built_in: Iterable[str] = REWARDS) -> str:
     return reward
 
 
-def checked(reward: str | Reward, outcome: Outcome, real: Tensor | None = None) -> Tensor:
-    """What each row earns, as float32 [rows]. Rows outside the mask `real` earn zero.
+def compute_rewards(reward: str | Reward, outcome: Outcome, real: Tensor | None = None) -> Tensor:
+    """Return each row's reward, as float32 [rows]. Rows outside the mask `real` get zero.
 
-    A user's function is checked, which waits for the device. A built-in one never waits.
+    A user's function has its result checked, which syncs with the device.
     """
     name = named(reward, SIMULATED)
-    earned = SIMULATED[name](outcome) if name in SIMULATED else _call(name, outcome)
-    earned = earned if real is None else earned.where(real, 0)
+    rewards = SIMULATED[name](outcome) if name in SIMULATED else _call(name, outcome)
+    rewards = rewards if real is None else rewards.where(real, 0)
     require(
-        name in SIMULATED or bool(earned.isfinite().all()),
+        name in SIMULATED or bool(rewards.isfinite().all()),
         f"The reward {name} returned NaN or infinity: make it finite for every outcome.",
     )
-    return earned
+    return rewards
 
 
 def require_usable(reward: str, log: Log) -> None:
-    """Refuse now a path that does not import, or a built-in reward that `log` cannot give."""
+    """Raise if `reward` is a path that does not import, or needs data that `log` lacks."""
     if reward in SIMULATED:
         none = torch.zeros(0, dtype=torch.long)
-        checked(reward, Outcome(log, none, none, 1, none[:, None]))
+        compute_rewards(reward, Outcome(log, none, none, 1, none[:, None]))
         require(
-            reward != "value" or bool(facts.event_values(log).any()),
+            reward != "value" or bool(_event_values(log).any()),
             "Every value in this log is empty or zero, so the reward `value` can earn nothing: "
             "name another column with --data.value_column.",
         )
     elif not isinstance(reward, NamedFunction):
-        _imported(reward)
+        import_given("reward", reward)
 
 
 def _call(name: str, outcome: Outcome) -> Tensor:
-    function = name.function if isinstance(name, NamedFunction) else _imported(name)
+    function = name.function if isinstance(name, NamedFunction) else import_given("reward", name)
     shape, device = outcome.rank.shape, outcome.rank.device
     # Copies, so that a function which works in place spoils no rank.
-    outcome.rank, outcome.target = outcome.rank.clone(), outcome.target.clone()
+    outcome.rank = outcome.rank.clone()
+    outcome.target = outcome.target.clone()
     try:
         with torch.no_grad():
-            earned = function(outcome)
+            rewards = function(outcome)
     except FloatingPointError:
         raise  # the policy diverged, and its slate has no order
     except Exception as error:
         cause = error if isinstance(error, InputError) else repr(error)
         raise InputError(f"The reward {name} failed: {cause}") from error
-    is_array = isinstance(earned, Tensor | np.ndarray)
-    given = f"shape {tuple(earned.shape)}" if is_array else f"a {type(earned).__name__}"
+    is_array = isinstance(rewards, Tensor | np.ndarray)
+    given = f"shape {tuple(rewards.shape)}" if is_array else f"a {type(rewards).__name__}"
     require(
-        is_array and earned.shape == shape,
+        is_array and rewards.shape == shape,
         f"The reward {name} returned {given}: return a tensor of shape {tuple(shape)}, with a "
         "number for each row of the outcome.",
     )
-    if isinstance(earned, np.ndarray):
+    if isinstance(rewards, np.ndarray):
         require(
-            earned.dtype.kind in "biuf",
-            f"The reward {name} returned {earned.dtype} values: return numbers.",
+            rewards.dtype.kind in "biuf",
+            f"The reward {name} returned {rewards.dtype} values: return numbers.",
         )
-        earned = torch.from_numpy(earned.astype(np.float32))
-    return earned.detach().to(device, torch.float32)
+        rewards = torch.from_numpy(rewards.astype(np.float32))
+    return rewards.detach().to(device, torch.float32)
 
 
-def _imported(path: str) -> Any:
+def import_given(kind: str, path: str) -> Any:
+    """Import the reward or the user that a caller has named by its `path`."""
     try:
         return resolve(path)
     except Exception as error:
         raise InputError(
-            f"The reward {path} cannot be imported ({error!r}): give the path of a function in the "
-            "current folder or in an installed package, or from Python the function itself."
+            f"The {kind} {path} cannot be imported ({error!r}): give a path in the current folder "
+            "or in an installed package, or from Python the object itself."
         ) from error
+
+
+def usual_values(log: Log, split: str) -> np.ndarray:
+    """Return each item's value in the catalogue, or else its mean in `split`, or else NaN."""
+    values = np.full(log.n_items, np.nan, np.float32)
+    if log.event_values is not None:
+        events = log.events(log.sessions(split))
+        events = events[~np.isnan(log.event_values[events])]
+        counts = np.bincount(log.items[events], minlength=log.n_items)
+        sums = np.bincount(log.items[events], log.event_values[events], log.n_items)
+        values[counts > 0] = sums[counts > 0] / counts[counts > 0]
+    if log.item_values is not None:
+        listed = np.flatnonzero(~np.isnan(log.item_values))
+        values[listed] = log.item_values[listed]
+    return values
+
+
+def _item_values(log: Log) -> np.ndarray:
+    require(log.has_values, _NO_VALUES)
+    return np.nan_to_num(usual_values(log, "train"))
+
+
+def _event_values(log: Log) -> np.ndarray:
+    if log.event_values is None:
+        return _item_values(log)[log.items]
+    return np.nan_to_num(log.event_values)
+
+
+def _item_novelty(log: Log) -> np.ndarray:
+    counts = log.support(log.sessions("environment"))
+    return (1 - np.log1p(counts) / np.log1p(max(counts.sum(), 1))).astype(np.float32)
+
+
+def _event_types(log: Log) -> np.ndarray:
+    if log.event_outcomes is None:
+        raise InputError(_NO_TYPES)
+    return log.event_outcomes
+
+
+def _usual_type(log: Log) -> np.ndarray:
+    return np.array([np.bincount(_event_types(log)).argmax()])

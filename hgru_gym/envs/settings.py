@@ -1,16 +1,19 @@
-"""What an action does, when one is due and what it earns."""
+"""An env's settings: what an action does, when one is due, and what it earns."""
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 import numpy as np
 
-from hgru_gym.data.log import Log
-from hgru_gym.envs.rewards import ACCURACY, REWARDS, SLATE_SIZE, named
-from hgru_gym.envs.strategies import STRATEGIES, WITH_VALUES, Strategy
+from hgru_gym.data.log import Histories, Log
+from hgru_gym.envs.rewards import ACCURACY, REWARDS, SIMULATED, SLATE_SIZE, Reward, named
+from hgru_gym.envs.strategies import STRATEGIES, Strategy
+from hgru_gym.envs.users import UserSettings
 from hgru_gym.errors import require, require_choice, require_range
 from hgru_gym.model.backbone import Backbone, Recurrent
 from hgru_gym.ranking import CUTOFF
+from hgru_gym.signals.selection import FROM_MODEL
 
 EpisodeKind = Literal["session", "user"]
 if TYPE_CHECKING:
@@ -24,7 +27,7 @@ class EnvSettings:
     """What an action does, when one is due and what it earns.
 
     Args:
-        strategy: What an action does: `boost`, `memory`, `noise` or `gate`.
+        strategy: What an action does: `boost`, `slate`, `item`, `memory`, `noise` or `gate`.
         reward: What a target earns, averaged over those up to the next decision: `hit`, `mrr`,
             `ndcg`, `value`, `novelty`, or a function of an `Outcome` or its import path.
         cutoff: A worse rank earns nothing of a built-in reward, and a slate has as many items.
@@ -34,12 +37,16 @@ class EnvSettings:
         min_step: Events before a session's first decision. At 1, `boost` also decides before the
             first event, if the interval is 1 too.
         min_sessions: Decisions begin in this session of a user.
-        carry: The perturbed state also feeds the GRU; off, it only ranks the next item.
+        carry: The perturbed state also feeds the GRU. If off, it only ranks the next item.
         value_signal: `boost` gets one more action, which weighs the item's value. Null is off,
             but on for the run's own agent if its reward is `value` or a function.
         episode: One `session`, or a `user`'s sessions of the split in order. With carry, the
             perturbed state then feeds the user GRU, and so the user's later sessions.
+        signals: `slate` and `item` take their candidates from the signals, and observe those. If
+            off, the candidates are the model's top items, which is several times faster.
     """
+
+    built_in_rewards: ClassVar[dict[str, Reward]] = REWARDS
 
     strategy: str = "boost"
     reward: RewardSetting = "ndcg"
@@ -51,18 +58,20 @@ class EnvSettings:
     carry: bool = False
     value_signal: bool | None = None
     episode: EpisodeKind = "session"
+    signals: bool | None = None
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
-        object.__setattr__(self, "reward", named(self.reward))
+        object.__setattr__(self, "reward", named(self.reward, self.built_in_rewards))
         require_choice("episode", self.episode, get_args(EpisodeKind))
         for name in ("paired", "carry"):
             require_choice(f"value of {name}", getattr(self, name), (True, False))
-        require_choice("value of value_signal", self.value_signal, (True, False, None))
-        if self.value_signal:
+        kind = STRATEGIES[self.strategy]
+        for name, implied in (("signals", kind.signals), ("value_signal", False)):
+            require_choice(f"value of {name}", value := getattr(self, name), (True, False, None))
             require(
-                self.strategy in WITH_VALUES,
-                f"value_signal is for {', '.join(WITH_VALUES)} alone: leave it out.",
+                name in kind.options or value in (None, implied),
+                f"The {self.strategy} strategy does not take {name}={value}: leave it out.",
             )
         for name in ("interval", "min_step", "min_sessions", "reward_cutoff"):
             whole = isinstance(getattr(self, name), int | np.integer)
@@ -70,69 +79,74 @@ class EnvSettings:
         require_range(self, "min_step min_sessions", 1)
         require_range(self, "interval", 1, 10_000)
         if self.cutoff is not None:
-            require_range(self, "cutoff", 1, self.acting.deepest_cutoff)
+            require_range(self, "cutoff", 1, kind.deepest_cutoff)
 
     def __deepcopy__(self, memo: dict) -> "EnvSettings":
         return self  # it never changes, and a copy of its reward would be the name alone
 
     @property
-    def has_own_reward(self) -> bool:
-        return self.reward not in REWARDS
-
-    def for_agent(self) -> "EnvSettings":
-        """With the value signal wherever the reward may need it. An env leaves that to its user,
-        as its spaces must not change with the reward."""
-        may_need = self.reward == "value" or self.has_own_reward
-        if self.value_signal is None and may_need and self.strategy in WITH_VALUES:
-            return replace(self, value_signal=True)
-        return self
+    def action_strategy(self) -> Strategy:
+        """The strategy that `strategy` names, with its options."""
+        return _build(STRATEGIES[self.strategy], bool(self.signals), bool(self.value_signal))
 
     @property
-    def acting(self) -> Strategy:
-        return (WITH_VALUES if self.value_signal else STRATEGIES)[self.strategy]
+    def has_own_reward(self) -> bool:
+        """Whether the reward is a user's function."""
+        return self.reward not in self.built_in_rewards
 
     @property
     def spans_sessions(self) -> bool:
+        """Whether an episode holds several of a user's sessions."""
         return self.episode == "user"
 
+    @property
+    def first_step(self) -> int:
+        """The number of events before a session's first decision."""
+        opens = self.action_strategy.acts_before_first_item and self.min_step == self.interval == 1
+        return 0 if opens else self.min_step
+
+    @property
+    def reward_cutoff(self) -> int:
+        """The cutoff, or its default for the reward."""
+        return ACCURACY.get(self.reward, SLATE_SIZE) if self.cutoff is None else self.cutoff
+
+    @property
+    def deepest_rank(self) -> int:
+        """Ranks are truncated at one past this."""
+        return max(CUTOFF, self.reward_cutoff)
+
+    def for_agent(self) -> "EnvSettings":
+        """Return these settings with the value signal on, if the reward may need it.
+
+        An env leaves that choice to its user, because its spaces must not change with the reward.
+        """
+        may_need = self.reward == "value" or self.has_own_reward
+        if (
+            self.value_signal is None
+            and may_need
+            and "value_signal" in self.action_strategy.options
+        ):
+            return replace(self, value_signal=True)
+        return self
+
     def require_fits(self, backbone: type[Backbone]) -> None:
+        """Raise if these settings need a recurrent state that `backbone` does not have."""
         require(
             issubclass(backbone, Recurrent)
-            or not (self.carry or self.spans_sessions or self.acting.needs_recurrent),
+            or not (self.carry or self.spans_sessions or self.action_strategy.needs_recurrent),
             f"{backbone.__name__} has no state to carry on: pass carry=False, with an episode "
             "of one session and any strategy but gate.",
         )
 
-    @property
-    def first_step(self) -> int:
-        """The events before a session's first decision."""
-        return 0 if self.acting.opens and self.min_step == self.interval == 1 else self.min_step
-
-    @property
-    def reward_cutoff(self) -> int:
-        if self.cutoff is not None:
-            return self.cutoff
-        return ACCURACY.get(self.reward, SLATE_SIZE)
-
-    @property
-    def deepest_rank(self) -> int:
-        """Worse ranks are not told apart."""
-        return max(CUTOFF, self.reward_cutoff)
-
-    def decisions(self, log: Log, sessions: np.ndarray) -> np.ndarray:
-        """How many decisions each session holds."""
+    def decisions(self, log: Histories, sessions: np.ndarray) -> np.ndarray:
+        """Return how many decisions each of the logged `sessions` holds."""
         counts = -(-np.maximum(log.session_lengths[sessions] - self.first_step, 0) // self.interval)
         return counts * (log.past_counts[sessions] + 1 >= self.min_sessions)
 
-    def is_due(self, seen: np.ndarray, earlier_sessions: np.ndarray) -> np.ndarray:
-        """Whether a decision comes after `seen` events, in a session that goes on."""
-        on_beat = (seen >= self.first_step) & ((seen - self.first_step) % self.interval == 0)
-        return on_beat & (earlier_sessions + 1 >= self.min_sessions)
-
     def playable(self, log: Log, split: str) -> np.ndarray:
-        """The sessions of `split` that hold a decision."""
-        if self.acting.needs_times:
-            _ = log.times
+        """Return the sessions of `split` that hold a decision, or raise if there is none."""
+        if self.action_strategy.signals:
+            _ = log.times  # raises if the log has none
         sessions = log.sessions(split)
         sessions = sessions[self.decisions(log, sessions) > 0]
         require(
@@ -143,6 +157,57 @@ class EnvSettings:
         )
         return sessions
 
+    def is_due(self, lengths: np.ndarray, earlier_sessions: np.ndarray) -> np.ndarray:
+        """Return whether a decision is due after this many events, in a session that goes on."""
+        steps = lengths - self.first_step
+        on_time = (steps >= 0) & (steps % self.interval == 0)
+        return on_time & (earlier_sessions + 1 >= self.min_sessions)
+
+
+@dataclass(frozen=True)
+class SimulatorSettings(UserSettings, EnvSettings):
+    """The settings of the simulator, where a decision is due after every event.
+
+    Args:
+        reward: What an event earns: `clicks`, `events`, `value`, `novelty`, or a function of an
+            `Outcome` or its import path.
+        user: A subclass of `User`, or its import path.
+        slate_size: The number of items on a slate.
+    """
+
+    built_in_rewards: ClassVar[dict[str, Reward]] = SIMULATED
+
+    strategy: str = "slate"
+    reward: RewardSetting = "clicks"
+    user: Any = "hgru_gym.SimulatedUser"
+    slate_size: int = SLATE_SIZE
+    cutoff: int | None = field(default=None, init=False)
+    paired: bool = field(default=False, init=False)
+    interval: int = field(default=1, init=False)
+    min_step: int = field(default=1, init=False)
+    min_sessions: int = field(default=1, init=False)
+
+    def __post_init__(self) -> None:
+        EnvSettings.__post_init__(self)
+        UserSettings.__post_init__(self)
+        require(isinstance(self.slate_size, int | np.integer), "slate_size must be a whole number.")
+        require_range(self, "slate_size", 1, FROM_MODEL)
+        require(
+            self.attention is None or len(self.attention) == self.slate_size,
+            f"attention needs a probability for each of the slate's {self.slate_size} positions.",
+        )
+
+    @property
+    def first_step(self) -> int:
+        return 1
+
+
+@cache
+def _build(kind: type[Strategy], signals: bool, value_signal: bool) -> Strategy:
+    given = {"signals": signals, "value_signal": value_signal}
+    return kind(**{name: given[name] for name in kind.options})
+
 
 def default_settings(strategy: str) -> EnvSettings:
-    return EnvSettings(strategy, **EnvSettings(strategy).acting.defaults)
+    """Return a strategy's default settings in replay."""
+    return EnvSettings(strategy, **EnvSettings(strategy).action_strategy.defaults)

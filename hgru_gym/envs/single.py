@@ -1,32 +1,35 @@
-"""The Gymnasium envs: the replay or the simulator, with one row."""
+"""The Gymnasium env, which is the vector env with one row."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
-from hgru_gym.envs.faces.options import EnvOptions, Options
-from hgru_gym.envs.faces.replayed import ReplayedRows
-from hgru_gym.envs.faces.rows import Info, Rows, checked_for
-
-METADATA = {"render_modes": ["ansi"], "render_fps": 4}
+from hgru_gym.envs.vector import METADATA, HGRU4RECVectorEnv, Info
 
 
 class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
-    """Replays logged sessions through a frozen HGRU4REC, whose ranking actions change.
+    """A frozen HGRU4REC, whose ranking the actions change, and a user who takes the next item.
+
+    In replay the user takes the logged items. With a `user` argument, as in `HGRU4REC-Sim-v1`,
+    a simulated user responds to the slate.
 
     ## Action Space
-    `Box(-1, 1)`: H values for `noise` and `gate`; for `memory`, one to rescale the state and one
-    per read; for `boost`, one to rescale the model's scores and one per signal. Zero
-    (`neutral_action`) changes nothing. Finite values outside the box are clipped.
+    `Box(-1, 1)`, with a value for each hidden unit under `noise` and `gate`, for the state and each
+    read under `memory`, for the model and each signal under `boost`, and for each candidate under
+    `slate`. Under `item` it is `Discrete`: the candidate to put first. Zero (`neutral_action`)
+    changes nothing. Finite values outside the box are clipped.
 
     ## Observation Space
-    The session's first state, the state that the next session would start from, the session
-    state, and log t; then any features. `observation_slices` names the parts.
+    The session's initial state, the state that the next session would start from, the session
+    state and log t, and then the strategy's features. The simulator adds how much each candidate
+    has been shown, and the misses in a row. `observation_slices` names the parts.
 
     ## Rewards
-    The mean `reward` of the logged items up to the next decision; if `paired`, less what the
-    neutral policy earns on them. It is a built-in one's name, or a function of an `Outcome`.
+    In replay, the mean `reward` of the logged items up to the next decision, less the neutral
+    policy's if `paired`. In the simulator, the reward of the item that the user took. `reward` is
+    a built-in one's name, or a function of an `Outcome`.
 
     ## Starting State
     A session of the split, chosen by the seed and the episode's number, at its first decision.
@@ -37,51 +40,46 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     Only `max_episode_steps` truncates an episode.
 
     ## Arguments
-    `run`, `split`, `model`, `observation`, `device`, `render_mode`, `top_k`, and the fields of
-    `EnvSettings`. With no `run` and no `HGRU_GYM_RUN`, it is the bundled synthetic demo.
+    The fields of `EnvOptions`, and of `EnvSettings` or `SimulatorSettings`. With no `run` and no
+    `HGRU_GYM_RUN`, it is the bundled synthetic demo.
     """
 
     metadata = METADATA
-    options_type: type[Options] = EnvOptions
-    rows_type: type[Rows] = ReplayedRows
 
     def __init__(self, **options: Any) -> None:
-        self.options = self.options_type.parse(**options)
-        self._rows = rows = self.rows_type(self.options, 1)
-        self.observation_space, self.action_space = rows.observation_space, rows.action_space
-        self.observation_slices, self.render_mode = rows.slices, self.options.render_mode
+        self._envs = HGRU4RECVectorEnv(1, AutoresetMode.DISABLED, None, **options)
+        self.options = self._envs.options
+        self.render_mode = self._envs.render_mode
+        self.action_space = self._envs.single_action_space
+        self.observation_space = self._envs.single_observation_space
+        self.observation_slices = self._envs.observation_slices
 
     @property
     def item_ids(self) -> list[str]:
         """The log's id of each item index."""
-        return self._rows.log.item_ids
+        return self._envs.item_ids
 
     @property
     def neutral_action(self) -> np.ndarray:
-        return self._rows.neutral_actions()[0]
+        """The action that gives the frozen model's ranking."""
+        return self._envs.neutral_action[0]
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
-        row = np.ones(1, bool)
-        starts = self._rows.starts(options or {}, row)
-        super().reset(seed=seed)
-        self._rows.seed(row, [seed], self)
-        self._rows.reset(row, starts)
-        return self._rows.observe()[0], _only_row(self._rows.info())
+    ) -> tuple[np.ndarray, Info]:
+        observations, info = self._envs.reset_envs(self, np.ones(1, bool), [seed], options or {})
+        return observations[0], _only_row(info)
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        rows = self._rows
-        rows.require_running()
-        reward, info = rows.step(checked_for(rows.action_space, action)[None])
-        return rows.observe()[0], float(reward[0]), bool(rows.ended[0]), False, _only_row(info)
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
+        observations, rewards, terminated, _, info, _ = self._envs.step_envs(action)
+        return observations[0], float(rewards[0]), bool(terminated[0]), False, _only_row(info)
 
     def render(self) -> Any:
-        return self._rows.render(0) if self.render_mode else None
+        return self._envs.render()[0] if self.render_mode else None
 
     def close(self) -> None:
-        self._rows.close()
+        self._envs.close()
 
 
-def _only_row(info: Info) -> dict[str, Any]:
+def _only_row(info: Info) -> Info:
     return {key: value.item() if value.ndim == 1 else value[0] for key, value in info.items()}

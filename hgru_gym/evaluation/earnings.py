@@ -8,7 +8,7 @@ import torch
 
 from hgru_gym.baselines.registry import METHODS
 from hgru_gym.data.log import Log
-from hgru_gym.envs.rewards import Outcome, checked
+from hgru_gym.envs.rewards import Outcome, compute_rewards
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.statistics import paired_gain, verdict_of
 from hgru_gym.evaluation.stored import EARNED
@@ -38,7 +38,7 @@ def target_rewards(
         lambda: torch.tensor(top_items and top_items(cutoff)),
         torch.tensor(targets),
     )
-    return checked(env.reward, outcome).numpy()
+    return compute_rewards(env.reward, outcome).numpy()
 
 
 def compare_earnings(reward: str, earned: np.ndarray, users: np.ndarray) -> dict[str, Any]:

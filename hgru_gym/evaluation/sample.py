@@ -1,4 +1,4 @@
-"""An agent at work on an even sample of test decisions, and what its signals are worth there."""
+"""Runs an agent on a sample of test decisions, and ablates its signals there."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.agent.stored import StoredAgent, served
-from hgru_gym.envs.replay.dynamics import Cursor, Replay
-from hgru_gym.envs.replay.rollout import actor_policy, play
-from hgru_gym.envs.replay.spans import Spans
+from hgru_gym.agents.stored import StoredAgent, served
+from hgru_gym.envs.dynamics import Episodes
+from hgru_gym.envs.replay import Replay, actor_policy, play
 from hgru_gym.evaluation.statistics import means
 from hgru_gym.evaluation.targets import OPENING
 from hgru_gym.model.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import Method
+from hgru_gym.sessions import SessionBatch
+from hgru_gym.signals.selection import FROM_MODEL
 
 _EVENTS = 4000
 _BLOCK_ROWS = 256  # each is tried under an action per signal
@@ -34,29 +35,30 @@ class Sample:
 
     @cached_property
     def replay(self) -> Replay:
+        """Evenly spaced test episodes."""
         log, settings = self.trace.log, self.agent.settings.env
-        return Replay(self.trace, Spans.playable(log, "test", settings).thin(_EVENTS), settings)
+        return Replay(self.trace, Episodes.playable(log, "test", settings).thin(_EVENTS), settings)
 
     @cached_property
-    def played(self) -> tuple[Cursor, Tensor, Tensor]:
+    def played(self) -> tuple[SessionBatch, Tensor, Tensor]:
         """Each decision, its action, and how many places its next item climbed by that."""
         policy = actor_policy(self.agent.best or self.agent.last)
         parts = [
-            (cursor, actions.clamp(-1, 1), (outcome.neutral_ranks - outcome.ranks)[:, 0])
-            for cursor, actions, outcome in play(self.replay, policy)
+            (step.before, step.action, (step.neutral_ranks - step.ranks)[: len(step.before)])
+            for step in play(self.replay, policy)
         ]
-        cursors, actions, climbs = zip(*parts, strict=True)
-        return Cursor.joined(cursors), torch.cat(actions), torch.cat(climbs)
+        batches, actions, climbs = zip(*parts, strict=True)
+        return SessionBatch.cat(batches), torch.cat(actions), torch.cat(climbs)
 
     @property
     def subsets(self) -> dict[str, np.ndarray]:
         """Masks of the decisions before a next item, and of those before a session's first."""
-        opens = self.played[0].seen.numpy() == 0
+        opens = self.played[0].length.numpy() == 0
         return {name: mask for name, mask in (("all", ~opens), (OPENING, opens)) if mask.any()}
 
 
 def samples_of(run: Run, names: Sequence[str]) -> dict[str, Sample]:
-    """For those of the agents `names` that have a decision to take on `test`."""
+    """Return a sample for each of the agents `names` that has a decision to take on `test`."""
     log, found = run.log, {}
     trace = cache(lambda model: Trace(run.load_model(model, "cpu"), log))
     for name in names:
@@ -68,18 +70,18 @@ def samples_of(run: Run, names: Sequence[str]) -> dict[str, Sample]:
 
 
 def signal_worth(sample: Sample) -> dict[str, Any]:
-    """By subset, how far MRR@5 falls when a weight of the served action, or a family's, is zero."""
+    """Return, by subset, how far MRR@5 falls when one signal's weight or a family's is zero."""
     strategy = sample.replay.strategy
     names, families = list(strategy.actions), strategy.families
     if not names:
         return {}
     zeroed = [(), names, *([name] for name in names), *(one.actions for one in families.values())]
     kept = torch.tensor([[name not in some for name in names] for some in zeroed])
-    cursor, actions, _ = sample.played
+    sessions, actions, _ = sample.played
     actions = actions * (sample.agent.best is not None)
     ranks = torch.cat(
         [
-            strategy.ranks(sample.replay, cursor.take(rows), actions[rows, None] * kept)
+            strategy.ranks(sessions.take(rows), actions[rows, None] * kept, sample.replay.cutoff)
             for rows in torch.arange(len(actions)).split(_BLOCK_ROWS)
         ]
     ).numpy()
@@ -98,12 +100,12 @@ def signal_worth(sample: Sample) -> dict[str, Any]:
 
 
 def candidate_coverage(sample: Sample) -> dict[str, Any]:
-    """By subset, how often the candidates held the target, and how often the model's alone did."""
-    replay, cursor = sample.replay, sample.played[0]
-    if (candidates := replay.strategy.candidates(replay, cursor)) is None:
+    """Return, by subset, the recall of all the candidates and of the model's own."""
+    replay, sessions = sample.replay, sample.played[0]
+    if (items := sessions.get("candidates")) is None:
         return {}
-    items, from_model = candidates
-    hits = (items == replay.next_items(cursor)[:, None]).numpy()
+    from_model = min(FROM_MODEL, replay.model.n_items)
+    hits = (items == sessions["targets"][:, None]).numpy()
     return {
         subset: {
             "decisions": int(chosen.sum()),

@@ -1,6 +1,5 @@
-"""Ranks on `test` for every method of a run. Each is stored, so that it is computed once."""
+"""Ranks the `test` targets under every method of a run, and stores the ranks for reuse."""
 
-import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -10,16 +9,14 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.memory import release_memory
-from hgru_gym.agent.controls import CONTROLS, OWN_ENVS
-from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.agent.stored import StoredAgent, models_for, served
+from hgru_gym.agents.controls import CONTROLS, OWN_ENVS
+from hgru_gym.agents.settings import AgentSettings
+from hgru_gym.agents.stored import StoredAgent, models_for, served
 from hgru_gym.baselines.base import Baseline
 from hgru_gym.data.log import NO_TIMES
-from hgru_gym.envs.replay.dynamics import Replay
-from hgru_gym.envs.replay.episodes import SessionPool, replays
-from hgru_gym.envs.replay.rollout import Policy, actor_policy, rewarded_rollout
-from hgru_gym.envs.replay.step import Cursor, Step
+from hgru_gym.envs.replay import Policy, Replay, ReplayStep, actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.envs.tensor_env import EpisodePool, replays
 from hgru_gym.evaluation.exposure import Exposure
 from hgru_gym.evaluation.stored import EARNED, Scores, stored_facts
 from hgru_gym.evaluation.targets import training_of
@@ -30,55 +27,57 @@ from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, SECOND_USER,
 
 Choices = Mapping[str, Any]
 _LISTED_ROWS = 8192
-_NO_AGENT = EnvSettings("noise", min_sessions=sys.maxsize)  # no decision is ever due
 
 
 def score_policy(
-    trace: Trace, sessions: np.ndarray, env: EnvSettings, policy: Policy, rewarded: bool = False
+    trace: Trace,
+    sessions: np.ndarray,
+    env: EnvSettings,
+    policy: Policy | None,
+    rewarded: bool = False,
 ) -> tuple[Scores, Scores]:
-    """Those of `policy`, with what it earns if `rewarded`, and those of the model alone."""
+    """Return the scores of `policy`, with its rewards if `rewarded`, and those of the model."""
     log, parts = trace.log, []
     shown, plain = (Exposure(log, training_of(log, sessions)) for _ in range(2))
     for replay in replays(trace, sessions, env, DEPTH):
         lists = replay.neutral_ranks.new_empty(len(replay.neutral_ranks), CUTOFF)
-        for events in filter(len, replay.scored_events.split(_LISTED_ROWS)):
-            lists[events] = replay.neutral_slates(events, CUTOFF)[:, 0]
-        plain.add(lists[replay.scored_events].numpy(force=True))
-        ranks, earned = rewarded_rollout([replay], policy, rewarded, partial(_note_lists, lists))
-        shown.add(lists[replay.scored_events].numpy(force=True))
+        for rows in filter(len, replay.target_rows.split(_LISTED_ROWS)):
+            lists[rows] = replay.neutral_slates(rows, CUTOFF)
+        plain.add(lists[replay.target_rows].numpy(force=True))
+        *ranks, rewards = rollout([replay], policy, rewarded, partial(_record_slates, lists))
+        shown.add(lists[replay.target_rows].numpy(force=True))
         # A reward's cut-off may be deeper still.
-        parts.append((*(x.clamp(max=DEPTH + 1) for x in ranks), earned.T))
-    own, neutral, first, earnings = (
+        parts.append((*(x.clamp(max=DEPTH + 1) for x in ranks), rewards))
+    own, neutral, opening, neutral_opening, earned = (
         torch.cat(x).numpy(force=True) for x in zip(*parts, strict=True)
     )
-    opening = trace.opening_ranks(sessions, DEPTH).numpy(force=True)
-    first = first if len(first) else opening  # with no decision there, the model ranks it
     return (
-        Scores(own, first, shown.figures(), earnings.T if rewarded else None),
-        Scores(neutral, opening, plain.figures()),
+        Scores(own, opening, shown.figures(), earned.T if rewarded else None),
+        Scores(neutral, neutral_opening, plain.figures()),
     )
 
 
-def _note_lists(lists: Tensor, step: Step) -> None:
-    scored = step.ranks > 0
-    lists[step.events[scored]] = step.slates(CUTOFF)[scored]
+def _record_slates(lists: Tensor, step: ReplayStep) -> None:
+    lists[step.rows] = step.slates(CUTOFF)
 
 
 class Scorer:
-    """Scores methods one model at a time. `say` is told of each before it starts."""
+    """Scores methods one model at a time. `say` is called with a line of progress for each."""
 
     def __init__(self, run: Run, device: torch.device, say: Callable[[str], None]) -> None:
-        self.run, self.device, self.say = run, device, say
+        self.run = run
+        self.device = device
+        self.say = say
         self.sessions = run.log.sessions("test")
         self._stale: set[str] = set()
         self._traces: dict[str, Trace] = {}
         self._sampled: Replay | None = None
 
     def networks(self, afresh: bool = False, envs: Mapping[str, EnvSettings] | None = None) -> None:
-        """Every stored model, alone and under each agent that can act on it.
+        """Score every stored model, alone and under each agent that can act on it.
 
         With `afresh`, ranks that were stored earlier are not reused. A user's own reward is scored
-        only if the caller gives it, in that agent's `envs`: nothing stored is ever imported.
+        only if the caller gives it, in that agent's `envs`, as a stored name is never imported.
         """
         run = self.run
         self._stale = set(run.names("ranks") if afresh else ())
@@ -91,21 +90,23 @@ class Scorer:
                 if given is not None and env.has_own_reward and self._earned(method) is None:
                     self._stale.add(str(method))
                 self._policy(method, name, given or env, lambda a=agent: a, given is not None)
-                if not env.acting.features:
+                if not env.action_strategy.features:
                     self._policy(Method(model, name, True), name, env, lambda a=agent: a.last)
             if self._needs(Method(model)):
-                alone = score_policy(self._trace(model), self.sessions, _NO_AGENT, _neutral)[1]
+                alone = score_policy(self._trace(model), self.sessions, EnvSettings("noise"), None)[
+                    1
+                ]
                 self._store(Method(model), alone, f"models/{model}")
             self._traces.clear()
             release_memory()
         self._stale.clear()
 
     def control(self, name: str, seed: int) -> None:
-        """Fitted as the agent is, on `agent` against `environment`, and scored where it serves."""
+        """Fit a control on the agent's training data, and score it on the served model."""
         method = served(self.run)._replace(policy=name)
         settings = self._agent.settings
         env = OWN_ENVS.get(name, settings.env)
-        if env.acting.needs_times and self.run.log.event_times is None:
+        if env.action_strategy.signals and self.run.log.event_times is None:
             return self.say(f"Leaving out {method}. {NO_TIMES}")
         settings = settings if env is settings.env else AgentSettings(env)
         self._policy(method, AGENT, env, lambda: CONTROLS[name](self._sample(env), settings, seed))
@@ -126,7 +127,7 @@ class Scorer:
         self._store(method, Scores(ranks, opening, shown.figures()), chosen=chosen)
 
     def outdated(self) -> list[str]:
-        """The methods whose ranks an earlier release stored: to `CUTOFF`, and with no lists."""
+        """Return the methods whose stored ranks are an earlier release's, which stop at 20."""
         return [name for name, facts in stored_facts(self.run).items() if "depth" not in facts]
 
     @cached_property
@@ -135,8 +136,7 @@ class Scorer:
 
     def _sample(self, env: EnvSettings) -> Replay:
         if self._sampled is None or self._sampled.settings != env:
-            self._sampled = SessionPool.sample(self._trace(ENVIRONMENT), "agent", env).replay
-        assert self._sampled is not None
+            self._sampled = EpisodePool.sample(self._trace(ENVIRONMENT), "agent", env).replay
         return self._sampled
 
     def _policy(
@@ -151,7 +151,7 @@ class Scorer:
             self._store(method, own, f"models/{model}", f"agents/{agent}")
 
     def _earned(self, method: Method) -> np.ndarray | None:
-        """What was stored of its reward, if the weights are still the same."""
+        """Return a method's stored rewards, if the weights are still the same."""
         file = f"ranks/{method}"
         return self.run.load(file)[0].get(EARNED) if self.run.current_facts(file) else None
 
@@ -172,7 +172,3 @@ class Scorer:
     def _store(self, method: Method, scores: Scores, *sources: str, **facts: Any) -> None:
         scores.save(self.run, f"ranks/{method}", sources, **facts)
         self._stale.discard(str(method))
-
-
-def _neutral(replay: Replay, cursor: Cursor) -> Tensor:
-    return replay.model.zeros(len(cursor.slot), replay.action_size)

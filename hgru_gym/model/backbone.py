@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hgru_gym._support.imports import allowed_import
 from hgru_gym._support.seeding import seeded_init
-from hgru_gym.data.log import Log, offsets
+from hgru_gym.data.log import Histories, offsets
 from hgru_gym.errors import InputError, require
 from hgru_gym.model.settings import ModelSettings
 
@@ -35,7 +35,7 @@ class Backbone(nn.Module):
     step_events: int = 1024  # about how many events a training step takes
     settings: ModelSettings  # set by `build`, and stored with the weights
 
-    def encode(self, log: Log, sessions: np.ndarray) -> tuple[Tensor, Tensor]:
+    def encode(self, log: Histories, sessions: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return the state before each session [sessions, H], and after each event [events, H].
 
         A state may depend on the sessions of `log.past(sessions)`, and on its own session so far.

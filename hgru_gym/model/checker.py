@@ -9,11 +9,11 @@ from torch import Tensor
 
 from hgru_gym._support.devices import full_precision
 from hgru_gym._support.seeding import seeded_init
-from hgru_gym.data.log import Log, offsets
+from hgru_gym.data.log import Histories
 from hgru_gym.errors import InputError, require
 from hgru_gym.model.backbone import Backbone, Recurrent
 from hgru_gym.model.frozen import Borrowed
-from hgru_gym.model.trace import Trace, bare_log
+from hgru_gym.model.trace import Trace
 
 _MAX_PREFIXES = 12  # about how many prefixes of a long session are checked
 # How far rounding may move a state in a batch of another shape, as a share of the largest state.
@@ -84,7 +84,9 @@ def _check(network: Backbone) -> None:
     _check_causality(network, log, sessions, states)
 
 
-def _check_causality(network: Backbone, log: Log, sessions: np.ndarray, states: Tensor) -> None:
+def _check_causality(
+    network: Backbone, log: Histories, sessions: np.ndarray, states: Tensor
+) -> None:
     """Check that the states of `sessions` are those of serving, where nothing later is known."""
     served = []
     expected = []
@@ -92,7 +94,7 @@ def _check_causality(network: Backbone, log: Log, sessions: np.ndarray, states: 
         past = [log.session_items(earlier) for earlier in range(first, stop)]
         items = log.session_items(session)
         for length in range(len(items), 0, -(1 + len(items) // _MAX_PREFIXES)):
-            so_far = _log_of([[*past, items[:length]]], log.n_items)
+            so_far = Histories.of([[*past, items[:length]]], log.n_items)
             served.append(Trace(Borrowed(network), so_far).states(np.array([len(past)])))
             expected.append(states[log.session_offsets[session] :][:length])
     require_close(
@@ -104,7 +106,7 @@ def _check_causality(network: Backbone, log: Log, sessions: np.ndarray, states: 
     )
 
 
-def synthetic_log(items: np.ndarray, context: int, n_items: int) -> Log:
+def synthetic_log(items: np.ndarray, context: int, n_items: int) -> Histories:
     """Return a small log of some of `items`. The same positions in `items` are drawn each time.
 
     One session is longer than twice `context`. Each opens with the unknown item `n_items`. A
@@ -114,21 +116,12 @@ def synthetic_log(items: np.ndarray, context: int, n_items: int) -> Log:
     rng = np.random.default_rng(0)
     lengths = [[3, 1, 6, 4], [2], [0, 2, 0, 2 * context + 3, 3], [5, 2, 3]]
     users = [[np.append(n_items, rng.choice(items, size)) for size in user] for user in lengths]
-    log = _log_of(users, n_items + 1)
+    log = Histories.of(users, n_items + 1)
     log.past_counts[-1] -= 1  # the last session starts before the previous one has ended
     return log
 
 
-def _log_of(users: list[list[np.ndarray]], n_items: int) -> Log:
-    sessions = [session for user in users for session in user]
-    session_offsets = offsets(np.array([len(session) for session in sessions]))
-    user_offsets = offsets(np.array([len(user) for user in users]))
-    return bare_log(
-        np.concatenate(sessions, dtype=np.int32), session_offsets, user_offsets, n_items
-    )
-
-
-def states_of(network: Backbone, log: Log) -> Tensor:
+def states_of(network: Backbone, log: Histories) -> Tensor:
     """Return the state [events, H] after each event of `log`."""
     return Trace(Borrowed(network), log).states(np.arange(len(log.session_users)))
 

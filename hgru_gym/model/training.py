@@ -10,12 +10,12 @@ from torch import Tensor
 
 from hgru_gym._support.devices import full_precision
 from hgru_gym._support.seeding import derive_seed, seeded_init
-from hgru_gym.data.log import Log, offsets, ranges
+from hgru_gym.data.log import Histories, Log, offsets, ranges
 from hgru_gym.errors import require
 from hgru_gym.model.backbone import Backbone
 from hgru_gym.model.frozen import Borrowed
 from hgru_gym.model.losses import NegativeSampler, distinct_rows, sampled_loss
-from hgru_gym.model.trace import Trace, bare_log
+from hgru_gym.model.trace import Trace
 
 _WARM_START_RATE = 0.25  # as a share of the optimiser's own learning rate
 
@@ -152,7 +152,7 @@ class PieceTraining(Training):
         opens[offsets(sizes)] = True
         session_offsets = np.flatnonzero(opens)
         user_offsets = session_offsets.searchsorted(offsets(sizes))
-        log = bare_log(self._items[events], session_offsets, user_offsets, self.log.n_items)
+        log = Histories(self._items[events], session_offsets, user_offsets, self.log.n_items)
         states = Trace(model, log).states(np.arange(user_offsets[-1]))
 
         scored = np.flatnonzero(~self._opens[events + 1])

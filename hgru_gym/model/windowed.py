@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.data.log import Log, chunks, offsets, ranges
+from hgru_gym.data.log import Histories, chunks, offsets, ranges
 from hgru_gym.model.backbone import Backbone, require_shape
 
 _FORWARD_EVENTS = 1 << 13  # the most events, with padding, in one call of `forward`
@@ -29,7 +29,7 @@ class Windowed(Backbone):
         """
         raise NotImplementedError("A Windowed lacks a method: forward.")
 
-    def encode(self, log: Log, sessions: np.ndarray) -> tuple[Tensor, Tensor]:
+    def encode(self, log: Histories, sessions: np.ndarray) -> tuple[Tensor, Tensor]:
         # A session's sequence is its user's past, followed by its own events. In the log, a gap
         # lies between the two if an earlier session had not yet ended.
         past_starts, past_stops = (log.session_offsets[bound] for bound in log.past(sessions))
@@ -66,7 +66,7 @@ class Windowed(Backbone):
         return first_states, states.index_select(0, tensor(event_rows))
 
     def _encode_windows(
-        self, log: Log, events: np.ndarray, sizes: np.ndarray
+        self, log: Histories, events: np.ndarray, sizes: np.ndarray
     ) -> tuple[Tensor, np.ndarray]:
         """Return the states of the concatenated windows `events`, and each window's first row.
 

@@ -1,6 +1,8 @@
-"""What callers give: queries, times, and ids that are matched as the reader would spell them."""
+"""A caller's queries, ids and times, and the warnings about unknown ids."""
 
+import inspect
 import re
+import warnings
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -12,6 +14,9 @@ from hgru_gym.errors import InputError, require
 
 Id = str | int | float
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_OWN_FRAMES = ("hgru_gym.", "torch.", "contextlib")
+_MAX_REMEMBERED_WARNINGS = 1000
+_warned: dict[Any, Any] = {}
 
 
 class UnknownItemsWarning(UserWarning):
@@ -30,6 +35,20 @@ class UnknownUsersWarning(UserWarning):
     def __init__(self, users: list[str]) -> None:
         super().__init__(f"{len(users)} user(s) not in the run, taken as new: {_some(users)}.")
         self.users = users
+
+
+def warn(warning: Warning) -> None:
+    """Warn at the first caller outside this package and torch.
+
+    `warnings.warn` would remember every distinct message for good, and these quote users' ids.
+    """
+    frame: Any = inspect.currentframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
+        frame = frame.f_back
+    if len(_warned) > _MAX_REMEMBERED_WARNINGS:
+        _warned.clear()
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+    warnings.warn_explicit(warning, type(warning), *place, registry=_warned)
 
 
 def _some(ids: list[str]) -> str:
@@ -53,12 +72,15 @@ class Query:
 
 
 def is_list(ids: Any) -> bool:
-    """Not text or a frame, whose letters or column names would pass for ids."""
+    """Return whether `ids` is iterable, and is neither text nor a data frame."""
     return np.iterable(ids) and not isinstance(ids, str | bytes) and not hasattr(ids, "columns")
 
 
-def spelled(value: Any, known: Container[str]) -> str:
-    """`12347` for `12347.0`, `"12347 "` and, unless the log has such an id, `"12347.0"`."""
+def normalize_id(value: Any, known: Container[str]) -> str:
+    """Return an id as the log's reader would spell it.
+
+    That is `"12347"` for `12347.0`, for `"12347 "` and, unless it is `known`, for `"12347.0"`.
+    """
     if not isinstance(value, str | bytes | int | float):
         if hasattr(value, "__array__"):
             value = np.asarray(value)[()]  # NumPy's and torch's scalars
@@ -70,7 +92,10 @@ def spelled(value: Any, known: Container[str]) -> str:
             f"The id {value} is a float too large to be exact: give it as text or as an integer.",
         )
         value = int(value)
-    text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
+    try:
+        text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
+    except UnicodeDecodeError:
+        raise InputError(f"The id {value!r:.60} is not UTF-8: give it as text.") from None
     if text in known:
         return text
     whole = re.sub(r"^(-?\d+)[.,]0$", r"\1", text)
@@ -78,11 +103,12 @@ def spelled(value: Any, known: Container[str]) -> str:
 
 
 def is_missing(value: Any) -> bool:
+    """Return whether `value` is None, or the missing value of NumPy or pandas."""
     return not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT")
 
 
 def microseconds(time: datetime) -> int:
-    """Since the epoch. A time with no zone is in UTC, as in a log."""
+    """Return the microseconds since the epoch. A time with no zone is in UTC, as in a log."""
     require(
         isinstance(time, datetime) and time == time, f"A time must be a datetime; it is {time!r}."
     )
@@ -90,5 +116,5 @@ def microseconds(time: datetime) -> int:
 
 
 def as_datetime(time: int) -> datetime:
-    """The inverse of `microseconds`."""
+    """Return the UTC time of some microseconds since the epoch."""
     return _EPOCH + timedelta(microseconds=int(time))

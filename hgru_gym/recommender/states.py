@@ -1,63 +1,170 @@
-"""Users' states after all their sessions, stored so that a first call need not replay those."""
+"""Turns requests into a `SessionBatch`, reusing the model's states over each user's history."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.agent.stored import StoredAgent, served
-from hgru_gym.data.log import Log, chunks, offsets, ranges
+from hgru_gym.agents.stored import StoredAgent, served
+from hgru_gym.data.log import Histories, Log, chunks, ranges
+from hgru_gym.envs.replay import Replay, actor_policy, play
+from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.backbone import Recurrent
 from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.trace import Trace, bare_log
+from hgru_gym.model.trace import Trace
 from hgru_gym.runs import Run
+from hgru_gym.sessions import SessionBatch, SessionSource
 
-_LEAST_SESSIONS = 3  # fewer are quick to replay, and most users of a large log have fewer
+_CACHED_USERS = 512
+_MIN_STORED_SESSIONS = 3  # fewer are quick to encode, and most users of a large log have fewer
 _CHUNK_EVENTS = 1 << 20
 
 
-def suffices(agent: StoredAgent | None) -> bool:
-    """Whether a user's latest state is all that `agent` needs of the model's earlier ones."""
-    env = None if agent is None else agent.settings.env
-    return env is None or not (env.spans_sessions or env.acting.reads_past_states)
+@dataclass
+class History:
+    """A user's earlier sessions, and as many of the model's states over them as are known.
+
+    Attributes:
+        past_counts: How many of the sessions had ended before each one started.
+        num_trained: How many of the sessions came before the end of training.
+        first: The first session whose user state is known.
+        user_states: The user states before that session, and before some that follow it.
+        event_states: The states [events, H] in some of the sessions, by their number.
+    """
+
+    sessions: list[np.ndarray]
+    past_counts: list[int]
+    num_trained: int = 0
+    first: int = 0
+    user_states: Tensor | None = None
+    event_states: dict[int, Tensor] = field(default_factory=dict)
+
+
+class HistoryCache:
+    """Keeps the latest history of the users who were asked about most recently."""
+
+    def __init__(self) -> None:
+        self._histories: OrderedDict[str | None, tuple[list, History]] = OrderedDict()
+
+    def reuse_states(self, user: str | None, history: History) -> None:
+        """Cache `history`, and give it the states that it shares with the user's previous one."""
+        keys = list(
+            zip(map(np.ndarray.tobytes, history.sessions), history.past_counts, strict=True)
+        )
+        old_keys, old = self._histories.pop(user, ([], history))
+        if old is not history and old.first == history.first and old.user_states is not None:
+            shared = sum(takewhile(bool, map(operator.eq, keys, old_keys)))
+            history.user_states = old.user_states[: shared + 1 - old.first]
+            history.event_states = {n: x for n, x in old.event_states.items() if n < shared}
+        self._histories[user] = keys, history
+        if len(self._histories) > _CACHED_USERS:
+            self._histories.popitem(last=False)
+
+
+def follow_requests(
+    model: FrozenModel,
+    log: Log,
+    settings: EnvSettings,
+    agent: StoredAgent | None,
+    requests: Sequence[tuple[History, np.ndarray, int]],
+) -> SessionBatch:
+    """Return a row for each request, which is a history, the session's items so far, and a time."""
+    histories, currents, times = zip(*requests, strict=True)
+    trace, cache = _resume_trace(model, log.n_items, histories, currents)
+    firsts, current = trace.log.user_offsets[:-1], trace.log.user_offsets[1:] - 1
+    options = {"log": log, "times": np.array(times), "state_cache": cache}
+    if agent is None or not settings.carry or not len(trace.log.items):
+        sessions = SessionSource(trace, current, settings.action_strategy.read, **options).at_end()
+    else:
+        # Each earlier action has changed the states after it, so the agent takes them again. As in
+        # scoring, across sessions it has acted in every one since its training ended.
+        across = settings.spans_sessions and agent.best is not None
+        counts = np.array([1 + across * (len(one.sessions) - one.num_trained) for one in histories])
+        options["times"] = options["times"].repeat(counts)
+        replay = Replay(trace, ranges(current + 1 - counts, counts), settings, **options)
+        slots = model.tensor(counts.cumsum() - 1)
+        sessions = replay.at(slots, replay.lengths[slots])
+        for step in play(replay, actor_policy(agent)):
+            ended = step.after.take(step.terminated)
+            sessions = sessions.put(torch.searchsorted(slots, ended.slot), ended)
+    for history, first, stop in zip(histories, firsts, current + 1, strict=True):
+        if history.user_states is None or first + history.first + len(history.user_states) < stop:
+            history.user_states = trace.user_states[first + history.first : stop].clone()
+    return sessions
+
+
+class _HistoryStates(dict[int, Tensor]):
+    """A cache of states by session, which also writes them into the users' histories."""
+
+    def __init__(self, histories: Sequence[History], log: Histories) -> None:
+        super().__init__(
+            (first + number, states)
+            for history, first in zip(histories, log.user_offsets.tolist(), strict=False)
+            for number, states in history.event_states.items()
+        )
+        self._histories = histories
+        self._log = log
+
+    def __setitem__(self, session: int, states: Tensor) -> None:
+        super().__setitem__(session, states)
+        history = self._histories[self._log.session_users[session]]
+        history.event_states[int(self._log.session_numbers[session])] = states
+
+
+def _resume_trace(
+    model: FrozenModel, n_items: int, histories: Sequence[History], currents: Sequence[np.ndarray]
+) -> tuple[Trace, _HistoryStates]:
+    """Return a trace of each history and its current session, with the states known so far."""
+    users = [[*one.sessions, items] for one, items in zip(histories, currents, strict=True)]
+    counts = [count for one in histories for count in (*one.past_counts, len(one.sessions))]
+    log = Histories.of(users, n_items, counts)
+    trace = Trace(model, log)
+    for user, history in enumerate(histories):
+        if (states := history.user_states) is not None:
+            first = log.user_offsets[user] + history.first
+            trace.user_states[first : first + len(states)] = states
+            trace.num_encoded[user] = history.first + len(states) - 1
+    return trace, _HistoryStates(histories, log)
+
+
+def needs_past_states(agent: StoredAgent | None) -> bool:
+    """Return whether `agent` needs more of the model's earlier states than the user's latest."""
+    env = agent and agent.settings.env
+    return env is not None and (env.spans_sessions or env.action_strategy.reads_past_states)
 
 
 def store_states(run: Run, device: str | torch.device) -> None:
-    """Those of the served model, unless they are there already or would be of no use."""
+    """Store each user's state under the served model, so that a first call need not compute it."""
     method, log = served(run), run.log
     agent = StoredAgent.load(run, method.policy, "cpu") if method.policy else None
     file, source = f"states/{method.base}", f"models/{method.base}"
-    users = np.flatnonzero(np.diff(log.user_offsets) >= _LEAST_SESSIONS)
-    if run.current_facts(file) or not (len(users) and suffices(agent)):
+    users = np.flatnonzero(np.diff(log.user_offsets) >= _MIN_STORED_SESSIONS)
+    if run.current_facts(file) or not len(users) or needs_past_states(agent):
         return
     model = run.load_model(method.base, device)
     if isinstance(model.network, Recurrent):
         events = np.diff(log.session_offsets[log.user_offsets])[users]
-        states = [_after_all(model, log, users[part]) for part in chunks(events, _CHUNK_EVENTS)]
+        states = [final_user_states(model, log, users[x]) for x in chunks(events, _CHUNK_EVENTS)]
         arrays = {"users": users, "states": torch.cat(states)}
         run.save(file, arrays, {"sources": {source: run.digest(source)}})
 
 
-class StoredStates:
-    """What `store_states` left in `run` for `model`, if anything."""
-
-    def __init__(self, run: Run, model: str) -> None:
-        file, log = f"states/{model}", run.log
-        arrays = run.load(file)[0] if run.current_facts(file) else {}
-        users, self._states = arrays.get("users", np.arange(0)), arrays.get("states", np.zeros(0))
-        self._rows, self._counts = np.full(log.n_users, -1), np.diff(log.user_offsets)
-        self._rows[users] = np.arange(len(users))
-
-    def after(self, user: int, sessions: int) -> np.ndarray | None:
-        """The state [1, H] after the user's first few `sessions`, if that is the one held."""
-        row = self._rows[user]
-        return self._states[row, None] if row >= 0 and sessions == self._counts[user] else None
+def load_states(run: Run, model: str) -> dict[int, np.ndarray]:
+    """Return the states [1, H] that `store_states` stored, by each user's last logged session."""
+    if not run.current_facts(file := f"states/{model}"):
+        return {}
+    arrays = run.load(file)[0]
+    last_sessions = run.log.user_offsets[arrays["users"] + 1] - 1
+    return dict(zip(last_sessions.tolist(), arrays["states"][:, None], strict=True))
 
 
-def _after_all(model: FrozenModel, log: Log, users: np.ndarray) -> Tensor:
-    """The user state before one more session of each of `users`."""
-    counts = np.diff(log.user_offsets)[users]
-    sessions, ends = ranges(log.user_offsets[users], counts), counts.cumsum()
-    bounds = offsets(np.insert(log.session_lengths[sessions], ends, 0))
-    longer = bare_log(log.items[log.events(sessions)], bounds, offsets(counts + 1), log.n_items)
-    longer.past_counts[:] = np.insert(log.past_counts[sessions], ends, counts)
+def final_user_states(model: FrozenModel, log: Log, users: np.ndarray) -> Tensor:
+    """Return the user state after all of the sessions of each of `users`."""
+    firsts, stops = log.user_offsets[users], log.user_offsets[users + 1]
+    longer = log.continued(firsts, stops, log.items[:0], 0 * users)
     return Trace(model, longer).starts(longer.user_offsets[1:] - 1)[1]

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from hgru_gym._support.files import write_bytes, write_json
-from hgru_gym.agent.stored import served
+from hgru_gym.agents.stored import served
 from hgru_gym.data.log import Log
 from hgru_gym.evaluation.results import agent_results, seed_results, verdict_text
 from hgru_gym.evaluation.sample import candidate_coverage, samples_of, signal_worth

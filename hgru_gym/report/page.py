@@ -10,7 +10,7 @@ import numpy as np
 
 from hgru_gym._support.files import write_bytes
 from hgru_gym.data.log import SPLITS, Log
-from hgru_gym.envs.faces.render import printable
+from hgru_gym.envs.render import printable
 from hgru_gym.evaluation.exposure import LIST_METRICS
 from hgru_gym.evaluation.results import (
     base_of,
@@ -23,12 +23,12 @@ from hgru_gym.evaluation.sample import Sample
 from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, side
 from hgru_gym.evaluation.targets import LATE_POSITION, TYPE_PREFIX, Targets
 from hgru_gym.ranking import CUTOFF
-from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.charts import learning_charts, position_charts
 from hgru_gym.report.comparisons import Comparisons, gains_by_position
-from hgru_gym.report.walkthrough import DEEPEST_RANK, walkthrough
+from hgru_gym.report.walkthrough import DEEPEST_RANK, mean_actions, walkthrough
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL
+from hgru_gym.simulation.experiment import by_impatience, stored_simulation
 
 _NO_IDS = '<meta name="ids" content="none">'
 
@@ -80,9 +80,10 @@ def write_report(
         position_gains=gains,
         position_charts=position_charts(gains),
         learning_charts=learning_charts(runs, agents),
-        strategy=samples[AGENT].agent.settings.env.acting if AGENT in samples else None,
+        strategy=samples[AGENT].agent.settings.env.action_strategy if AGENT in samples else None,
         agents_shown=shown,
         mean_actions=[mean_actions(agent) for agent in shown],
+        simulation=None if results.get("seeds") else stored_simulation(run),
         walkthroughs=[walkthrough(agent) for agent in shown if detailed],
     )
     write_bytes(path, page.encode(errors="backslashreplace"))
@@ -128,6 +129,7 @@ def _template(class_path: str) -> jinja2.Template:
     environment.filters.update(
         shown=_format_number,
         printable=printable,
+        by_impatience=by_impatience,
         base_of=base_of,
         side=side,
         metric_title=metric_title,

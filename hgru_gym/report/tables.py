@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from hgru_gym.envs.faces.render import printable
+from hgru_gym.envs.render import printable
 from hgru_gym.evaluation.comparison import LEVEL
 from hgru_gym.evaluation.results import metric_title
 

@@ -1,18 +1,20 @@
-"""What an agent does along one test session."""
+"""Shows what an agent does: along one test session, and on average over many decisions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log
-from hgru_gym.envs.replay.dynamics import Cursor, Replay
-from hgru_gym.envs.replay.rollout import Policy, actor_policy, play
-from hgru_gym.envs.replay.spans import Spans
+from hgru_gym.envs.dynamics import Episodes
+from hgru_gym.envs.replay import Policy, Replay, actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.sample import Sample
+from hgru_gym.evaluation.slices import bins
+from hgru_gym.sessions import SessionBatch
 
 DEEPEST_RANK = 499
 _DECISIONS, _TOP_ITEMS = 10, 5
@@ -20,12 +22,16 @@ _DECISIONS, _TOP_ITEMS = 10, 5
 
 @dataclass(frozen=True)
 class Ranking:
+    """The labels of the top items, and the next item's rank."""
+
     top: list[str]
     target_rank: int  # DEEPEST_RANK + 1 stands for all that are worse
 
 
 @dataclass(frozen=True)
 class Decision:
+    """One action, with the ranking before and after it."""
+
     seen: int
     last: str
     target: str
@@ -36,7 +42,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class Walkthrough:
-    """For an agent that fell back to neutral, these are the decisions of its last checkpoint."""
+    """A session's decisions. For an agent that fell back to neutral, its last checkpoint acts."""
 
     user: str
     earlier_sessions: int
@@ -45,6 +51,7 @@ class Walkthrough:
 
 
 def walkthrough(sample: Sample) -> Walkthrough:
+    """Play the agent along one typical test session."""
     agent, trace = sample.agent, sample.trace
     log, settings = trace.log, agent.settings.env
     session = shown_session(log, settings)
@@ -59,10 +66,12 @@ def walkthrough(sample: Sample) -> Walkthrough:
 
 
 def shown_session(log: Log, settings: EnvSettings) -> int:
-    """Of the test sessions with nearest to ten decisions, the one with the median number of
-    earlier sessions. The choice looks at no result."""
-    spans = Spans.playable(log, "test", settings)
-    sessions = spans.sessions[spans.firsts]  # which no earlier action has reached
+    """Return a typical test session, chosen without looking at any result.
+
+    Among those with closest to ten decisions, it has the median number of earlier sessions.
+    """
+    episodes = Episodes.playable(log, "test", settings)
+    sessions = episodes.sessions[episodes.firsts]  # which no earlier action has reached
     distances = np.abs(settings.decisions(log, sessions) - _DECISIONS)
     nearest = sessions[distances == distances.min()]
     return int(nearest[np.argsort(log.session_numbers[nearest], kind="stable")[len(nearest) // 2]])
@@ -70,39 +79,69 @@ def shown_session(log: Log, settings: EnvSettings) -> int:
 
 def _decisions(replay: Replay, policy: Policy) -> Iterator[Decision]:
     label, items = replay.log.label, replay.log.session_items(replay.sessions[0])
-    for cursors, actions, _ in play(replay, policy):
-        cursor, actions = cursors.take(slice(_DECISIONS)), actions[:_DECISIONS].clamp(-1, 1)
-        moved = replay.perturb(cursor, actions)
-        before, after = (_rankings(replay, cursor, taken) for taken in (0 * actions, actions))
-        for row, seen in enumerate(cursor.seen.tolist()):
+    for step in play(replay, policy):
+        sessions, actions = step.before.take(slice(_DECISIONS)), step.action[:_DECISIONS]
+        names, weights = _action_weights(replay, sessions, actions)
+        before, after = (_rankings(replay, sessions, taken) for taken in (0 * actions, actions))
+        for row, seen in enumerate(sessions.length.tolist()):
             yield Decision(
                 seen,
                 label(items[seen - 1]) if seen else "",
                 label(items[seen]),
-                action_weights(replay.settings, actions[row], cursor.state[row], moved[row]),
+                dict(zip(names, weights[row].tolist(), strict=True)),
                 before=before[row],
                 after=after[row],
             )
 
 
-def action_weights(
-    settings: EnvSettings, action: Tensor, state: Tensor, moved: Tensor
-) -> dict[str, float]:
-    """The action itself or, if it has a value per hidden unit, its size."""
-    if settings.acting.actions:
-        return dict(zip(settings.acting.actions, action.tolist(), strict=True))
-    sizes = action.clamp(min=0) if settings.acting.one_sided else action.abs()
-    return {
-        "mean": float(sizes.mean()),
-        "largest": float(sizes.max()),
-        "shift": float((moved - state).norm() / state.norm().clamp(min=1e-12)),
-    }
+def _action_weights(
+    replay: Replay, sessions: SessionBatch, actions: Tensor
+) -> tuple[list[str], Tensor]:
+    """Return names and values [rows, names]: the actions' components, or else their sizes."""
+    strategy, state = replay.strategy, sessions.state
+    if strategy.actions:
+        return list(strategy.actions), actions
+    sizes = actions.clamp(min=0) if strategy.one_sided else actions.abs()
+    change = strategy.next_state(sessions, actions) - state
+    shift = change.norm(dim=1) / state.norm(dim=1).clamp(min=1e-12)
+    return ["mean", "largest", "shift"], torch.stack([sizes.mean(1), sizes.amax(1), shift], 1)
 
 
-def _rankings(replay: Replay, cursor: Cursor, actions: Tensor) -> list[Ranking]:
-    scores, label = replay.scores(cursor, actions), replay.log.label
+def _rankings(replay: Replay, sessions: SessionBatch, actions: Tensor) -> list[Ranking]:
+    scores, label = replay.strategy.scores(sessions, actions), replay.log.label
     tops = scores.topk(min(_TOP_ITEMS, replay.model.n_items)).indices.tolist()
-    own = scores.gather(1, replay.next_items(cursor)[:, None])
+    own = scores.gather(1, sessions["targets"][:, None])
     ranks = (scores >= own).sum(1).where(own[:, 0].isfinite(), DEEPEST_RANK + 1)
     shown = ranks.clamp(max=DEEPEST_RANK + 1).tolist()
     return [Ranking([label(i) for i in top], rank) for top, rank in zip(tops, shown, strict=True)]
+
+
+@dataclass(frozen=True)
+class MeanAction:
+    """The mean action over the decisions at some positions in a session, which `label` names."""
+
+    label: str
+    decisions: int
+    weights: dict[str, float]
+    raised: float  # the share that ranked the next item higher than the neutral policy did
+    lowered: float
+
+
+def mean_actions(sample: Sample) -> list[MeanAction]:
+    """Return the mean action by position. Decisions before a first item have their own bin."""
+    sessions, actions, moves = sample.played
+    names, weights = _action_weights(sample.replay, sessions, actions)
+    seen, climbs = sessions.length.numpy(), moves.numpy()
+    openings, later = np.flatnonzero(seen == 0), np.flatnonzero(seen)
+    groups = {"0": openings} | {row["label"]: later[some] for row, some in bins(seen[later])}
+    return [
+        MeanAction(
+            label,
+            len(chosen),
+            dict(zip(names, weights[chosen].double().mean(0).tolist(), strict=True)),
+            raised=float((climbs[chosen] > 0).mean()),
+            lowered=float((climbs[chosen] < 0).mean()),
+        )
+        for label, chosen in groups.items()
+        if len(chosen)
+    ]

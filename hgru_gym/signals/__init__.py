@@ -1,1 +1,1 @@
-"""Sparse evidence about each item at a moment, from earlier events alone."""
+"""Candidate generation, and the hand-crafted signals that describe each candidate."""

@@ -1,54 +1,78 @@
-"""A log's events in one order, indexed by item, and the three ways to read a stretch of them.
-
-Every family of signals is these readings, over its own order and stretch.
-"""
+"""An inverted index over events, and the counts that the signals take from a range of them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from hgru_gym.data.log import Log
-from hgru_gym.signals import loops, scratch
-from hgru_gym.signals.evidence import Evidence
-from hgru_gym.signals.loops import REACH
+from hgru_gym.data.log import Histories, Log
+from hgru_gym.signals import kernels
+from hgru_gym.signals.kernels import COUNT, REACH, scratch
 
 _BOUNDARY = np.iinfo(np.int32).max
+_PAST = np.iinfo(np.int64).min
+
+
+class Evidence(NamedTuple):
+    """Sparse values by row and item. Row r lists each of its items once, from `offsets[r]`."""
+
+    offsets: np.ndarray  # [rows + 1]
+    items: np.ndarray  # [entries and spare room] int32
+    values: np.ndarray  # [entries, columns] float32
+    totals: np.ndarray  # [rows, columns] float32, the sums of the values
+
+    def at(self, items: np.ndarray, n_items: int) -> np.ndarray:
+        """Return the values [columns, rows, n] of `items` [rows, n]. Item -1 has zeros."""
+        return kernels.look_up(*self[:3], items, scratch(n_items)[1].view(np.int32))
+
+    @property
+    def variety(self) -> np.ndarray:
+        """For a tally, each row's distinct items as a share of its events."""
+        return np.diff(self.offsets) / np.maximum(self.totals[:, COUNT], 1)
 
 
 class Stream:
-    """`order` lists the log's events; an event's place in it is its *key*. A reading takes the
-    keys from `lows` to before `highs`, and sees no event whose key is later."""
+    """Events in some `order`, by default their own, indexed by item.
 
-    def __init__(self, log: Log, order: np.ndarray) -> None:
-        self.n_items, self._items = log.n_items, log.items[order].astype(np.int32)
+    An event's position in that order is its *key*. Each query reads the keys from `lows` up to
+    `highs`, exclusive, and never sees an event with a later key.
+    """
+
+    def __init__(self, log: Histories, order: np.ndarray | None = None) -> None:
+        order = np.arange(len(log.items)) if order is None else order
+        self.n_items = log.n_items
+        self._items = log.items[order].astype(np.int32)
         places = (order + log.session_of_event[order] + REACH).astype(np.int32)
-        # An (item, key) pair for each event. Between sessions is one that is never visible, and at
-        # either end are as many as a reading reaches.
+        # An (item, key) pair for each event, session by session. Sessions are separated by a pair
+        # that is never visible, and both ends are padded with `REACH` such pairs.
         size = len(log.items) + len(log.session_lengths) + 2 * REACH
         self._events = np.full((size, 2), _BOUNDARY, np.int32)
-        # Sorting words that hold both is several times faster than a stable argsort.
+        # Sorting words that pack the item and the key is several times faster than an argsort.
         words = self._items.astype(np.int64) << 32 | np.arange(len(order))
         words.sort()
         self._keys = words.astype(np.int32)
         self._places = places[self._keys]
-        self._spans = np.zeros((log.n_items, 2), np.int32)  # of each item, in those two
-        loops.lay_out(self._items, places, words, self._events, self._spans)
+        self._spans = np.zeros((log.n_items, 2), np.int32)  # each item's range in those two arrays
+        kernels.build_index(self._items, places, words, self._events, self._spans)
         self.length = self._used = self._first_appended = len(order)
         self._first_place = len(self._events) + REACH
         self._limits: dict[int, int] = {}
 
     def tally(self, lows: np.ndarray, highs: np.ndarray, scale: float) -> Evidence:
-        """Each item's `COUNT`; its `FADED` count, in which an event n keys ago weighs
-        (1 + n / scale) ** -2; and how many keys ago its `LATEST` event was, which has no total."""
-        return Evidence(
-            *loops.tally(self._items, lows, highs, scale, scratch.zeros(self.n_items)[0])
-        )
+        """Count the events of each item.
+
+        The columns are `COUNT`; `FADED`, in which an event n keys ago weighs (1 + n / scale) ** -2;
+        and `LATEST`, which is how many keys ago the item's latest event was, and has no total.
+        """
+        return Evidence(*kernels.tally(self._items, lows, highs, scale, scratch(self.n_items)[0]))
 
     def neighbours(
-        self, context: np.ndarray, lows: np.ndarray, highs: np.ndarray, most: int, scale: float
+        self, context: np.ndarray, lows: np.ndarray, highs: np.ndarray, limit: int, scale: float
     ) -> Evidence:
-        """What lay around the latest `most` occurrences of the last item, and around fewer of
-        the items before it. An occurrence n keys ago weighs 1 / (1 + n / scale).
+        """Count the items that co-occurred with each row's `context`, its latest items.
+
+        It reads the latest `limit` occurrences of the last item, and fewer of the items before it.
+        An occurrence n keys ago weighs 1 / (1 + n / scale).
 
         At a distance d from an occurrence, an item gets that weight in:
             NEXT, if it directly followed the last item;
@@ -59,30 +83,24 @@ class Stream:
             NEAR_ALIKE, over d, on either side of any, times the square of how much of the rest
                 of the context lay around that occurrence too.
         """
-        return Evidence(
-            *loops.neighbours(
-                self._events,
-                self._spans[: self.n_items],
-                self._keys,
-                self._places,
-                context,
-                lows,
-                highs,
-                most,
-                scale,
-                *scratch.zeros(self.n_items),
-            )
-        )
+        index = self._events, self._spans[: self.n_items], self._keys, self._places
+        query = context, lows, highs, limit, scale
+        return Evidence(*kernels.neighbours(*index, *query, *scratch(self.n_items)))
 
-    def census(self, items: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-        """[3, rows, n] For `items` [rows, n]: their count, and how many keys ago their first and
-        their latest event were. An item with no event yet has ages of zero."""
-        return loops.census(self._spans, self._keys, items, lows, highs)
+    def item_statistics(self, items: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+        """Return [3, rows, n] the count of `items`, and the age of their first and latest events.
+
+        Ages are in keys, and are zero for an item with no event yet.
+        """
+        return kernels.item_statistics(self._spans, self._keys, items, lows, highs)
 
     def append(self, item: int, earlier: Sequence[int]) -> int:
-        """Add an event after all others, and return its key. `earlier` are the keys of the events
-        before it in its session, which must have been appended too."""
-        key, self.n_items = self.length, max(self.n_items, item + 1)
+        """Add an event after all others, and return its key.
+
+        `earlier` holds the keys of its session's earlier events, which must be appended ones too.
+        """
+        key = self.length
+        self.n_items = max(self.n_items, item + 1)
         self.length += 1
         self._items = grown(self._items, self.length)
         self._items[key] = item
@@ -97,22 +115,46 @@ class Stream:
         start, stop = self._spans[item].tolist()
         if stop == self._limits.get(item, stop):  # move the item's list to where it has room
             moved, self._used = self._used, self._used + 2 * (stop - start + 1)
-            self._keys, self._places = (
-                grown(self._keys, self._used),
-                grown(self._places, self._used),
-            )
+            self._keys = grown(self._keys, self._used)
+            self._places = grown(self._places, self._used)
             for column in (self._keys, self._places):
                 column[moved : moved + stop - start] = column[start:stop]
-            start, stop, self._limits[item] = moved, moved + stop - start, self._used
-        self._keys[stop], self._places[stop], self._spans[item] = key, place, (start, stop + 1)
+            start, stop = moved, moved + stop - start
+            self._limits[item] = self._used
+        self._keys[stop] = key
+        self._places[stop] = place
+        self._spans[item] = start, stop + 1
         return key
 
     def _place(self, appended: int) -> int:
         return self._first_place + (appended - self._first_appended) * (2 * REACH + 1)
 
 
+class TimedStream(Stream):
+    """A log's events in order of time, except that those which are `always_visible` come first."""
+
+    def __init__(self, log: Log, always_visible: np.ndarray | None = None) -> None:
+        order, times = np.argsort(log.times, kind="stable"), log.times
+        if always_visible is not None:
+            order = order[np.argsort(~always_visible[order], kind="stable")]
+            times = np.where(always_visible, _PAST, times)
+        super().__init__(log, order)
+        self._times = times[order]
+
+    def keys_before(self, times: np.ndarray) -> np.ndarray:
+        """Return how many events are visible at each time. An event at that very time is not."""
+        return np.searchsorted(self._times[: self.length], times)
+
+    def append_at(self, time: int, item: int, earlier: Sequence[int]) -> int:
+        """Append an event that is no earlier than any other, and return its key."""
+        key = self.append(item, earlier)
+        self._times = grown(self._times, key + 1)
+        self._times[key] = time
+        return key
+
+
 def grown(array: np.ndarray, rows: int, filler: int = 0) -> np.ndarray:
-    """`array`, or a copy with room for `rows` and a quarter more."""
+    """Return `array` if it has enough `rows`, or else a copy with a quarter more than that."""
     if rows <= len(array):
         return array
     added = np.full((rows + rows // 4 - len(array), *array.shape[1:]), filler, array.dtype)

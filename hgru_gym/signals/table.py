@@ -1,143 +1,152 @@
-"""Candidates for many moments, with every signal of each, and features that sum them up."""
+"""Generates candidates for a batch of sessions, with the table of their signals."""
 
 import math
-import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from hgru_gym._support.compiled import compiled
-from hgru_gym._support.devices import on_host
 from hgru_gym._support.threads import shared_out
-from hgru_gym.data.log import Log, Split
+from hgru_gym.data.log import Log
 from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL, choose
-from hgru_gym.signals.families.base import scaled_chance
-from hgru_gym.signals.families.crowd import Archive, Crowd
-from hgru_gym.signals.families.live import Live
-from hgru_gym.signals.families.past import Past
-from hgru_gym.signals.families.session import Session
-from hgru_gym.signals.loops import LAG_DECAY
-from hgru_gym.signals.moments import Moments
-from hgru_gym.signals.stream import Stream
+from hgru_gym.ranking import WIDE_SCORES
+from hgru_gym.sessions import SessionBatch
+from hgru_gym.signals import families
+from hgru_gym.signals.families import CONTEXT, CrowdEvents, scaled_prob, stream_of
+from hgru_gym.signals.kernels import LAG_DECAY
+from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL, select_candidates, top_items
 
-FAMILIES = (Past, Session, Crowd, Live)
-# Name: meaning. Each lies in [0, 2].
+FAMILIES = (families.Past, families.Session, families.Crowd, families.Live)
+# The meaning of each signal, by name. Each lies in [0, 2].
 SIGNALS = {
-    "mixture": "its chance when the model's and the families' beliefs are added",
+    "mixture": "its probability in the mixture of the model and the families",
     "model_part": "how much of that is the model's",
     "model_unknown": "the model never learnt it",
     "model_like_last": "its embedding is like the last item's",
     "model_like_context": "its embedding is like those of the latest items",
 } | {f"{family.name}_{name}": text for family in FAMILIES for name, text in family.signals.items()}
-# The names of the features, each of which lies in [0, 4].
+_FEATURE_NAMES = [family.feature_names() for family in FAMILIES]
+# The names of the features, which summarise all candidates. Each lies in [0, 4].
 FEATURES = (
     *(f"{name}_{summary}" for summary in ("peak", "expected") for name in SIGNALS),
     *("model_doubt", "model_lacks_last"),
     *(f"{family.name}_{name}" for family in FAMILIES for name in family.feature_names()),
 )
-_FEATURE_NAMES = [family.feature_names() for family in FAMILIES]
 HIGHEST_SIGNAL, HIGHEST_FEATURE = 2, 4
-LEVELS = 127  # per unit: a signal is stored in one byte
-_LEAST_CHANCE = 1e-12
+LEVELS = 127  # a signal is quantised to one byte, with this many levels per unit
+_MIN_PROB = 1e-12
 _DOUBT_UNIT = 5
 _BLOCK_ROWS, _BLOCK_SCORES = 96, 1 << 25
 
 
-class Table(NamedTuple):
-    candidates: Tensor  # [rows, CANDIDATES] items, or -1
-    logp: Tensor  # [rows, CANDIDATES] the model's log-probabilities
-    signals: Tensor  # [rows, SIGNALS, CANDIDATES] uint8, in `LEVELS`
+class Candidates(NamedTuple):
+    """The items that a reranking strategy can reorder. The model's top items come first."""
+
+    candidates: Tensor  # [rows, n] items, padded with -1
+    logp: Tensor  # [rows, n] the model's log-probabilities
+    signals: Tensor  # [rows, SIGNALS, n] uint8, in `LEVELS`
     features: Tensor  # [rows, FEATURES]
 
 
-def readable(log: Log, sessions: np.ndarray) -> Log:
-    """Everyone's events, for `sessions`. Under `last-session`, test events can be earlier than
-    those that an agent learns from."""
-    return log if log.is_forward or Split.TEST in log.session_splits[sessions] else log.without_test
+def generate_candidates(sessions: SessionBatch, signals: bool) -> Candidates:
+    """Return the `CANDIDATES` items that the signals select, or else the model's `FROM_MODEL`.
 
-
-class Signals:
-    """Reads the signals of a `model` and of everyone's events in `log`. The counting runs on the
-    CPU, once for each moment, and its results go to the model's device.
-
-    `_beliefs` and `_store` are compiled, which saves a tenth of a reading at 5k items.
+    Without `signals`, the last two fields are empty.
     """
+    model = sessions.source.model
+    if signals:
+        return model.derived(CandidateGenerator, sessions.source.crowd_log).generate(sessions)
+    size = _block_rows(model) if sessions.state.is_cpu else WIDE_SCORES // model.n_items + 1
+    blocks = _probabilities(model, sessions.state, range(0, len(sessions), size), size)
+    items, probs = map(torch.cat, zip(*(top_items(probs) for _, probs in blocks), strict=True))
+    return Candidates(items, probs.clamp(min=_MIN_PROB).log(), items[:, None][:, :0], probs[:, :0])
+
+
+def _block_rows(model: FrozenModel) -> int:
+    return min(_BLOCK_ROWS, _BLOCK_SCORES // model.n_items + 1)
+
+
+def _probabilities(
+    model: FrozenModel, states: Tensor, starts: range, size: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield blocks of rows with the model's probabilities, which all share one buffer."""
+    buffer = model.empty(min(size, len(states)), model.n_items)
+    for block in (slice(start, start + size) for start in starts):
+        part = states[block].detach()
+        yield block, model.catalogue.chances(part, buffer[: len(part)])
+
+
+class CandidateGenerator:
+    """Counts the signals of a `model` and of everyone's events in `log`, on the CPU."""
 
     def __init__(self, model: FrozenModel, log: Log) -> None:
-        # The model holds this object, and a cycle would keep both after their last use.
-        self._model = weakref.proxy(model)
-        self._own: weakref.WeakKeyDictionary[Log, Stream] = weakref.WeakKeyDictionary()
-        self.archive = Archive(log, log.sessions(model.split))
+        self.events = CrowdEvents(log, log.sessions(model.split))
         embeddings = model.network.output_embeddings
-        self._units = normalize(embeddings - embeddings.mean(0), dim=1).numpy(force=True)
+        self._unit_vectors = normalize(embeddings - embeddings.mean(0), dim=1).numpy(force=True)
 
-    def read(self, moments: Moments, states: Tensor) -> Table:
-        """`states` are the model's at `moments`, which may lie in another log of the same items."""
-        log, rows, model = moments.log, len(states), self._model
-        if (own := self._own.get(log)) is None:
-            own = self._own[log] = Stream(log, np.arange(len(log.items)))
-        table = (
+    def generate(self, sessions: SessionBatch) -> Candidates:
+        """Return the candidates, on the model's device."""
+        model, rows = sessions.source.model, len(sessions)
+        outputs = (
             np.empty((rows, CANDIDATES), np.int32),
             np.empty((rows, CANDIDATES), np.float32),
             np.empty((rows, len(SIGNALS), CANDIDATES), np.uint8),
             np.empty((rows, len(FEATURES)), np.float32),
         )
-        size = min(_BLOCK_ROWS, _BLOCK_SCORES // model.n_items + 1)
+        size = _block_rows(model)
+        stream_of(sessions.source.histories)  # before several threads ask for it
 
-        def read_blocks(starts: range) -> None:
-            room = states.new_empty(min(size, rows), model.n_items)
-            for block in (slice(start, start + size) for start in starts):
-                part = states[block].detach()
-                chances = on_host(model.catalogue.chances(part, room[: len(part)]))
-                self._fill(own, moments[block], chances, *(whole[block] for whole in table))
+        def fill_blocks(starts: range) -> None:
+            for block, probs in _probabilities(model, sessions.state, starts, size):
+                part = sessions.take(block) if rows > size else sessions
+                self._fill(part, probs.numpy(force=True), *(whole[block] for whole in outputs))
 
-        shared_out(read_blocks, range(0, rows, size))
-        return Table(*map(model.tensor, table))
+        shared_out(fill_blocks, range(0, rows, size))
+        return Candidates(*map(model.tensor, outputs))
 
-    def _fill(self, own: Stream, moments: Moments, chances: np.ndarray, *table: np.ndarray) -> None:
-        n_items, archive = moments.log.n_items, self.archive
-        items, logp, levels, summary = table
-        families = (
-            Past(own, moments),
-            Session(moments.present(own), moments),
-            Crowd(archive, moments),
-            Live(archive.timetable, moments),
-        )
-        items[:], mixed = choose(chances, [vote for one in families for vote in one.votes], n_items)
-        mixed = np.maximum(mixed, _LEAST_CHANCE)
-        logp[:], signals, features = self._of_model(moments.context, items, chances, mixed)
-        for family, names in zip(families, _FEATURE_NAMES, strict=True):
-            found, facts = family.measure(items, mixed, n_items)
-            signals += [found[name] for name in family.signals]
-            features += [facts[name] for name in names]
-        _store(
-            np.array(signals, np.float32), np.array(features, np.float32), mixed, levels, summary
-        )
+    def _fill(self, sessions: SessionBatch, probs: np.ndarray, *outputs: np.ndarray) -> None:
+        items, logp, levels, summary = outputs
+        context = sessions.latest_items(CONTEXT)
+        counted = [family(sessions, context, self.events) for family in FAMILIES]
+        votes = [vote for family in counted for vote in family.votes]
+        items[:], mixed = select_candidates(probs, votes, sessions.source.histories.n_items)
+        mixed = np.maximum(mixed, _MIN_PROB)
+        logp[:], signals, features = self._model_signals(context, items, probs, mixed)
+        for family, names in zip(counted, _FEATURE_NAMES, strict=True):
+            own_signals, own_features = family.measure(items, mixed)
+            signals += [own_signals[name] for name in family.signals]
+            features += [own_features[name] for name in names]
+        stacked = np.array(signals, np.float32), np.array(features, np.float32)
+        _quantise(*stacked, mixed, levels, summary)
 
-    def _of_model(
-        self, context: np.ndarray, items: np.ndarray, chances: np.ndarray, mixed: np.ndarray
+    def _model_signals(
+        self, context: np.ndarray, items: np.ndarray, probs: np.ndarray, mixed: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
-        """The log-probabilities, and the first of `SIGNALS` and of the plain `FEATURES`."""
-        size = chances.shape[1]
-        own, like_last, like_context = _beliefs(chances, self._units, context, items)
-        logp = np.log(np.maximum(own, _LEAST_CHANCE))
-        # An unknown item starts below all of the model's best.
+        """Return the log-probabilities, and the signals and features that come from the model."""
+        size = probs.shape[1]
+        own, *similarities = _look_up_model(probs, self._unit_vectors, context, items, LAG_DECAY)
+        logp = np.log(np.maximum(own, _MIN_PROB))
+        # An unknown item starts below all of the model's top items.
         floor = np.minimum(logp[:, min(FROM_MODEL, size) - 1, None] - 1, -math.log(size))
         unknown = items >= size
-        signals = [scaled_chance(mixed), own / mixed, unknown, like_last, like_context]
+        signals = [scaled_prob(mixed), own / mixed, unknown, *similarities]
         features = [-logp[:, 0] / _DOUBT_UNIT, context[:, 0] >= size]
         return np.where(unknown | (items < 0), floor, logp), signals, features
 
 
 @compiled(nogil=True, fastmath={"reassoc", "contract"})
-def _beliefs(
-    chances: np.ndarray, units: np.ndarray, context: np.ndarray, items: np.ndarray
+def _look_up_model(
+    probs: np.ndarray, units: np.ndarray, context: np.ndarray, items: np.ndarray, decay: float
 ) -> np.ndarray:
-    """[3, rows, n] Of `items`: the model's chances, and their cosines with the last item and with
-    the latest ones, if positive. Padding, and an item that the model does not know, have zeros."""
+    """Return [3, rows, n] the items' probabilities, and two cosine similarities, if positive.
+
+    The similarities are to the last item and to the latest items. Padding, and an item that the
+    model does not know, have zeros.
+    """
     found, (known, size) = np.zeros((3, *items.shape), np.float32), units.shape
     for row in range(len(items)):
         last, latest = np.zeros(size, np.float32), np.zeros(size, np.float32)
@@ -145,28 +154,30 @@ def _beliefs(
             if 0 <= item < known:
                 for axis in range(size):
                     last[axis] += np.float32(lag == 0) * units[item, axis]
-                    latest[axis] += np.float32(LAG_DECAY**lag / 2) * units[item, axis]
+                    latest[axis] += np.float32(decay**lag / 2) * units[item, axis]
         for place, item in enumerate(items[row]):
             if 0 <= item < known:
                 near = far = np.float32(0)
                 for axis in range(size):
                     near += last[axis] * units[item, axis]
                     far += latest[axis] * units[item, axis]
-                found[0, row, place] = chances[row, item]
+                found[0, row, place] = probs[row, item]
                 found[1, row, place], found[2, row, place] = near * (near > 0), far * (far > 0)
     return found
 
 
 @compiled(nogil=True, fastmath=True)
-def _store(
+def _quantise(
     signals: np.ndarray,
     features: np.ndarray,
     mixed: np.ndarray,
     levels: np.ndarray,
     summary: np.ndarray,
 ) -> None:
-    """Turn `signals` [SIGNALS, rows, n] into `levels`, and fill in `summary` [rows, FEATURES]: each
-    signal's peak, its mean under the mixture, and then the plain `features` [features, rows]."""
+    """Write `signals` [SIGNALS, rows, n] into `levels`, and fill in `summary` [rows, FEATURES].
+
+    That holds each signal's peak, its mean under the mixture, and then `features` [features, rows].
+    """
     count = len(signals)
     for row in range(len(mixed)):
         shares = mixed[row] / mixed[row].sum()

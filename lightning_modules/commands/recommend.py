@@ -148,7 +148,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
         _require_replaceable(local_path(options.out))
     queries = _read_batch(options.batch) if options.batch else [single]
 
-    from hgru_gym.envs.faces.render import printable
+    from hgru_gym.envs.render import printable
     from hgru_gym.recommender import Query, Recommender
 
     recommender = Recommender.load(options.run, options.device, observed=options.observed)

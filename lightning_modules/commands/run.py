@@ -5,7 +5,7 @@ from functools import partial
 
 from jsonargparse import ArgumentParser
 
-from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agents.settings import AgentSettings
 from lightning_modules.commands.parsing import add_show_ids_flag, fitter_of, parse_run
 from lightning_modules.presets import STUDY_SEEDS, thesis_agent
 

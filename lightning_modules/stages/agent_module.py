@@ -13,19 +13,18 @@ from torch import Tensor
 
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.seeding import seeded_init
-from hgru_gym.agent.controls import CONTROL_NAMES
-from hgru_gym.agent.ddpg import DDPG
-from hgru_gym.agent.groups import GroupLearner
-from hgru_gym.agent.learner import Learner
-from hgru_gym.agent.networks import make_actor
-from hgru_gym.agent.probe import Probe
-from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.agent.stored import StoredAgent
-from hgru_gym.envs.replay.dynamics import Replay
-from hgru_gym.envs.replay.episodes import SessionPool, replays
-from hgru_gym.envs.replay.rollout import actor_policy, neutral_earnings, rewarded_rollout, rollout
-from hgru_gym.envs.replay.spans import Spans
+from hgru_gym.agents.controls import CONTROL_NAMES
+from hgru_gym.agents.ddpg import DDPG
+from hgru_gym.agents.learners import DDPGLearner, GroupLearner
+from hgru_gym.agents.networks import make_actor
+from hgru_gym.agents.normalizer import RewardNormalizer
+from hgru_gym.agents.settings import AgentSettings
+from hgru_gym.agents.stored import StoredAgent
+from hgru_gym.envs.dynamics import Episodes
+from hgru_gym.envs.observations import actor_inputs
+from hgru_gym.envs.replay import Policy, Replay, actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.envs.tensor_env import EpisodePool, replays
 from hgru_gym.errors import require
 from hgru_gym.model.trace import Trace
 from hgru_gym.ranking import CUTOFF
@@ -78,7 +77,7 @@ class DDPGModule(StageModule):
         self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
         self._stored: StoredAgent | None = None
         self._valid_replays: list[Replay] = []
-        self._earned = 0.0  # by this rank's share of `valid`
+        self._reward_sum = 0.0  # over this rank's share of `valid`
         # MRR@20 is the measure of the rewards that count the same ranks by a falling weight.
         if settings.env.reward not in ("mrr", "ndcg") or settings.env.reward_cutoff != CUTOFF:
             self.choice = REWARD_METRIC
@@ -89,32 +88,35 @@ class DDPGModule(StageModule):
         return Trace(self.run.load_model(ENVIRONMENT, self.device), self.run.log)
 
     @cached_property
-    def probe(self) -> Probe:
-        return Probe.of(self.settings.env, self.run.log, self.trainer.strategy.root_device)
+    def normalizer(self) -> RewardNormalizer:
+        return RewardNormalizer.of(
+            self.settings.env, self.run.log, self.trainer.strategy.root_device
+        )
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return self.networks.make_optimizers()
 
     def on_train_start(self) -> None:
-        trainer, pool = self.trainer, SessionPool.sample(self.trace, "agent", self.settings.env)
+        trainer, pool = self.trainer, EpisodePool.sample(self.trace, "agent", self.settings.env)
         saved = self.restored_rank_state()
         if saved is not None:
-            self.probe.require_same(saved.get("reward"), f"The checkpoint of {self.name}")
+            self.normalizer.require_same(saved.get("reward"), f"The checkpoint of {self.name}")
             if any(CHOICE_METRIC in row and self.choice not in row for row in self.history):
                 self.choice = CHOICE_METRIC  # by which an earlier version began to choose
         else:
-            assert pool.replay is not None
-            self.networks.actor.fit_encoding(pool.replay.actor_inputs(pool.replay.decisions()))
-            self._judge_neutral()
+            self.networks.actor.fit_encoding(actor_inputs(pool.replay.decisions()))
+            self._validate_neutral()
         graphs = use_graphs(self.settings.cuda_graphs, self.device, trainer.world_size)
         graphs &= self.trace.model.network.capturable and not self.settings.env.has_own_reward
         self.networks.settings = replace(self.settings, cuda_graphs=graphs)
         for optimizer in trainer.optimizers * (trainer.world_size > 1):
             optimizer.register_step_pre_hook(average_before_step)
         place = self.global_rank, trainer.world_size
-        kind: Any = GroupLearner if self.settings.group_size > 1 else Learner
-        self.learner = kind(self.networks, trainer.optimizers, pool, self.seed, *place, self.probe)
-        self._sums = torch.zeros(len(TRAIN_KEYS), device=self.device)
+        kind = GroupLearner if self.settings.group_size > 1 else DDPGLearner
+        self.learner = kind(
+            self.networks, trainer.optimizers, pool, self.seed, *place, self.normalizer
+        )
+        self._sums = self.trace.model.zeros(len(TRAIN_KEYS))
         if saved is not None:
             self.learner.load_state_dict(saved["learner"])
             self._sums.copy_(saved["sums"])
@@ -141,21 +143,17 @@ class DDPGModule(StageModule):
 
     def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
         if trained:
-            policy = actor_policy(self.networks.actor)
-            ranks, earned = rewarded_rollout(self._replays_of_valid(sessions), policy)
-            self._earned += float(earned[0].double().sum())
-            return ranks.policy.to(self.device)
+            return self._validate(sessions, actor_policy(self.networks.actor))
         agent = self._stored or self.agent()
-        return rollout(self._replays(sessions, agent.settings.env), actor_policy(agent))[0].to(
-            self.device
-        )
+        played = rollout(self._replays(sessions, agent.settings.env), actor_policy(agent))
+        return played.policy.to(self.device)
 
     def collect_metrics(self, split: str) -> dict[str, float]:
         figures = super().collect_metrics(split)
         if self.fitting:
-            earned = self.all_gather(torch.tensor(self._earned, device=self.device))
+            earned = self.all_gather(torch.tensor(self._reward_sum, device=self.device))
             figures[REWARD_METRIC] = float(earned.sum()) / figures[f"{split}/targets"]  # type: ignore[union-attr]
-        self._earned = 0.0
+        self._reward_sum = 0.0
         return figures
 
     def agent(self) -> StoredAgent:
@@ -167,7 +165,7 @@ class DDPGModule(StageModule):
         self.best.load_state_dict(self.networks.actor.state_dict())
 
     def save_to_run(self) -> None:
-        own = {"reward": self.probe.digest, "choice": self.choice}
+        own = {"reward": self.normalizer.digest, "choice": self.choice}
         self.agent().save(self.run, self.name, self.facts() | own)
 
     def load_from_run(self) -> None:
@@ -177,31 +175,31 @@ class DDPGModule(StageModule):
         return {
             "learner": self.learner.state_dict(),
             "sums": self._sums,
-            "reward": self.probe.digest,
+            "reward": self.normalizer.digest,
         }
 
     def _replays(self, sessions: np.ndarray, env: EnvSettings) -> Iterator[Replay]:
-        """Of this rank's share of a split. An episode goes whole to one rank."""
+        """Return replays of this rank's share of a split. An episode goes whole to one rank."""
         log = self.run.log
         if env.spans_sessions and len(sessions):
             split = np.flatnonzero(log.session_splits == log.session_splits[sessions[0]])
-            sessions = Spans(log, split, env).led_by(sessions)
+            sessions = Episodes(log, split, env).starting_in(sessions)
         return replays(self.trace, sessions, env)
 
-    def _replays_of_valid(self, sessions: np.ndarray) -> list[Replay]:
+    def _validate(self, sessions: np.ndarray, policy: Policy | None) -> Tensor:
+        """Return the ranks of `valid`'s sessions, and add up their rewards."""
         if not self._valid_replays:
             self._valid_replays = list(self._replays(sessions, self.settings.env))
-        return self._valid_replays
+        played = rollout(self._valid_replays, policy, rewarded=True)
+        self._reward_sum += float(played.rewards[:, 0].double().sum())
+        return played.policy.to(self.device)
 
-    def _judge_neutral(self) -> None:
-        """Enter the neutral policy as epoch 0: the score that a checkpoint has to beat."""
+    def _validate_neutral(self) -> None:
+        """Record the neutral policy as epoch 0, whose score a checkpoint has to beat."""
         if not self.trainer.enable_validation:
             return
         (sessions,) = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
-        self.metrics.update(torch.zeros(0, dtype=torch.long, device=self.device))
-        for replay in self._replays_of_valid(sessions):
-            self.metrics.update(replay.neutral_ranks[replay.scored_events])
-            self._earned += float(neutral_earnings(replay).double().sum())
+        self.metrics.update(self._validate(sessions, None))
         figures = self.collect_metrics("valid")
         self.best_score = figures[self.choice]
         self.record({"epoch": 0, "env_steps": 0, "updates": 0, **figures})

@@ -17,7 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hgru_gym._support.files import reserve, write_json
 from hgru_gym._support.seeding import derive_seed
-from hgru_gym.agent.probe import Probe
+from hgru_gym.agents.normalizer import RewardNormalizer
 from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.errors import DivergenceError, InputError, require
 from hgru_gym.runs.claim import LOCK, claimed, free_folder, start_inventory
@@ -111,7 +111,9 @@ def tune(
         "ranges": {field: vars(values) for field, values in space.items()},
     }
     if target == "agent":
-        basis["reward_digest"] = Probe.of(settings.agent.env, prepared.log, device).digest
+        basis["reward_digest"] = RewardNormalizer.of(
+            settings.agent.env, prepared.log, device
+        ).digest
     config = out / f"best-{name}.json"
     lock = FileLock(out / LOCK)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from hgru_gym import InputError, evaluate_policy
-from hgru_gym.envs.replay import episodes
-from hgru_gym.envs.replay.dynamics import Replay
-from hgru_gym.envs.replay.episodes import replays
-from hgru_gym.envs.replay.rollout import rollout
+from hgru_gym.envs import tensor_env
+from hgru_gym.envs.observations import observe
+from hgru_gym.envs.replay import Replay, rollout
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.envs.strategies.boost import SIGNAL_GAIN, Boost
-from hgru_gym.signals.candidates import FROM_MODEL
+from hgru_gym.envs.strategies.rerankers import SIGNAL_GAIN, Boost
+from hgru_gym.envs.tensor_env import replays
+from hgru_gym.signals.selection import FROM_MODEL
 from hgru_gym.signals.table import FEATURES, LEVELS
 from tests import references
 from tests.signals.small_worlds import small_trace
@@ -36,13 +36,13 @@ def weighing(**weights):
 def test_scores_ranks_rewards_and_losses_follow_the_formula(n_items, known):
     replay = replay_of(small_trace(0, n_items, known))
     cursors, generator = replay.decisions(), torch.Generator().manual_seed(0)
-    actions = torch.rand(len(cursors.slot), len(ACTIONS), generator=generator) * 2.2 - 1.1
-    scores, outcome = replay.scores(cursors, actions), replay.advance(cursors, actions)
+    actions = torch.rand(len(cursors), len(ACTIONS), generator=generator) * 2.2 - 1.1
     tried = replay.try_actions(cursors, torch.stack([actions, 0 * actions], 1))
-    assert tried[:, 0].equal(outcome.reward) and not tried[:, 1].any()
     actions = actions.clamp(-1, 1)
-    losses = replay.strategy.cross_entropy(replay, cursors, actions)
-    tables = [replay.table(name, cursors) for name in ("candidates", "logp", "signals")]
+    scores, outcome = replay.strategy.scores(cursors, actions), replay.advance(cursors, actions)
+    assert tried[:, 0].equal(outcome.rewards) and not tried[:, 1].any()
+    losses = replay.strategy.cross_entropy(cursors, actions)
+    tables = [cursors[name] for name in ("candidates", "logp", "signals")]
     for row in range(0, len(actions), 3):
         items, logp, signals = (table[row] for table in tables)
         weights, real = actions[row].double(), items >= 0
@@ -55,7 +55,7 @@ def test_scores_ranks_rewards_and_losses_follow_the_formula(n_items, known):
         assert set(listed[: len(items)].tolist()) == {*items}
         assert set(listed[len(items) :].tolist()) == {*others}
         assert (scores[row, others].diff() <= 1e-5).all()
-        target = replay.log.session_items(cursors.slot[row])[cursors.seen[row]]
+        target = replay.log.session_items(cursors.slot[row])[cursors.length[row]]
         rank, loss = 21, 0
         if target in items:
             rank = references.rank(wanted.tolist(), items.index(target))
@@ -63,7 +63,7 @@ def test_scores_ranks_rewards_and_losses_follow_the_formula(n_items, known):
         neutral = references.rank(plain, target)
         assert (outcome.ranks[row], outcome.neutral_ranks[row]) == (rank, neutral)
         gains = [(one <= 20) / np.log2(1 + one) for one in (rank, neutral)]
-        assert outcome.reward[row] == pytest.approx(gains[0] - gains[1], abs=1e-6)
+        assert outcome.rewards[row] == pytest.approx(gains[0] - gains[1], abs=1e-6)
         assert losses[row] == pytest.approx(float(loss), abs=1e-4)
 
 
@@ -73,27 +73,27 @@ def test_scores_ranks_rewards_and_losses_follow_the_formula(n_items, known):
 def test_with_no_signal_weighed_the_ranks_are_the_models(
     n_items, known, forward, scale, monkeypatch
 ):
-    monkeypatch.setattr(episodes, "replay_events", lambda *_: 200)
+    monkeypatch.setattr(tensor_env, "replay_events", lambda *_: 200)
     # Under any action but zero, an unknown item may follow the few known ones.
     trace = small_trace(1, known if scale else n_items, known, forward)
     sessions = np.arange(len(trace.log.session_times))
 
-    def policy(replay, cursor):
-        return weighing(model=scale).expand(len(cursor.slot), -1)
+    def policy(cursor):
+        return weighing(model=scale).expand(len(cursor), -1)
 
     ranks = rollout(replays(trace, sessions, EnvSettings()), policy)
     assert ranks.policy.equal(trace.ranks(sessions)) and ranks.policy.equal(ranks.neutral)
-    assert ranks.opening.equal(trace.opening_ranks(sessions))
+    assert ranks.opening.equal(references.opening_ranks(trace, sessions))
 
 
 def test_it_can_recommend_an_item_that_the_model_never_saw():
     replay = replay_of(small_trace(0, 60, 20))
     cursors = replay.decisions()
-    action = weighing(model=-0.9, past_faded=1.0, live_faded=0.5).expand(len(cursors.slot), -1)
-    outcome, unknown = replay.advance(cursors, action), replay.next_items(cursors) >= 20
+    action = weighing(model=-0.9, past_faded=1.0, live_faded=0.5).expand(len(cursors), -1)
+    outcome, unknown = replay.advance(cursors, action), cursors["targets"] >= 20
     assert (outcome.neutral_ranks[unknown] == 21).all()
     assert (outcome.ranks[unknown] == 1).any()
-    assert (outcome.ranks[unknown & (cursors.seen == 0)] <= 5).any()
+    assert (outcome.ranks[unknown & (cursors.length == 0)] <= 5).any()
 
 
 @pytest.mark.parametrize(
@@ -105,11 +105,16 @@ def test_it_decides_at_the_start_only_if_it_decides_at_every_event(options, seen
     session = np.flatnonzero(trace.log.session_lengths == 4)[-1:]
     everywhere, replay = (Replay(trace, session, EnvSettings(**one)) for one in ({}, options))
     cursors = replay.decisions()
-    assert cursors.seen.tolist() == seen
+    assert cursors.length.tolist() == seen
     action = weighing(mixture=0.5, past_had=0.5).expand(len(seen), -1)
-    ours, theirs = (one.advance(cursors, action).ranks[:, 0] for one in (replay, everywhere))
+    ours, theirs = (
+        one.advance(one.at(cursors.slot, cursors.length), action).ranks[: len(seen)]
+        for one in (replay, everywhere)
+    )
     assert ours.equal(theirs)
-    torch.testing.assert_close(replay.observe(cursors), everywhere.observe(cursors))
+    torch.testing.assert_close(
+        observe(cursors), observe(everywhere.at(cursors.slot, cursors.length))
+    )
 
 
 def test_a_cutoff_beyond_the_models_candidates_is_refused():

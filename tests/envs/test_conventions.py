@@ -14,8 +14,8 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from hgru_gym import InputError, evaluate_policy
+from hgru_gym.envs import tensor_env
 from hgru_gym.envs.memory import FEATURES
-from hgru_gym.envs.replay import episodes
 from hgru_gym.runs import DEMO_RUN, Run
 from tests.envs.sameness import assert_same
 
@@ -26,6 +26,10 @@ both_faces = pytest.mark.parametrize("vector", [False, True])
 
 def make(vector, **options):
     return gym.make_vec(THESIS, 3, **options) if vector else gym.make(THESIS, **options)
+
+
+def dynamics_of(env):
+    return getattr(env, "_envs", env)._env.dynamics
 
 
 def test_a_single_env_keeps_its_users_id_as_torch():
@@ -97,10 +101,10 @@ def test_a_step_limit_truncates_as_it_does_in_single_envs(mode):
         gym.make_vec(THESIS, 2, max_episode_steps=0)
 
 
-@pytest.mark.parametrize("replay_bytes", [episodes.REPLAY_BYTES, 100_000])
+@pytest.mark.parametrize("replay_bytes", [tensor_env.REPLAY_BYTES, 100_000])
 @both_faces
 def test_a_reset_can_choose_the_session(vector, replay_bytes, tiny_run, monkeypatch):
-    monkeypatch.setattr(episodes, "REPLAY_BYTES", replay_bytes // 4)
+    monkeypatch.setattr(tensor_env, "REPLAY_BYTES", replay_bytes // 4)
     env = make(vector, run=tiny_run.path, min_step=1, interval=1).unwrapped
     first = env.reset(seed=1)
     step = env.step(env.neutral_action + 0.2)
@@ -122,16 +126,17 @@ def test_a_session_that_is_no_episode_is_refused_with_one_that_is(vector, sessio
 
 
 @both_faces
-def test_closing_the_last_env_frees_the_states_and_the_weights(vector, run_copy):
-    one, two = (make(vector, run=run_copy.path).unwrapped for _ in "ab")
+@pytest.mark.parametrize("user", [{}, {"user": "hgru_gym.SimulatedUser"}])
+def test_closing_the_last_env_frees_the_states_and_the_weights(vector, user, run_copy):
+    one, two = (make(vector, run=run_copy.path, **user).unwrapped for _ in "ab")
     for env in (one, two):
         env.reset(seed=0)
         env.step(env.neutral_action)
-    replay = one._rows._episodes.replay
+    replay = dynamics_of(one)
     held = [weakref.ref(replay), weakref.ref(replay.model)]
     del replay
     one.close()
-    assert make(vector, run=run_copy.path).unwrapped._rows._episodes.replay is held[0]()
+    assert dynamics_of(make(vector, run=run_copy.path, **user).unwrapped) is held[0]()
     expected = two.reset()
     two.close()
     assert [ref() for ref in held] == [None, None]

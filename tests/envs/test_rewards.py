@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import hgru_gym
-from hgru_gym.agent.probe import Probe
-from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.envs.replay.dynamics import Replay
-from hgru_gym.envs.replay.rollout import rewarded_rollout
-from hgru_gym.envs.rewards import Outcome, checked, require_usable
+from hgru_gym.agents.normalizer import RewardNormalizer
+from hgru_gym.agents.settings import AgentSettings
+from hgru_gym.envs.observations import observe
+from hgru_gym.envs.replay import Replay, rollout
+from hgru_gym.envs.rewards import Outcome, compute_rewards, require_usable
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.model.trace import Trace
@@ -37,8 +37,8 @@ def priced_replay(strategy="noise", **options):
     return Replay(Trace(trace.model, log), np.arange(len(log.session_times)), settings)
 
 
-def act(replay, cursor):
-    return (replay.event(cursor)[:, None] + torch.arange(replay.action_size)).sin() / 2
+def act(cursor):
+    return (cursor.row[:, None] + torch.arange(cursor.source.action_size)).sin() / 2
 
 
 def in_slate(outcome):
@@ -64,7 +64,8 @@ def novelty(log, event):
 )
 def test_each_target_earns_what_a_plain_loop_gives(strategy, reward, worth):
     replay = priced_replay(strategy, reward=reward)
-    ranks, earned = rewarded_rollout([replay], act)
+    ranks = rollout([replay], act, rewarded=True)
+    earned = ranks.rewards.T
     worths = np.array([worth(replay.log, event) for event in replay.log.targets(replay.sessions)])
     assert not ranks.policy.equal(ranks.neutral) and earned.any()
     for own, row in zip(ranks[:2], earned, strict=True):
@@ -74,17 +75,17 @@ def test_each_target_earns_what_a_plain_loop_gives(strategy, reward, worth):
 @pytest.mark.parametrize("carry", [False, True])
 def test_padding_earns_nothing_and_is_never_rank_zero(carry):
     replay = priced_replay(reward=lambda outcome: 1 + 0 / outcome.rank, carry=carry)
-    step = replay.advance(cursors := replay.decisions(), act(replay, cursors))
-    assert (step.ranks == 0).any() and step.earned.equal((step.ranks > 0).float())
-    assert (step.reward == 1).all()
+    step = replay.advance(cursors := replay.decisions(), act(cursors))
+    assert (step.ranks == 0).any() and step.target_rewards.equal((step.ranks > 0).float())
+    assert (step.rewards == 1).all()
 
 
 @pytest.mark.parametrize("strategy", ["memory", "boost"])
 def test_a_group_earns_what_its_actions_do_alone(strategy):
     replay = priced_replay(strategy, reward=lambda o: o.item_values[o.slate].mean(1))
     cursors = replay.decisions()
-    actions = act(replay, cursors)[:, None] * torch.tensor([1, 0, -1])[:, None]
-    alone = torch.stack([replay.advance(cursors, one).reward for one in actions.unbind(1)], 1)
+    actions = act(cursors)[:, None] * torch.tensor([1, 0, -1])[:, None]
+    alone = torch.stack([replay.advance(cursors, one).rewards for one in actions.unbind(1)], 1)
     torch.testing.assert_close(replay.try_actions(cursors, actions), alone)
     assert alone[:, 0].any() and not alone[:, 1].any()
 
@@ -92,7 +93,7 @@ def test_a_group_earns_what_its_actions_do_alone(strategy):
 def test_the_value_signal_lifts_dear_items_by_what_the_model_could_know():
     replay = priced_replay("boost", value_signal=True)
     log, cursors = replay.log, replay.decisions()
-    action = torch.zeros(len(cursors.slot), replay.action_size)
+    action = torch.zeros(len(cursors), replay.action_size)
     action[:, 0], action[:, -1] = -1, 1
     events = log.events(log.sessions("environment"))
     known = [e for e in events if not np.isnan(log.event_values[e])]
@@ -111,7 +112,7 @@ def test_an_outcome_needs_only_tensors_and_the_log():
     outcome = Outcome(log, ranks, targets, 5, slate=lambda: pytest.fail("not read"))
     events = [e for e in log.events(log.sessions("train")) if log.items[e] == 3]
     usual = np.nanmean(log.event_values[events])
-    assert checked("value", outcome).tolist() == pytest.approx([usual, 0])
+    assert compute_rewards("value", outcome).tolist() == pytest.approx([usual, 0])
     assert outcome.type.tolist() == [np.bincount(log.event_outcomes).argmax()] * 2
 
 
@@ -137,7 +138,7 @@ def test_a_faulty_reward_is_named_and_moves_nothing(fault, message):
     before = env.reset(seed=0)[0]
     with pytest.raises(InputError, match=message):
         env.step(env.neutral_action)
-    assert (env._rows.observe() == before).all()
+    assert (observe(env._envs._env.sessions).numpy() == before).all()
 
 
 @pytest.mark.parametrize(
@@ -199,7 +200,7 @@ def test_evaluate_policy_scores_the_reward():
 
 def test_training_sees_the_same_rewards_in_any_currency_and_no_outlier():
     log, value = random_trace(0, users=300).log, EnvSettings(reward="value")
-    pounds, yen = (Probe.of(value, priced(log, factor), CPU) for factor in (1, 200))
+    pounds, yen = (RewardNormalizer.of(value, priced(log, factor), CPU) for factor in (1, 200))
     rewards = torch.tensor([0.0, 1.0, -3.0, 1e9])
     torch.testing.assert_close(pounds.scaled(rewards), yen.scaled(200 * rewards))
     assert 0.1 < pounds.scaled(rewards)[1] < 1 and pounds.scaled(rewards)[3] < 100

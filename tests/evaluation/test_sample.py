@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym.envs.replay.rollout import rollout
+from hgru_gym.envs.observations import actor_inputs
+from hgru_gym.envs.replay import rollout
 from hgru_gym.envs.strategies import STRATEGIES
 from hgru_gym.evaluation import sample as sampling
 from hgru_gym.evaluation.sample import candidate_coverage, samples_of, signal_worth
-from hgru_gym.signals.candidates import FROM_MODEL
+from hgru_gym.signals.selection import FROM_MODEL
 
 
 def sample_of(run):
@@ -28,8 +29,8 @@ def test_worth_is_the_fall_of_a_whole_pass_without_the_weights(request, fixture,
     strategy, worth = sample.replay.strategy, results["worth"]
 
     def without(names):
-        def policy(replay, cursor):
-            actions = sample.agent(replay.actor_inputs(cursor))
+        def policy(cursor):
+            actions = sample.agent(actor_inputs(cursor))
             actions[:, [list(strategy.actions).index(name) for name in names]] = 0
             return actions
 
@@ -51,7 +52,7 @@ def test_worth_is_the_fall_of_a_whole_pass_without_the_weights(request, fixture,
 
 
 def test_every_weight_of_boost_but_the_mixture_has_one_family():
-    boost = STRATEGIES["boost"]
+    boost = STRATEGIES["boost"]()
     grouped = [name for family in boost.families.values() for name in family.actions]
     assert sorted([*grouped, "mixture"]) == sorted(boost.actions)
     assert boost.lone_actions == ["mixture"]
@@ -71,9 +72,9 @@ def test_the_models_own_candidates_hold_what_it_ranks_that_high(boost_run, tiny_
     )
     cursor = replay.decisions()
     best = replay.model.catalogue.scores(cursor.state).topk(FROM_MODEL).indices
-    rows = zip(best, replay.table("candidates", cursor), replay.next_items(cursor), strict=True)
+    rows = zip(best, cursor["candidates"], cursor["targets"], strict=True)
     hits = torch.tensor([[item in own, item in everything] for own, everything, item in rows])
-    for subset, chosen in (("all", cursor.seen > 0), ("opening", cursor.seen == 0)):
+    for subset, chosen in (("all", cursor.length > 0), ("opening", cursor.length == 0)):
         figures = coverage[subset]
         assert figures["decisions"] == chosen.sum()
         shares = hits[chosen].double().mean(0).tolist()

@@ -106,7 +106,7 @@ def test_a_handful_of_users_gives_no_verdict():
 
 
 def test_any_policy_is_scored_as_our_own_agent_is(tiny_run):
-    from hgru_gym.agent.stored import StoredAgent
+    from hgru_gym.agents.stored import StoredAgent
 
     agent, results = StoredAgent.load(tiny_run, "agent", "cpu"), tiny_run.read_json("results.json")
     assert agent.best is not None

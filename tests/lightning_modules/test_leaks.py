@@ -9,11 +9,11 @@ import pytest
 import torch
 from scipy.stats import binom
 
-from hgru_gym.agent.networks import make_actor
+from hgru_gym.agents.networks import make_actor
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.envs.replay.episodes import replays
-from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.envs.replay import actor_policy, rollout
+from hgru_gym.envs.tensor_env import replays
 from hgru_gym.model.trace import Trace
 from lightning_modules.baseline_search import METHODS, TUNED, fitter, run_baseline, search
 from lightning_modules.pipeline import run_pipeline
@@ -96,7 +96,7 @@ def test_no_rank_of_a_model_or_an_agent_depends_on_its_moment_or_later(agent, fi
         played = rollout(replays(trace, sessions, agent.env), actor_policy(actor))
         ranks[:, log.targets(sessions)] = torch.stack(played[:2]).numpy()
         ranks[:, log.session_offsets[sessions]] = trace.opening_ranks(sessions).numpy()
-        if agent.env.acting.opens:
+        if agent.env.action_strategy.opens:
             ranks[0, log.session_offsets[sessions]] = played.opening.numpy()
         return ranks[:, targets]
 

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 import torch
 
-from hgru_gym.agent.settings import AgentSettings
+from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import DivergenceError
 from hgru_gym.runs import Run

@@ -9,19 +9,19 @@ import pytest
 import torch
 
 from hgru_gym import InputError, Recommender
-from hgru_gym.agent.networks import make_actor
-from hgru_gym.agent.settings import AgentSettings
-from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.agents.networks import make_actor
+from hgru_gym.agents.settings import AgentSettings
+from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.data.log import Split
-from hgru_gym.envs.replay.episodes import replays
-from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.envs.replay import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
+from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.evaluation.targets import OPENING
 from hgru_gym.model.trace import Trace
 from hgru_gym.recommender import Query
 from hgru_gym.runs import DEMO_RUN
-from hgru_gym.signals.candidates import CANDIDATES
+from hgru_gym.signals.selection import CANDIDATES
 from lightning_modules.cli import main
 from tests.envs.test_rewards import priced
 from tests.signals.small_worlds import model_of, random_sessions, small_trace, timed_log
@@ -89,15 +89,28 @@ def test_at_gives_a_runs_stored_ranks_and_openings(boost_run, method, agent):
         EnvSettings("noise", carry=True, episode="user", interval=2, min_step=3),
         EnvSettings("memory", carry=True, episode="user"),
         EnvSettings(carry=True, episode="user"),
+        EnvSettings("slate"),
+        EnvSettings("slate", signals=True),
     ],
-    ids=["boost", "later", "sparser", "memory", "noise", "user", "user-memory", "user-boost"],
+    ids=[
+        "boost",
+        "later",
+        "sparser",
+        "memory",
+        "noise",
+        "user",
+        "user-memory",
+        "user-boost",
+        "slate",
+        "slate-signals",
+    ],
 )
 def test_at_gives_the_evaluators_ranks_wherever_the_users_past_is_the_same(env, forward, overlap):
     trace, agent = small_trace(3, 60, 40, forward, "train", overlap), random_agent(env)
     log, sessions = trace.log, trace.log.sessions("test")
     played = rollout(replays(trace, sessions, env), actor_policy(agent))
     assert not played.policy.equal(played.neutral)
-    openings = played.opening if len(played.opening) else trace.opening_ranks(sessions)
+    openings = played.opening
     events = np.concatenate([log.targets(sessions), log.session_offsets[sessions]])
     ends = log.times[log.session_offsets[1:] - 1]
     # The evaluator settles a user's past when their session starts, and `at` when it is asked.

@@ -9,9 +9,9 @@ import polars as pl
 import pytest
 
 from hgru_gym import InputError, Recommender
-from hgru_gym.envs.replay.episodes import replays
-from hgru_gym.envs.replay.rollout import actor_policy, rollout
+from hgru_gym.envs.replay import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
+from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.runs import DEMO_RUN
 from hgru_gym.signals.stream import Stream
@@ -83,7 +83,7 @@ def test_an_appended_stream_reads_as_a_whole_one(seed):
     for read in (
         lambda one: one.neighbours(context, 0 * highs, highs, 16, 9.0).at(everything, 30),
         lambda one: one.tally(highs // 2, highs, 9.0).at(everything, 30),
-        lambda one: one.census(everything, highs // 2, highs),
+        lambda one: one.item_statistics(everything, highs // 2, highs),
     ):
         assert read(whole).any()
         np.testing.assert_array_equal(read(grown), read(whole))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hgru_gym import InputError, Recommender
-from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.recommender import Query, UnknownItemsWarning, UnknownUsersWarning
 from hgru_gym.runs import Run
@@ -155,7 +155,7 @@ def test_an_unknown_user_is_reported(tiny_run):
 
 
 def test_threads_that_evict_each_others_users_get_one_threads_answers(tiny_run, monkeypatch):
-    monkeypatch.setattr("hgru_gym.recommender.pasts._CACHED_USERS", 2)
+    monkeypatch.setattr("hgru_gym.recommender.states._CACHED_USERS", 2)
     shared = Recommender.load(tiny_run.path)
     users = [f"user-{number}" for number in range(12)]
     expected = [shared.recommend(user, SESSION) for user in users]

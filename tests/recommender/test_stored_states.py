@@ -5,9 +5,13 @@ import numpy as np
 import pytest
 
 from hgru_gym import Recommender
+from hgru_gym.agents.networks import make_actor
+from hgru_gym.agents.settings import AgentSettings
+from hgru_gym.agents.stored import StoredAgent
+from hgru_gym.envs.settings import default_settings
 from hgru_gym.model.trace import Trace
 from hgru_gym.recommender.queries import as_datetime
-from hgru_gym.recommender.states import StoredStates, _after_all
+from hgru_gym.recommender.states import final_user_states, load_states
 from hgru_gym.runs import Run
 from tests import references
 from tests.baselines.small_logs import forward_log
@@ -18,7 +22,7 @@ def test_a_stored_state_follows_all_of_a_users_sessions_though_they_overlap():
     log = forward_log(0)
     model, users = random_model(log), np.arange(1, log.n_users, 2)
     assert (log.past_counts < log.session_numbers).any()
-    for user, state in zip(users, _after_all(model, log, users), strict=True):
+    for user, state in zip(users, final_user_states(model, log, users), strict=True):
         own = np.arange(*log.user_offsets[user : user + 2])
         sessions, pasts = [*map(log.session_items, own), [0]], [*log.past_counts[own], len(own)]
         expected = references.trace(model.network, sessions, pasts)[-1][1]
@@ -27,7 +31,7 @@ def test_a_stored_state_follows_all_of_a_users_sessions_though_they_overlap():
 
 def test_stored_states_spare_the_replay_and_change_no_answer(boost_run, monkeypatch):
     quick, log = Recommender.load(boost_run.path, "cpu"), boost_run.log
-    plain, ran, run = Recommender(log, quick.model, quick.agent), [], Trace._run
+    plain, ran, run = Recommender(log, quick.model, quick.agent), [], Trace.states_of
     user = log.user_ids[np.diff(log.user_offsets).argmax()]
     middle, end = (as_datetime(time) for time in (np.median(log.times), log.times.max()))
 
@@ -36,7 +40,9 @@ def test_stored_states_spare_the_replay_and_change_no_answer(boost_run, monkeypa
         assert ours == pytest.approx(theirs, abs=0.02) and list(ours) == list(theirs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trace, "_run", lambda self, some: ran.extend(some) or run(self, some))
+        patch.setattr(
+            Trace, "states_of", lambda self, some, *rest: ran.extend(some) or run(self, some, *rest)
+        )
         quick.recommend(user, ["item-1"])
     assert len(ran) == 1
     for options in ({}, {"at": middle}, {"history": [["item-2"], ["item-3"]]}, {"agent": False}):
@@ -49,9 +55,21 @@ def test_stored_states_spare_the_replay_and_change_no_answer(boost_run, monkeypa
 
 def test_states_of_other_weights_or_of_no_use_are_not_read(boost_run, tiny_run, tmp_path):
     run = Run(shutil.copytree(boost_run.path, tmp_path / "run"))
-    counts = np.diff(run.log.user_offsets)
-    asked = counts.argmax(), counts.max()
-    assert StoredStates(run, "hgru4rec").after(*asked) is not None
+    assert len(load_states(run, "hgru4rec")) == (np.diff(run.log.user_offsets) >= 3).sum() > 0
     run.save("models/hgru4rec", *run.load("models/environment"))
-    assert StoredStates(run, "hgru4rec").after(*asked) is None
+    assert not load_states(run, "hgru4rec")
     assert not tiny_run.names("states")  # `memory` reads every earlier state
+
+
+def test_an_agent_that_reads_past_states_ignores_those_stored_for_another(boost_run, tmp_path):
+    run = Run(shutil.copytree(boost_run.path, tmp_path / "run"))
+    settings = AgentSettings(default_settings("memory"))
+    actor = make_actor(settings, run.hidden_size)
+    actor.offset.data += 0.3
+    StoredAgent(settings, actor, actor).save(run, "agent", {})
+    loaded, user = (
+        Recommender.load(run.path),
+        run.log.user_ids[np.diff(run.log.user_offsets).argmax()],
+    )
+    plain = Recommender(run.log, loaded.model, loaded.agent)
+    assert loaded.recommend(user, ["item-1"]) == plain.recommend(user, ["item-1"])

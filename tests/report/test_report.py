@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from hgru_gym._support.files import add_to_inventory, write_json
-from hgru_gym.agent.networks import make_actor
-from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.agents.networks import make_actor
+from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.evaluation.results import results_table, verdict_sentences
 from hgru_gym.evaluation.sample import samples_of
 from hgru_gym.evaluation.scoring import Scorer
@@ -17,10 +17,9 @@ from hgru_gym.evaluation.statistics import compare
 from hgru_gym.evaluation.stored import NEXT_ITEMS, stored_ranks
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.ranking import CUTOFF, DEPTH
-from hgru_gym.report.actions import mean_actions
 from hgru_gym.report.comparisons import gains_by_position
 from hgru_gym.report.outputs import write_outputs
-from hgru_gym.report.walkthrough import shown_session, walkthrough
+from hgru_gym.report.walkthrough import mean_actions, shown_session, walkthrough
 from hgru_gym.runs import Run
 from lightning_modules.presets import thesis_agent
 from lightning_modules.study import write_study
@@ -205,7 +204,7 @@ def test_the_page_has_the_worth_and_the_coverage_of_the_results(visit, boost_run
 def test_boosts_weights_are_folded_and_its_page_holds_no_id(visit, boost_run):
     page = visit(boost_run.path)
     assert page.locator("#agent .heat code:visible").all_inner_texts() == ["mixture"]
-    assert page.locator("#agent .heat code").count() == len(BOOST.agent.env.acting.actions)
+    assert page.locator("#agent .heat code").count() == len(BOOST.agent.env.action_strategy.actions)
     assert not re.search(r"(user|item)-\d", page_of(boost_run))
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from hgru_gym import InputError, Recommender, evaluate_policy
-from hgru_gym.agent.stored import StoredAgent
+from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.data.log import Log
 from hgru_gym.ranking import CUTOFF
 from hgru_gym.report.outputs import write_outputs

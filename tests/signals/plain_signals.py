@@ -5,15 +5,15 @@ from collections import defaultdict
 
 import numpy as np
 
-from hgru_gym.signals import candidates, loops, moments, table
-from hgru_gym.signals.families import base, crowd, live, past, session
+from hgru_gym.signals import families, kernels, selection, table
+from hgru_gym.signals.families import Crowd, Live, Past, Session
 from tests import references
 
 NEIGHBOURS = ("next", "pair", "after", "before", "earlier", "alike")
 
 
 def count(value):
-    return math.log1p(value) / base._LOG_UNIT
+    return math.log1p(value) / families._LOG_UNIT
 
 
 def share(values, item):
@@ -21,7 +21,7 @@ def share(values, item):
 
 
 def chance(value):
-    return max(0, 2 + math.log(value) / (2 * base._LOG_UNIT))
+    return max(0, 2 + math.log(value) / (2 * families._LOG_UNIT))
 
 
 class Moment:
@@ -32,7 +32,7 @@ class Moment:
         self.items = [log.session_items(s).tolist() for s in every]
         times = [log.times[log.session_offsets[s] : log.session_offsets[s + 1]] for s in every]
         self.now = self.items[number][:seen]
-        self.context = self.now[::-1][: moments.CONTEXT]
+        self.context = self.now[::-1][: families.CONTEXT]
         self.past_sessions = []
         for s in range(log.user_offsets[log.session_users[number]], number):
             if log.is_forward and times[s][-1] >= times[number][0]:
@@ -63,15 +63,15 @@ class Moment:
 
     def neighbours(self, events, window, most, scale):
         found, context = {name: defaultdict(float) for name in NEIGHBOURS}, self.context
-        decay = {item: loops.LAG_DECAY ** context.index(item) for item in context}
+        decay = {item: kernels.LAG_DECAY ** context.index(item) for item in context}
         visible = set(events)
-        for anchor in dict.fromkeys(context[: loops.LAGS]):
+        for anchor in dict.fromkeys(context[: kernels.LAGS]):
             is_last = anchor == context[0]
             ages = self.ages(events, anchor, window)
-            ages = ages[: most if is_last else most // loops.EARLIER_SHARE]
+            ages = ages[: most if is_last else most // kernels.EARLIER_SHARE]
             for age in ages:
                 (s, i), weight = events[-1 - age], 1 / (1 + age / scale)
-                steps = range(-loops.REACH, loops.REACH + 1)
+                steps = range(-kernels.REACH, kernels.REACH + 1)
                 around = {d: self.items[s][i + d] for d in steps if d and (s, i + d) in visible}
                 shared = sum(decay.get(item, 0) for item in around.values() if item != anchor)
                 for d, item in around.items():
@@ -88,10 +88,10 @@ class Moment:
         return found
 
     def live_neighbours(self):
-        return self.neighbours(self.live, live.WINDOW, live.OCCURRENCES, live.OCCURRENCE_SCALE)
+        return self.neighbours(self.live, Live.window, Live.occurrences, Live.occurrence_scale)
 
     def live_tally(self):
-        return self.tally(self.live, live.TALLY_WINDOW, live.TALLY_SCALE)
+        return self.tally(self.live, Live.tally_window, Live.tally_scale)
 
 
 class Plain:
@@ -106,29 +106,29 @@ class Plain:
         centred = centred - centred.mean(0)
         self.units = {item: row / np.linalg.norm(row) for item, row in enumerate(centred)}
         self.neighbours = {
-            "past": at.neighbours(at.past, math.inf, past.OCCURRENCES, past.OCCURRENCE_SCALE),
+            "past": at.neighbours(at.past, math.inf, Past.occurrences, Past.occurrence_scale),
             "session": at.neighbours(
-                at.session, session.WINDOW, session.OCCURRENCES, session.OCCURRENCE_SCALE
+                at.session, Session.window, Session.occurrences, Session.occurrence_scale
             ),
-            "crowd": at.neighbours(at.crowd, math.inf, crowd.OCCURRENCES, math.inf),
+            "crowd": at.neighbours(at.crowd, math.inf, Crowd.occurrences, math.inf),
             "live": at.live_neighbours(),
         }
         self.tallies = {
-            "past": at.tally(at.past, past.WINDOW, past.TALLY_SCALE),
-            "session": at.tally(at.session, session.WINDOW, session.TALLY_SCALE),
+            "past": at.tally(at.past, Past.tally_window, Past.tally_scale),
+            "session": at.tally(at.session, Session.window, Session.tally_scale),
             "live": at.live_tally(),
         }
         self.parts, votes = {}, []
         for one in table.FAMILIES:
             self.parts[one.name] = self._vote(
-                self.neighbours[one.name], one.weights[0], base._NEIGHBOUR_VOTES
+                self.neighbours[one.name], one.weights[0], families._VOTES[0]
             )
-            tally = self._vote(self.tallies.get(one.name, {}), one.weights[1], base._TALLY_VOTES)
+            tally = self._vote(self.tallies.get(one.name, {}), one.weights[-1], families._VOTES[1])
             votes += [self.parts[one.name], tally]
         # Only the model's best, and items with evidence, can be candidates.
         self.mixture = {
             item: self.chances.get(item, 0) + sum(vote.get(item, 0) for vote in votes)
-            for item in set(self.best[: candidates._CONTENDERS]).union(*votes)
+            for item in set(self.best[: selection._CONTENDERS]).union(*votes)
         }
 
     @staticmethod
@@ -142,34 +142,35 @@ class Plain:
 
     def logp(self, item):
         if item in self.chances:
-            return math.log(max(self.chances[item], table._LEAST_CHANCE))
-        worst = self.best[: candidates.FROM_MODEL][-1]
+            return math.log(max(self.chances[item], table._MIN_PROB))
+        worst = self.best[: selection.FROM_MODEL][-1]
         return min(self.logp(worst) - 1, -math.log(len(self.best)))
 
     def signals(self, item):
-        at, mixed = self.moment, max(self.mixture[item], table._LEAST_CHANCE)
+        at, mixed = self.moment, max(self.mixture[item], table._MIN_PROB)
         cosines = [
             self.units[item] @ self.units[other] if {item, other} <= self.units.keys() else 0
             for other in at.context
         ]
-        had, ages = at.ages(at.past, item, past.WINDOW), at.ages(at.live, item)
+        had, ages = at.ages(at.past, item, Past.tally_window), at.ages(at.live, item)
         found = {
             "mixture": chance(mixed),
             "model_part": self.chances.get(item, 0) / mixed,
             "model_unknown": item not in self.chances,
             "model_like_last": max([0, *cosines[:1]]),
             "model_like_context": max(
-                0, sum(loops.LAG_DECAY**lag * x / 2 for lag, x in enumerate(cosines))
+                0, sum(kernels.LAG_DECAY**lag * x / 2 for lag, x in enumerate(cosines))
             ),
             "past_had": bool(had),
             "past_since": 1 / (at.past_sessions[-1] + 1 - at.past[-1 - had[0]][0]) if had else 0,
             "past_likely": bool(had) * chance(mixed),
-            "session_had": item in at.now[-session.WINDOW :],
+            "session_had": item in at.now[-Session.window :],
             "session_last": [item] == at.now[-1:],
-            "crowd_popular": math.log1p(len(at.ages(at.fitted, item))) / crowd._POPULARITY_UNIT,
-            "live_steady": math.log1p(sum(age < live.WINDOW for age in ages)) / live._COUNT_UNIT,
-            "live_age": math.log1p(ages[-1] + 1 if ages else 0) / live._AGE_UNIT,
-            "live_idle": math.log1p(ages[0] + 1 if ages else 0) / live._AGE_UNIT,
+            "crowd_popular": math.log1p(len(at.ages(at.fitted, item))) / families._POPULARITY_UNIT,
+            "live_steady": math.log1p(sum(age < Live.window for age in ages))
+            / families._COUNT_UNIT,
+            "live_age": math.log1p(ages[-1] + 1 if ages else 0) / families._AGE_UNIT,
+            "live_idle": math.log1p(ages[0] + 1 if ages else 0) / families._AGE_UNIT,
         }
         for name, columns in self.neighbours.items():
             found |= {f"{name}_{kind}": share(values, item) for kind, values in columns.items()}

@@ -2,28 +2,28 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym.baselines import live as live_baselines
 from hgru_gym.data.log import Split
-from hgru_gym.envs.replay.dynamics import Replay
+from hgru_gym.envs.observations import observe
+from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.model.trace import Trace
 from hgru_gym.signals import table
-from hgru_gym.signals.candidates import CANDIDATES, FROM_MODEL
-from hgru_gym.signals.families import crowd, live, past, session
+from hgru_gym.signals.families import Crowd, Live, Past, Session
+from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL
 from hgru_gym.signals.table import FEATURES, LEVELS, SIGNALS
 from tests.signals.plain_signals import Moment, Plain
 from tests.signals.small_worlds import model_of, random_sessions, small_trace, timed_log
 
 SMALL = {
-    past: {"WINDOW": 12, "OCCURRENCES": 4, "OCCURRENCE_SCALE": 9.0, "TALLY_SCALE": 7.0},
-    session: {"WINDOW": 6, "OCCURRENCES": 4, "OCCURRENCE_SCALE": 3.0},
-    crowd: {"OCCURRENCES": 9},
-    live: {
-        "WINDOW": 90,
-        "OCCURRENCES": 5,
-        "OCCURRENCE_SCALE": 20.0,
-        "TALLY_WINDOW": 30,
-        "TALLY_SCALE": 10.0,
+    Past: {"tally_window": 12, "occurrences": 4, "occurrence_scale": 9.0, "tally_scale": 7.0},
+    Session: {"window": 6, "occurrences": 4, "occurrence_scale": 3.0},
+    Crowd: {"occurrences": 9},
+    Live: {
+        "window": 90,
+        "occurrences": 5,
+        "occurrence_scale": 20.0,
+        "tally_window": 30,
+        "tally_scale": 10.0,
     },
     table: {"_BLOCK_ROWS": 7},
 }
@@ -63,11 +63,11 @@ def test_candidates_signals_and_features_follow_the_plain_loops(
     assert (log.past_counts < log.session_numbers).any() == forward
     replay = Replay(trace, np.arange(len(log.session_times)), EnvSettings())
     cursors = replay.decisions()
-    cursors = cursors.take(torch.from_numpy(rng.permutation(len(cursors.slot))[:30]))
-    tables = (replay.table(name, cursors).numpy() for name in table.Table._fields)
+    cursors = cursors.take(torch.from_numpy(rng.permutation(len(cursors))[:30]))
+    tables = (cursors[name].numpy() for name in table.Candidates._fields)
     used = set()
     for number, seen, state, items, logp, levels, features in zip(
-        *cursors[:3], *tables, strict=True
+        cursors.slot, cursors.length, cursors.state, *tables, strict=True
     ):
         plain = Plain(Moment(log, int(number), int(seen), split), trace.model.network, state)
         real = items >= 0
@@ -85,25 +85,6 @@ def test_candidates_signals_and_features_follow_the_plain_loops(
         used |= {name for name in FEATURES if wanted[name]}
     if n_items < FROM_MODEL:  # where everything recurs, nothing above was compared only as zero
         assert used == set(FEATURES)
-
-
-@pytest.mark.parametrize("forward", [True, False])
-def test_the_live_baselines_follow_the_plain_loops(forward, windows):
-    log = small_trace(1, 25, 25, forward).log
-    events = np.arange(0, len(log.items), 5)
-    wanted = np.zeros((3, len(events), log.n_items))
-    for row, event in enumerate(events):
-        number = log.session_of_event[event]
-        moment = Moment(log, number, event - log.session_offsets[number])
-        near = moment.live_neighbours()
-        for part, values in enumerate([moment.live_tally()["faded"], near["next"], near["after"]]):
-            wanted[part, row, list(values)] = list(values.values())
-    weights = [live_baselines._TREND_WEIGHT, 1, live_baselines._AFTER_WEIGHT]
-    for kind, scores in (
-        (live_baselines.Trending, wanted[0]),
-        (live_baselines.LiveRules, np.tensordot(weights, wanted, 1)),
-    ):
-        np.testing.assert_allclose(kind(log).scores(events).toarray(), scores, rtol=1e-4)
 
 
 def with_another_future(sessions, number, seen, kept, n_items, rng):
@@ -135,8 +116,8 @@ def test_nothing_at_or_after_a_moment_changes_what_is_known_then(split, seed, fo
         log = timed_log(sessions, n_items, forward)
         replay = Replay(Trace(model, log), np.array([number]), EnvSettings())
         cursor = replay.at(torch.tensor([0]), torch.tensor([seen]))
-        tables = [replay.table(name, cursor) for name in table.Table._fields]
-        return [*tables, replay.observe(cursor), replay.scores(cursor, action)]
+        tables = [cursor[name] for name in table.Candidates._fields]
+        return [*tables, observe(cursor), replay.strategy.scores(cursor, action)]
 
     for number in rng.choice(sorted(set(range(len(sessions))) - fitted), 8):
         seen = int(rng.integers(len(sessions[number][2])))

@@ -1,6 +1,5 @@
-"""The `memory` strategy's reads of the past, and the features that say how far to trust them."""
+"""The `memory` strategy's reads of the user's past, and features that say how far to trust them."""
 
-from hgru_gym.envs.memory.names import FEATURES, READS
-from hgru_gym.envs.memory.reads import read_sessions
+from hgru_gym.envs.memory.reads import FEATURES, READS, read_memory
 
-__all__ = ["FEATURES", "READS", "read_sessions"]
+__all__ = ["FEATURES", "READS", "read_memory"]

@@ -1,4 +1,4 @@
-"""Which events each read may look at, as padded batches of indices."""
+"""Lays out the events that each read may attend to, as padded batches of indices."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.devices import batch_size
-from hgru_gym.data.log import offsets, ranges
-from hgru_gym.model.trace import Trace
+from hgru_gym.data.log import chunks, offsets, ranges
+from hgru_gym.sessions import SessionBatch
 
 MEMORY_SIZE = 1024  # (state, next item) pairs from a user's earlier sessions
 SESSION_WINDOW = 256  # events of the current session
@@ -18,16 +18,17 @@ _BATCH_CELLS = 1 << 18
 _SHAPE_RATIO = 1.4  # how much the rows of a batch may differ in either size
 _GATHER_COST = 8  # gathering a row's memory costs as much as reading it for this many events
 _NEVER = 1 << 40
+_TIMELINE_EVENTS = 1 << 19
 
 
 @dataclass(frozen=True)
-class Spans:
+class PaddedEvents:
     """B runs of up to T consecutive events, each with its user's memory and its session so far.
 
     Events index the timeline. Padding repeats a real event, and is masked.
     """
 
-    rows: Tensor  # [real events] where each goes in the result
+    rows: Tensor  # [real events] each one's row in the batch of sessions
     real: Tensor  # [real events] and where it is among the B * T
     events: Tensor  # [B, T]
     positions: Tensor  # [B, T] from 0, in the session
@@ -43,29 +44,62 @@ class Spans:
     lags: Tensor  # [B, T, W] how many events ago; negative in the future and for padding
 
 
-class Timeline:
-    """The `sessions` to be read, among the earlier ones that their memories reach into, with the
-    state [events, H] after each event."""
+def timelines(sessions: SessionBatch) -> Iterator["Timeline"]:
+    """Yield timelines that between them hold every row with an event.
 
-    def __init__(self, trace: Trace, sessions: np.ndarray) -> None:
-        log, self._tensor = trace.log, trace.model.tensor
+    Adjacent rows that are successive prefixes of one session form a *run*, which is read at once.
+    """
+    histories, (_, starts, stops) = sessions.source.histories, sessions.current
+    rows = np.flatnonzero(stops > starts)
+    continues = np.zeros(len(rows), bool)
+    continues[1:] = (np.diff([rows, starts[rows], stops[rows]]).T == [1, 0, 1]).all(1)
+    firsts = np.flatnonzero(~continues)
+    first_rows, counts = rows[firsts], np.diff(firsts, append=len(rows))
+    # A user's consecutive sessions share most of their memory.
+    begins, ends = (histories.session_offsets[x] for x in histories.past(sessions.sessions))
+    unshared = np.minimum((ends - begins)[first_rows], abs(np.diff(ends[first_rows], prepend=0)))
+    for part in chunks(np.minimum(unshared, MEMORY_SIZE) + counts, _TIMELINE_EVENTS):
+        yield Timeline(sessions, first_rows[part], counts[part])
+
+
+class Timeline:
+    """The earlier sessions that some runs' memories reach into, and then the runs' own sessions.
+
+    Attributes:
+        items: [events] The item of each event.
+        states: [events, H] The state after each event.
+    """
+
+    def __init__(self, batch: SessionBatch, first_rows: np.ndarray, counts: np.ndarray) -> None:
+        source, log = batch.source, batch.source.histories
+        self._tensor = source.model.tensor
+        longest = batch.take(self._tensor(first_rows + counts - 1))
+        self._first_rows = first_rows
+        self._lengths = longest.length.numpy(force=True)
+        self._skipped = self._lengths - counts
         # With all targets numbered in order, a memory is a range of them.
         numbers = log.target_offsets
-        user_firsts, stops = log.past(sessions)
+        user_firsts, stops = log.past(longest.sessions)
         sizes = np.minimum(numbers[stops] - numbers[user_firsts], MEMORY_SIZE)
         firsts = np.minimum(np.searchsorted(numbers, numbers[stops] - sizes, "right") - 1, stops)
-        held = np.unique(ranges(firsts, sessions - firsts + 1))
-        items, lengths = log.items[log.events(held)].astype(np.int64), log.session_lengths[held]
-        self.states, self.items = trace.states(held), self._tensor(items)
-        bounds, sessions = offsets(lengths), np.searchsorted(held, sessions)
-        self._starts, self._lengths = bounds[sessions], lengths[sessions]
-        self.events = ranges(self._starts, self._lengths)
-        self._targets = np.delete(np.arange(len(items)), bounds[:-1])
+        held = np.unique(ranges(firsts, stops - firsts))
+        own_items, own_states = longest.encode()
+        items = np.concatenate([log.items[log.events(held)], own_items], dtype=np.int64)
+        self.items = self._tensor(items)
+        self.states = torch.cat([source.past_states(held), own_states])
+        lengths = log.session_lengths[held]
+        bounds = offsets(lengths)
+        self._starts = bounds[-1] + offsets(self._lengths)[:-1]
+        self._targets = np.delete(np.arange(bounds[-1]), bounds[:-1])
         self._target_sessions = np.repeat(np.arange(len(lengths)), lengths - 1)
         self._target_bounds = offsets(lengths - 1)
         self._past_stops = np.searchsorted(held, stops)
         self._memory_ends = self._target_bounds[self._past_stops]
         self._memory_starts = self._memory_ends - sizes
+        self._index_repeats(items)
+
+    def _index_repeats(self, items: np.ndarray) -> None:
+        """Find, for each event, whether its item came earlier in the memory or in its session."""
         # Sorted by item and then by time, the entry before a key is that item's last occurrence.
         count = len(self._targets) + 1
         by_item = np.concatenate(
@@ -74,12 +108,12 @@ class Timeline:
         same_item = by_item[1:] // count == by_item[:-1] // count
         self._previous = np.full(count, -1)
         self._previous[by_item[1:][same_item] % count] = by_item[:-1][same_item] % count
-        owners = np.repeat(np.arange(len(sessions)), self._lengths)
-        read = items[self.events]
+        owners = np.repeat(np.arange(len(self._lengths)), self._lengths)
+        read = items[self._starts[0] :]
         latest = by_item[np.searchsorted(by_item, read * count + self._memory_ends[owners]) - 1]
         in_memory = latest >= read * count + self._memory_starts[owners]
         keys, firsts = np.unique(owners * _NEVER + read, return_index=True)
-        positions = self.events - self._starts[owners]
+        positions = ranges(0 * self._lengths, self._lengths)
         self._keys = self._tensor(np.append(keys, np.iinfo(np.int64).max))
         self._first_positions = self._tensor(np.append(positions[firsts], 0))
         flags = np.stack([in_memory, np.ones(len(read), bool)], 1)
@@ -89,17 +123,18 @@ class Timeline:
         self._history = np.hstack([flags, totals / (positions[:, None] + 1)]).astype(np.float32)
 
     def first_position(self, keys: Tensor) -> Tensor:
-        """Where a session first holds an item; a huge number if it never does."""
+        """Return where a session first holds an item, or a huge number if it never does."""
         found = torch.searchsorted(self._keys, keys)
         return torch.where(self._keys[found] == keys, self._first_positions[found], _NEVER)
 
-    def spans(self, skipped: np.ndarray) -> Iterator[Spans]:
-        """The sessions' events, but for the first `skipped` of each, in batches of like shape."""
+    def batches(self) -> Iterator[PaddedEvents]:
+        """Yield the runs' events, in batches of similar shape."""
+        skipped = self._skipped
         counts = -(-(self._lengths - skipped) // _SPAN)
         owners = np.repeat(np.arange(len(counts)), counts)
         begins = skipped[owners] + (np.arange(len(owners)) - offsets(counts)[owners]) * _SPAN
         sizes = np.minimum(self._lengths[owners] - begins, _SPAN)
-        rows = offsets(sizes)[:-1]
+        rows = (self._first_rows - skipped)[owners] + begins
         memory_sizes = (self._memory_ends - self._memory_starts)[owners]
         widths = memory_sizes + np.minimum(begins, SESSION_WINDOW) + 2 * _SPAN
         shapes = np.ceil(np.log([sizes, widths]) / np.log(_SHAPE_RATIO)).T @ [100, 1]
@@ -112,7 +147,7 @@ class Timeline:
 
     def _batch(
         self, owners: np.ndarray, begins: np.ndarray, sizes: np.ndarray, rows: np.ndarray
-    ) -> Spans:
+    ) -> PaddedEvents:
         tensor, starts = self._tensor, self._starts[owners, None]
         positions, real = _padded_ranges(begins, sizes)
         ends = self._memory_ends[owners]
@@ -129,12 +164,12 @@ class Timeline:
         first = np.maximum(begins - SESSION_WINDOW + 1, 0)
         window, inside = _padded_ranges(first, begins + sizes - first)
         lags = tensor(positions)[:, :, None] - tensor(np.where(inside, window, _NEVER))[:, None]
-        return Spans(
+        return PaddedEvents(
             rows=tensor(ranges(rows, sizes)),
             real=tensor(np.flatnonzero(real)),
             events=tensor(starts + positions),
             positions=tensor(positions),
-            history=tensor(self._history[np.searchsorted(self.events, starts) + positions]),
+            history=tensor(self._history[starts - self._starts[0] + positions]),
             keys=tensor(owners * _NEVER),
             memory=tensor(targets[entries]),
             remembered=tensor(remembered),
@@ -148,7 +183,7 @@ class Timeline:
 
 
 def _padded_ranges(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A row for each range, padded with its start; and which entries are real."""
+    """Return a row for each range, padded with its start, and a mask of the real entries."""
     steps = np.arange(max(lengths.max(), 1))
     real = steps < lengths[:, None]
     return starts[:, None] + steps * real, real

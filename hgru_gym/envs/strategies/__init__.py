@@ -1,16 +1,16 @@
-"""What an action does. To add a strategy, subclass `Strategy` and put one in `STRATEGIES`."""
+"""Strategies turn an action into a ranking. To add one, put its class in `STRATEGIES`."""
 
 from hgru_gym.envs.strategies.base import Strategy
-from hgru_gym.envs.strategies.boost import Boost
-from hgru_gym.envs.strategies.memory import Memory
-from hgru_gym.envs.strategies.thesis import Gate, Noise
-from hgru_gym.envs.strategies.valued import ValuedBoost
+from hgru_gym.envs.strategies.perturbations import Gate, Memory, Noise, Perturbation
+from hgru_gym.envs.strategies.rerankers import Boost, Item, Reranker, Slate
 
-STRATEGIES: dict[str, Strategy] = {
-    "noise": Noise(),
-    "gate": Gate(),
-    "memory": Memory(),
-    "boost": Boost(),
+__all__ = ["STRATEGIES", "Perturbation", "Reranker", "Strategy"]
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "noise": Noise,
+    "gate": Gate,
+    "memory": Memory,
+    "boost": Boost,
+    "slate": Slate,
+    "item": Item,
 }
-# Their forms that can also weigh an item's value.
-WITH_VALUES: dict[str, Strategy] = {"boost": ValuedBoost()}

@@ -1,127 +1,108 @@
-"""What a strategy declares."""
+"""The interface of a strategy."""
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from gymnasium import spaces
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from hgru_gym.data.log import offsets, ranges
-from hgru_gym.model.trace import Trace
-
-if TYPE_CHECKING:
-    from hgru_gym.envs.replay.dynamics import Cursor, Replay
+from hgru_gym.sessions import SessionBatch
 
 
 class ActionFamily(NamedTuple):
+    """Components of an action that the report shows together."""
+
     meaning: str
     actions: tuple[str, ...]
 
 
 class Strategy:
-    """How an action in [-1, 1] changes the next ranking. Zero must change nothing."""
+    """Turns an action into a ranking. The zero action must give the frozen model's ranking.
 
-    defaults: Mapping[str, Any] = {}  # of `EnvSettings`
-    # Name: meaning, for each value of an action. With none, it has a value per hidden unit.
+    Subclass `Perturbation` or `Reranker`. Several methods take `actions` [rows, n, action], which
+    are n actions to try on each session.
+
+    Attributes:
+        options: Which of the settings `signals` and `value_signal` its constructor takes.
+        defaults: Its default `EnvSettings` in replay.
+        actions: The meaning of each component of an action, by name. If there are none, an action
+            has a component for each candidate or, with no candidates, for each hidden unit.
+        overlap: A sentence for the report, on what else carries the evidence of its `families`.
+        features: The bounds of each feature, by name. Features do not depend on the basis of the
+            hidden states, so an actor that reads them can act on any model. If there are none, the
+            actor reads the states.
+        one_sided: A negative action is neutral too.
+        reads_past_states: It may read the model's states in the user's earlier sessions.
+        acts_before_first_item: In replay, it also ranks a session's first item.
+        group: How many actions an agent tries on each decision by default.
+        deepest_cutoff: The largest cutoff of a reward, and the largest slate.
+        num_candidates: How many items it can reorder, or 0 if it ranks them all.
+        signals: It reads the signals, which need each event's time.
+    """
+
+    options: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = {}
     actions: Mapping[str, str] = {}
-    families: Mapping[str, ActionFamily] = {}  # of `actions` that the report shows together
-    overlap = ""  # a sentence on what still carries a family's evidence when its actions are zero
-    # Name: bounds. Features do not depend on the states' basis, so an actor that reads them
-    # transfers between models. With none, the actor reads the states.
+    families: Mapping[str, ActionFamily] = {}
+    overlap = ""
     features: Mapping[str, tuple[float, float]] = {}
-    one_sided = False  # a negative action is neutral too
-    needs_recurrent = needs_times = False
-    reads_past_states = True  # it may ask for the model's states in the user's earlier sessions
-    opens = False  # it also decides before a session's first item
-    group = 1  # how many actions an agent should try on each decision
-    deepest_cutoff: float = math.inf  # of a reward, and of a slate
+    one_sided = False
+    needs_recurrent = False
+    reads_past_states = True
+    acts_before_first_item = False
+    group = 1
+    deepest_cutoff: float = math.inf
+    num_candidates = 0
+    signals = False
 
     @property
     def lone_actions(self) -> list[str]:
-        """Those of no family."""
+        """The components of an action that belong to no family."""
         grouped = {name for family in self.families.values() for name in family.actions}
         return [name for name in self.actions if name not in grouped]
 
     def action_size(self, hidden_size: int) -> int:
-        return len(self.actions) or hidden_size
+        """Return the number of components in an action."""
+        return len(self.actions) or self.num_candidates or hidden_size
+
+    def action_space(self, hidden_size: int) -> spaces.Space:
+        """Return the Gymnasium space of one action."""
+        return spaces.Box(-1, 1, (self.action_size(hidden_size),), np.float32)
 
     def row_floats(self, hidden_size: int) -> int:
-        """About how many numbers a row of the tables holds, with room to work."""
+        """Return about how many numbers a replay needs for each event."""
         return 2 * hidden_size
 
-    def precompute(
-        self, trace: Trace, sessions: np.ndarray, skipped: np.ndarray
-    ) -> dict[str, Tensor]:
-        """Tables of what no action can change: `states`, any `features`, and what `apply` needs.
-        They have a row for each event of `sessions`, but for the first `skipped` of each. If that
-        is -1, a row for the session's start comes first."""
-        lengths, states = trace.log.session_lengths[sessions], trace.states(sessions)
-        rows = ranges(offsets(lengths)[:-1] + skipped, lengths - skipped)
-        if len(opened := np.flatnonzero(skipped < 0)):
-            rows[offsets(lengths - skipped)[opened]] = len(states) + opened
-            states = torch.cat([states, trace.starts(sessions)[0]])
-        return {"states": states[trace.model.tensor(rows)]}
+    def read(self, sessions: SessionBatch) -> dict[str, Tensor]:
+        """Compute its inputs, with a row for each session. Any features are under `features`.
 
-    def apply(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
-        """The perturbed states [rows, H]."""
+        They must not depend on earlier actions, because replay computes them once and caches them.
+        """
+        return {}
+
+    def next_state(self, sessions: SessionBatch, action: Tensor) -> Tensor:
+        """Return the session states [rows, H] after `action` [rows, action]."""
+        return sessions.state
+
+    def slates(self, sessions: SessionBatch, actions: Tensor, k: int) -> Tensor:
+        """Return the top items [rows, n, k], padded with -1 if there are too few."""
         raise NotImplementedError
 
-    def ranks(self, replay: "Replay", cursor: "Cursor", actions: Tensor) -> Tensor:
-        """The next item's rank [rows, n] under each of `actions` [rows, n, action]."""
-        cursor, states = self._tried(replay, cursor, actions)
-        return replay.rank(states, replay.event(cursor)).view(actions.shape[:2])
+    def scores(self, sessions: SessionBatch, action: Tensor) -> Tensor:
+        """Return every item's score [rows, items], or minus infinity if it has none."""
+        raise NotImplementedError
 
-    def slates(self, replay: "Replay", cursor: "Cursor", actions: Tensor, k: int) -> Tensor:
-        """The top items [rows, n, k] under each of `actions` [rows, n, action]."""
-        states = self._tried(replay, cursor, actions)[1]
-        return replay.model.catalogue.best(states, k).view(*actions.shape[:2], k)
+    def ranks(self, sessions: SessionBatch, actions: Tensor, cutoff: int) -> Tensor:
+        """In replay, return the next item's rank [rows, n], truncated at `cutoff + 1`."""
+        raise NotImplementedError
 
-    def _tried(
-        self, replay: "Replay", cursor: "Cursor", actions: Tensor
-    ) -> tuple["Cursor", Tensor]:
-        """A row for each of `actions` [rows, n, action], and its perturbed state."""
-        rows, tries = actions.shape[:2]
-        cursor = cursor.take(torch.arange(rows * tries, device=actions.device) // tries)
-        return cursor, self.apply(replay, cursor, actions.flatten(0, 1))
+    def cross_entropy(self, sessions: SessionBatch, action: Tensor) -> Tensor:
+        """In replay, return the next item's loss [rows]. It is 0 if no action can rank it."""
+        raise NotImplementedError
 
-    def candidates(self, replay: "Replay", cursor: "Cursor") -> tuple[Tensor, int] | None:
-        """The only items [rows, n] that an action can raise, and how many of the first are the
-        model's own. None if it can raise any item that the model knows."""
-        return None
-
-    def scores(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
-        """[rows, the log's items], with minus infinity for those that it cannot recommend."""
-        return replay.model.all_scores(self.apply(replay, cursor, action), replay.log.n_items)
-
-    def leaders(
-        self, replay: "Replay", cursor: "Cursor", action: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
-        """A few items [rows, n] that are ahead of all others, and their `scores`, if they are
-        known without scoring the catalogue. Padding scores minus infinity."""
-        return None
-
-    def parts(
-        self, replay: "Replay", cursor: "Cursor", action: Tensor, item: int
-    ) -> dict[str, float]:
-        """For one row, what each named action but the first adds to the score of `item` or, with
-        none named, what the `agent` does. The rest of the score is the model's."""
-        names = list(self.actions)[1:] or ["agent"]
-        off = (
-            torch.eye(action.shape[1], device=action.device)[1:]
-            if self.actions
-            else torch.ones_like(action)
-        )
-        actions = torch.cat([action, action * (1 - off)])
-        scores = self.scores(replay, cursor.take(cursor.slot.new_zeros(len(actions))), actions)[
-            :, item
-        ]
-        return dict(zip(names, (scores[0] - scores[1:]).tolist(), strict=True))
-
-    def cross_entropy(self, replay: "Replay", cursor: "Cursor", action: Tensor) -> Tensor:
-        """[rows] Of the next item, for the controls. It is 0 if no action could recommend it."""
-        scores = replay.model.catalogue.scores(self.apply(replay, cursor, action))
-        targets = replay.next_items(cursor).clamp(max=scores.shape[1])
-        return cross_entropy(scores, targets, ignore_index=scores.shape[1], reduction="none")
+    def explain(self, sessions: SessionBatch, action: Tensor, item: int) -> dict[str, float]:
+        """For one session, return what the action adds to the score of `item`, part by part."""
+        acted, neutral = (self.scores(sessions, one)[0, item] for one in (action, 0 * action))
+        return {"agent": float(acted - neutral.nan_to_num(neginf=0))}

@@ -1,1 +1,0 @@
-"""Users' own policies and rankers, scored as the built-in methods are, and added to a run."""

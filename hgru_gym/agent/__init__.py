@@ -1,1 +1,0 @@
-"""DDPG: actors, critic, replay, exploration and the update."""

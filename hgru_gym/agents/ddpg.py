@@ -1,0 +1,67 @@
+"""The DDPG update (thesis Algorithm 1), with TD3's three changes as switches."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
+
+from hgru_gym.agents.experience import Transitions
+from hgru_gym.agents.networks import Actor, Critic
+from hgru_gym.agents.settings import AgentSettings
+
+TARGET_NOISE_CLIP = 0.5
+
+
+class DDPG(nn.Module):
+    """The actor, the critic and their target networks."""
+
+    def __init__(self, actor: Actor, settings: AgentSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.actor = actor
+        self.critic = Critic(actor.inputs, actor.outputs, settings)
+        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+
+    def make_optimizers(self) -> list[Optimizer]:
+        """Return the optimizers of the actor and of the critic."""
+        rates = {self.actor: self.settings.actor_rate, self.critic: self.settings.critic_rate}
+        return [Adam(network.parameters(), rate, fused=True) for network, rate in rates.items()]
+
+    def critic_loss(self, batch: Transitions, generator: torch.Generator | None = None) -> Tensor:
+        """Return the mean squared temporal-difference error."""
+        returns, settings = batch.reward, self.settings
+        if settings.gamma:
+            action = self.target_actor.act(batch.next_observation)
+            if settings.target_noise:
+                noise = torch.empty_like(action).normal_(
+                    0, settings.target_noise, generator=generator
+                )
+                action = (action + noise.clamp(-TARGET_NOISE_CLIP, TARGET_NOISE_CLIP)).clamp(-1, 1)
+            target_q_values = self.target_critic(batch.next_observation, action).amin(1, True)
+            returns = returns + settings.gamma * batch.continues * target_q_values
+        return (self.critic(batch.observation, batch.action) - returns).square().mean()
+
+    def actor_loss(self, observation: Tensor) -> Tensor:
+        """Return minus the Q value of the actor's actions, plus the penalty on their size."""
+        action = self.actor.act(observation)
+        penalty = self.settings.action_penalty * action.square().sum(1)
+        return (penalty - self.critic(observation, action)[:, 0]).mean()
+
+    @torch.no_grad()
+    def move_targets(self) -> None:
+        """Move the target networks towards the learned ones (Polyak averaging)."""
+        if self.settings.gamma:
+            targets = [*self.target_actor.parameters(), *self.target_critic.parameters()]
+            learnt = [*self.actor.parameters(), *self.critic.parameters()]
+            for target, weight in zip(targets, learnt, strict=True):
+                target.lerp_(weight, self.settings.tau)
+
+
+def descend(loss: Tensor, optimizer: Optimizer, weights: list[Tensor] | None = None) -> Tensor:
+    """Take one gradient step on `weights`, or on all of the optimizer's, and return the loss."""
+    optimizer.zero_grad()
+    loss.backward(inputs=weights or optimizer.param_groups[0]["params"])
+    optimizer.step()
+    return loss.detach()

@@ -1,1 +1,0 @@
-"""What the single and the vector env share."""

@@ -1,0 +1,342 @@
+"""Log replay: the user takes the logged items, whatever the ranking.
+
+A step has fixed shapes and no host sync, unless episodes span sessions.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym._support.devices import batch_size
+from hgru_gym.data.log import ranges
+from hgru_gym.envs.dynamics import Draws, Dynamics
+from hgru_gym.envs.observations import actor_inputs
+from hgru_gym.envs.rewards import Outcome, compute_rewards
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.envs.strategies.perturbations import rank_states
+from hgru_gym.model.trace import Trace
+from hgru_gym.ranking import CUTOFF, require_finite
+from hgru_gym.sessions import SessionBatch
+
+Policy = Callable[[SessionBatch], Tensor]
+_BLOCK_TARGETS = 8192
+
+
+class Replay(Dynamics):
+    """Caches the strategy's inputs for every prefix of some sessions, from empty to whole.
+
+    Its batches also have the inputs `states` (the unperturbed ones), `targets` (the next items)
+    and `neutral_ranks` (of those items, or 0 after a session's last event).
+
+    Args:
+        cutoff: Ranks are truncated at one past this, or past the reward's cutoff if it is larger.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        sessions: np.ndarray,
+        settings: EnvSettings,
+        cutoff: int = CUTOFF,
+        **options: Any,
+    ) -> None:
+        super().__init__(trace, sessions, settings, **options)
+        self.cutoff = max(cutoff, settings.deepest_rank)
+        log, tensor = self.histories, self.model.tensor
+        counts = log.session_lengths[sessions] + 1
+        slots, lengths = np.arange(len(sessions)).repeat(counts), ranges(0 * counts, counts)
+        states = self.model.empty(len(slots), self.model.hidden_size)
+        states[self.first_rows] = self.first_states
+        states[tensor(np.flatnonzero(lengths))] = trace.states(sessions)
+        events = (log.session_offsets[sessions][slots] + lengths).clip(max=len(log.items) - 1)
+        self._slots = tensor(slots)
+        self._events = tensor(events)
+        self._tables = {"states": states, "targets": tensor(log.items[events]).long()}
+        self.target_rows = tensor(np.flatnonzero((lengths > 0) & (lengths + 1 < counts[slots])))
+        self._tables |= self.read(SessionBatch(self, self._slots, tensor(lengths), states))
+
+    def lookup(self, batch: SessionBatch, name: str) -> Tensor | None:
+        table = self.neutral_ranks if name == "neutral_ranks" else self._tables.get(name)
+        return None if table is None else table.index_select(0, batch.row)
+
+    @cached_property
+    def neutral_ranks(self) -> Tensor:
+        """The frozen model's rank of the next item, for each row of the tables."""
+        rows, targets = torch.cat([self.target_rows, self.first_rows]), self._tables["targets"]
+        ranks = self.model.catalogue.rank(self._tables["states"][rows], targets[rows], self.cutoff)
+        return torch.zeros_like(targets).index_copy_(0, rows, ranks)
+
+    def at(self, slot: Tensor, length: Tensor) -> SessionBatch:
+        """Return unperturbed sessions, after `length` events."""
+        state = self._tables["states"].index_select(0, self.first_rows[slot] + length)
+        return SessionBatch(self, slot, length, state, self.first_users(slot))
+
+    def at_rows(self, rows: Tensor) -> SessionBatch:
+        """Return the unperturbed sessions at some rows of the tables."""
+        slot = self._slots[rows]
+        return self.at(slot, rows - self.first_rows[slot])
+
+    def begin(self, slot: Tensor) -> SessionBatch:
+        return self.at(slot, torch.full_like(slot, self.settings.first_step))
+
+    def decisions(self) -> SessionBatch:
+        """Return every decision of every session, as the neutral policy meets them."""
+        settings = self.settings
+        counts = settings.decisions(self.histories, self.sessions)
+        slots = np.arange(len(counts)).repeat(counts)
+        lengths = settings.first_step + settings.interval * ranges(0 * counts, counts)
+        return self.at(self.model.tensor(slots), self.model.tensor(lengths))
+
+    def advance(
+        self, sessions: SessionBatch, action: Tensor, draws: Draws | None = None
+    ) -> "ReplayStep":
+        after, passed = sessions, []
+        if self.settings.carry:
+            after = replace(sessions, state=self.strategy.next_state(sessions, action))
+        after = self._follow(after)
+        rows = torch.arange(len(sessions), device=action.device)
+        for _ in range(self.settings.interval - 1):
+            passed.append((rows, after))
+            after = self._follow(after)
+        while after.users is not None and len(moving := rows[self._is_between(after)]):
+            part = self._next_session(after.take(moving))
+            for _ in range(min(self.settings.first_step, int(self.lengths[part.slot].max()))):
+                passed.append((moving, part))
+                part = self._follow(part)
+            after = after.put(moving, part)
+        return ReplayStep(self, sessions, action, passed, after, self._has_ended(after))
+
+    def try_actions(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
+        """Return the next item's reward [rows, n] under each of `actions` [rows, n, action]."""
+        actions, rows = actions.clamp(-1, 1), sessions.row[:, None]
+        ranks = self.strategy.ranks(sessions, actions, self.cutoff)
+        slates = partial(self.strategy.slates, sessions, actions)
+        rewards = self.rewards(rows.expand_as(ranks), ranks, slates)
+        return rewards - self.neutral_rewards(rows) if self.settings.paired else rewards
+
+    def rewards(self, rows: Tensor, ranks: Tensor, slates: Callable[[int], Tensor]) -> Tensor:
+        """Return the reward of the items after some table `rows`, at `ranks` of the same shape.
+
+        `slates(k)` gives the top k items of each. Padding has rank 0, and earns nothing.
+        """
+        rows, real, k = rows.flatten(), ranks.flatten() > 0, self.settings.reward_cutoff
+        miss = self.settings.deepest_rank + 1  # as in training, however deep this replay ranks
+        outcome = Outcome(
+            self.log,
+            ranks.flatten().where(real, miss).clamp_(max=miss),
+            self._tables["targets"][rows],
+            k,
+            lambda: slates(min(k, self.model.n_items)).flatten(0, -2),
+            self._events[rows],
+        )
+        return compute_rewards(self.settings.reward, outcome, real).view(ranks.shape)
+
+    def neutral_rewards(self, rows: Tensor) -> Tensor:
+        """Return the neutral policy's reward at some table rows."""
+        if not self.settings.has_own_reward:  # a user's function may change, so it is not cached
+            return self._neutral_rewards[rows]
+        return self.rewards(rows, self.neutral_ranks[rows], partial(self.neutral_slates, rows))
+
+    def neutral_slates(self, rows: Tensor, k: int) -> Tensor:
+        """Return the frozen model's top items [rows, k] at some table rows."""
+        zero = self.model.zeros(rows.numel(), 1, self.action_size)
+        return self.strategy.slates(self.at_rows(rows.flatten()), zero, k)[:, 0]
+
+    def blank_info(self, top_k: int) -> dict[str, np.ndarray]:
+        ranks = np.zeros(self.settings.interval, np.int64)
+        items = {"targets": ranks - 1, "slates": np.full((len(ranks), top_k), -1)}
+        return {"ranks": ranks, "neutral_ranks": ranks} | (items if top_k else {})
+
+    @cached_property
+    def _neutral_rewards(self) -> Tensor:
+        rows = torch.arange(len(self._slots), device=self.model.device)
+        return self.rewards(rows, self.neutral_ranks, partial(self.neutral_slates, rows))
+
+    def _has_ended(self, sessions: SessionBatch) -> Tensor:
+        return sessions.length == self.lengths[sessions.slot]
+
+    def _is_between(self, sessions: SessionBatch) -> Tensor:
+        return self._has_ended(sessions) & self.has_next[sessions.slot]
+
+    def _is_unperturbed(self, sessions: SessionBatch, user: Tensor, logged: Tensor) -> Tensor:
+        """Return [rows, 1] which sessions are in their cached state.
+
+        Those rows take their next state from the cache too. Computing it in another batch could
+        change its last bit, and with it a rank.
+        """
+        same = (sessions.state == sessions["states"]).all(1, keepdim=True)
+        return same if sessions.users is None else same & (user == logged).all(1, keepdim=True)
+
+    def _follow(self, sessions: SessionBatch) -> SessionBatch:
+        """Return the sessions after their next logged event, if they have one."""
+        goes_on = sessions.length < self.lengths[sessions.slot]
+        state = self._tables["states"].index_select(0, sessions.row + goes_on)
+        if self.settings.carry:
+            stepped = sessions.append(sessions["targets"].where(goes_on, -1)).state
+            users = sessions.starts[1], self.user_states[sessions.slot]
+            state = state.where(self._is_unperturbed(sessions, *users), stepped)
+        return replace(sessions, length=sessions.length + goes_on, state=state)
+
+    def _next_session(self, ended: SessionBatch) -> SessionBatch:
+        assert ended.users is not None
+        moved = ended.next_session(self.trace.has_known_items(ended.sessions))
+        assert moved.users is not None
+        logged = self.logged_user_states(ended.slot)[:, 0]
+        unperturbed = self._is_unperturbed(ended, ended.users[:, 0], logged)
+        newest = self.logged_user_states(moved.slot)[:, 0].where(unperturbed, moved.users[:, 0])
+        moved = replace(moved, users=torch.cat([newest[:, None], moved.users[:, 1:]], 1))
+        return replace(moved, state=moved.starts[0])
+
+
+@dataclass
+class ReplayStep:
+    """The result of an action in replay. Ranks and rewards are computed only when they are read.
+
+    Its *targets* are the item after each decision, and then those that came before the next one.
+
+    Attributes:
+        passed: Groups of those later targets: the row of each, and its session just before it.
+    """
+
+    replay: Replay
+    before: SessionBatch
+    action: Tensor
+    passed: list[tuple[Tensor, SessionBatch]]
+    after: SessionBatch
+    terminated: Tensor
+
+    @cached_property
+    def _later(self) -> SessionBatch:
+        return SessionBatch.cat([sessions for _, sessions in self.passed])
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """[targets] The table row before each target."""
+        return torch.cat([self.before.row, self._later.row]) if self.passed else self.before.row
+
+    @cached_property
+    def neutral_ranks(self) -> Tensor:
+        """[targets] The frozen model's ranks. Padding, past a session's end, has 0."""
+        return self.replay.neutral_ranks[self.rows]
+
+    @cached_property
+    def ranks(self) -> Tensor:
+        """[targets] The ranks under the action. Padding has 0."""
+        replay, ranks, count = self.replay, self.neutral_ranks.clone(), len(self.before)
+        ranks[:count] = replay.strategy.ranks(self.before, self.action[:, None], replay.cutoff)[
+            :, 0
+        ]
+        if self.passed and replay.settings.carry:
+            states = self._later.state[:, None]
+            ranks[count:] = rank_states(self._later, states, replay.cutoff)[:, 0]
+        return ranks.mul_(self.neutral_ranks > 0)
+
+    def slates(self, k: int) -> Tensor:
+        """Return the top items [targets, k] before each target."""
+        slates = [self.replay.strategy.slates(self.before, self.action[:, None], k)]
+        if self.passed:
+            zero = self.action.new_zeros(len(self._later), 1, self.action.shape[1])
+            slates.append(self.replay.strategy.slates(self._later, zero, k))
+        return torch.cat(slates)[:, 0]
+
+    @cached_property
+    def target_rewards(self) -> Tensor:
+        """[targets] Each target's reward."""
+        return self.replay.rewards(self.rows, self.ranks, self.slates)
+
+    @cached_property
+    def rewards(self) -> Tensor:
+        """[rows] The mean reward of each row's targets, less the neutral policy's if paired."""
+        rewards, count = self.target_rewards, len(self.before)
+        if self.replay.settings.paired:
+            rewards = rewards - self.replay.neutral_rewards(self.rows)
+        if not self.passed:
+            return rewards
+        both = torch.stack([rewards, self.ranks > 0], 1)
+        owners = torch.cat([rows for rows, _ in self.passed])
+        totals, targets = both[:count].index_add(0, owners, both[count:]).T
+        return totals / targets.clamp(min=1)
+
+    def info(self, top_k: int) -> dict[str, Tensor]:
+        """Return the ranks [rows, interval] of the targets in the action's own session."""
+        info = {"ranks": self.ranks, "neutral_ranks": self.neutral_ranks}
+        if top_k:
+            real = self.ranks > 0
+            info["targets"] = self.replay.at_rows(self.rows)["targets"].where(real, -1)
+            info["slates"] = self.slates(top_k).where(real[:, None], -1)
+        shape = self.replay.settings.interval, len(self.before)
+        return {
+            name: values[: shape[0] * shape[1]].unflatten(0, shape).transpose(0, 1)
+            for name, values in info.items()
+        }
+
+
+class Rollout(NamedTuple):
+    """The ranks of a policy's pass over some sessions."""
+
+    policy: Tensor  # [targets]
+    neutral: Tensor  # [targets]
+    opening: Tensor  # [sessions] the policy's rank of each first item
+    neutral_opening: Tensor  # [sessions]
+    rewards: Tensor  # [targets, 2] of the policy and of the neutral one
+
+
+def actor_policy(actor: Callable[[Tensor], Tensor]) -> Policy:
+    """Return the policy of an actor that reads `actor_inputs`."""
+    return lambda sessions: actor(actor_inputs(sessions))
+
+
+@torch.no_grad()
+def play(replay: Replay, policy: Policy) -> Iterator[ReplayStep]:
+    """Take each decision of `replay` once, and yield the steps in batches."""
+    settings, decisions = replay.settings, replay.decisions()
+    # Without carry no decision depends on an earlier one, so all can be taken at once.
+    if settings.carry:
+        episodes = torch.bucketize(decisions.slot, replay.first_slots, right=True)
+        decisions = decisions.take(episodes.diff(prepend=episodes.new_zeros(1)) > 0)
+    size = max(1, batch_size(_BLOCK_TARGETS, replay.model.device) // settings.interval)
+    for start in range(0, len(decisions), size):
+        sessions = decisions.take(slice(start, start + size))
+        while len(sessions):
+            action = policy(sessions)
+            require_finite(action)
+            yield (step := replay.advance(sessions, action))
+            sessions = step.after.take(~step.terminated & settings.carry)
+
+
+def rollout(
+    replays: Iterable[Replay],
+    policy: Policy | None,
+    rewarded: bool = False,
+    watch: Callable[[ReplayStep], None] | None = None,
+) -> Rollout:
+    """Rank every target under `policy`, whether or not a decision precedes it.
+
+    Args:
+        replays: The sessions.
+        policy: None is the neutral policy.
+        rewarded: Compute the rewards too. If off they are zero, and the reward is never called.
+        watch: Is called with each step.
+    """
+    parts = []
+    for replay in replays:
+        neutral, targets, openings = replay.neutral_ranks, replay.target_rows, replay.first_rows
+        ranks, rewards = neutral.clone(), replay.model.zeros(len(neutral), 2)
+        for rows in filter(len, targets.split(_BLOCK_TARGETS)) if rewarded else ():
+            rewards[rows] = replay.neutral_rewards(rows)[:, None]
+        for step in play(replay, policy) if policy else ():
+            if watch:
+                watch(step)
+            ranks[step.rows] = step.ranks
+            if rewarded:
+                rewards[step.rows, 0] = step.target_rewards
+        both = (table[rows] for rows in (targets, openings) for table in (ranks, neutral))
+        parts.append((*both, rewards[targets]))
+    if not parts:  # a device's share of a split may hold no episode
+        return Rollout(*[torch.zeros(0, dtype=torch.long)] * 4, torch.zeros(0, 2))
+    return Rollout(*map(torch.cat, zip(*parts, strict=True)))

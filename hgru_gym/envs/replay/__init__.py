@@ -1,1 +1,0 @@
-"""The dynamics of log replay."""

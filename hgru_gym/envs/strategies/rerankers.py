@@ -1,0 +1,250 @@
+"""Strategies that rerank a short list of candidates, and leave the session state alone."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from hgru_gym.data.log import Log
+from hgru_gym.envs.rewards import usual_values
+from hgru_gym.envs.strategies.base import ActionFamily, Strategy
+from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.sessions import SessionBatch
+from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL
+from hgru_gym.signals.table import (
+    FEATURES,
+    HIGHEST_FEATURE,
+    HIGHEST_SIGNAL,
+    LEVELS,
+    SIGNALS,
+    generate_candidates,
+)
+
+SIGNAL_GAIN = 4
+LOGP_UNIT = 6
+LOG_VALUE_UNIT = 3  # the value signal spans from e^-3 to e^3 times the median item's value
+_RECENT_ITEMS = 64
+_BLOCK_ROWS = 64  # their signals, as floats, stay in a core's cache: a step takes a third less
+# The meaning of each family of `boost`, by the first word of its actions' names.
+_FAMILIES = {
+    "model": "changes to the model's scores, which stay in at zero",
+    "past": "the user's earlier sessions",
+    "session": "this session so far",
+    "crowd": "everyone's training sessions",
+    "live": "everyone's latest events",
+    "item": "what the item is worth",
+}
+
+
+class Reranker(Strategy):
+    """A strategy that scores the candidates. All other items follow them in the model's order.
+
+    Its inputs are the fields of `Candidates`. A subclass that adds to them extends `read`.
+    """
+
+    options = ("signals",)
+    reads_past_states = False
+    group = 32
+    deepest_cutoff = FROM_MODEL
+
+    def __init__(self, signals: bool = False) -> None:
+        self.signals = signals
+        self.num_candidates = CANDIDATES if signals else FROM_MODEL
+
+    def score(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
+        """Return the candidates' scores [rows, n, candidates]."""
+        raise NotImplementedError
+
+    def row_floats(self, hidden_size: int) -> int:
+        per_candidate = 2 + self.signals * len(SIGNALS) // 4
+        return hidden_size + len(self.features) + self.num_candidates * per_candidate
+
+    def read(self, sessions: SessionBatch) -> dict[str, Tensor]:
+        inputs = generate_candidates(sessions, self.signals)._asdict()
+        if not self.features:
+            del inputs["features"]
+        return inputs
+
+    def scored_candidates(self, sessions: SessionBatch, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the candidates [rows, 1, candidates] and their scores. Padding scores -inf."""
+        items = sessions["candidates"][:, None]
+        return items, self.score(sessions, actions).masked_fill_(items < 0, -torch.inf)
+
+    def slates(self, sessions: SessionBatch, actions: Tensor, k: int) -> Tensor:
+        items, scores = self.scored_candidates(sessions, actions)
+        # The zero action keeps the model's order even where its probabilities underflow and tie.
+        places = scores.topk(k).indices.where(
+            actions.any(2, keepdim=True), torch.arange(k, device=items.device)
+        )
+        return items.long().take_along_dim(places, 2)
+
+    def scores(self, sessions: SessionBatch, action: Tensor) -> Tensor:
+        source = sessions.source
+        neutral = source.model.all_scores(sessions.state, source.histories.n_items)
+        items, own = (part[:, 0] for part in self.scored_candidates(sessions, action[:, None]))
+        lowest = own.where(own.isfinite(), torch.inf).amin(1, True)
+        # Padding is scattered into one extra column, which is then dropped.
+        scores = torch.cat([neutral - neutral.amax(1, True) + lowest - 1, lowest], 1)
+        scores.scatter_(1, items.long() % scores.shape[1], own)
+        return scores[:, :-1].where(action.any(1, True), neutral)
+
+    def ranks(self, sessions: SessionBatch, actions: Tensor, cutoff: int) -> Tensor:
+        scores, held, place = self._locate_targets(sessions, actions)
+        own = scores.gather(2, place[:, None, None].expand(-1, actions.shape[1], 1))
+        ranks = self.num_candidates - (scores < own).sum(2, dtype=torch.uint8)
+        neutral = sessions["neutral_ranks"]
+        others = torch.full_like(neutral, cutoff + 1)
+        if cutoff > FROM_MODEL:  # only when a run is scored, so the host sync does no harm
+            rows = (~held & (neutral <= cutoff)).nonzero()[:, 0]
+            others[rows] = neutral[rows] + _count_overtaking(sessions.take(rows))
+        ranks = ranks.long().where(held[:, None], others[:, None]).clamp_(max=cutoff + 1)
+        # Rounding could tie two log-probabilities whose scores differ.
+        return ranks.where(actions.any(2), neutral[:, None])
+
+    def cross_entropy(self, sessions: SessionBatch, action: Tensor) -> Tensor:
+        scores, held, place = self._locate_targets(sessions, action[:, None])
+        return cross_entropy(scores[:, 0], place, reduction="none") * held
+
+    def _locate_targets(
+        self, sessions: SessionBatch, actions: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the candidates' scores, whether the next item is among them, and its place."""
+        items, scores = self.scored_candidates(sessions, actions)
+        return scores, *(items[:, 0] == sessions["targets"][:, None]).max(1)
+
+
+def _count_overtaking(sessions: SessionBatch) -> Tensor:
+    """Return how many candidates the model ranks below a next item that is not among them."""
+    items, catalogue = sessions["candidates"].long(), sessions.source.model.catalogue
+    both = torch.cat([sessions["targets"][:, None], items.clamp(min=0)], 1)
+    rows = _BLOCK_ROWS if items.is_cpu else max(len(items), 1)
+    blocks = zip(sessions.state[:, None].split(rows), both.split(rows), strict=True)
+    scores = torch.cat([catalogue.scores(*block)[:, 0] for block in blocks])
+    return ((scores[:, 1:] < scores[:, :1]) & (items >= 0)).sum(1)
+
+
+class Boost(Reranker):
+    """Scores each candidate by (1 + a_0) logp + 4 sum_f a_f signal_f."""
+
+    options = ("value_signal",)
+    actions = {"model": "scales the model's log-probabilities"} | SIGNALS
+    overlap = (
+        "The signals mixture and *_part carry every family's evidence too, and the candidates stay "
+        "the same, so a family's figure understates it."
+    )
+    features = dict.fromkeys(FEATURES, (0.0, HIGHEST_FEATURE))
+    acts_before_first_item = True
+    signals = True
+
+    def __init__(self, value_signal: bool = False) -> None:
+        super().__init__(signals=True)
+        if value_signal:
+            self.actions = {**self.actions, "item_value": "the log of the item's usual value"}
+        self.families = {
+            family: ActionFamily(meaning, names)
+            for family, meaning in _FAMILIES.items()
+            if (names := tuple(name for name in self.actions if name.split("_")[0] == family))
+        }
+
+    def read(self, sessions: SessionBatch) -> dict[str, Tensor]:
+        inputs = super().read(sessions)
+        if "item_value" in self.actions:
+            values = _value_signal(sessions, inputs["candidates"])
+            inputs["signals"] = torch.cat([inputs["signals"], values[:, None]], 1)
+        return inputs
+
+    def score(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
+        def add_signals(scores: Tensor, weights: Tensor, signals: Tensor) -> Tensor:
+            return torch.baddbmm(scores, weights, signals.float(), alpha=SIGNAL_GAIN / LEVELS)
+
+        scaled = (1 + actions[..., :1]) * sessions["logp"][:, None]
+        parts = scaled, actions[..., 1:], sessions["signals"]
+        if not scaled.is_cpu or len(scaled) <= _BLOCK_ROWS:
+            return add_signals(*parts)
+        return torch.cat(list(map(add_signals, *(part.split(_BLOCK_ROWS) for part in parts))))
+
+    def explain(self, sessions: SessionBatch, action: Tensor, item: int) -> dict[str, float]:
+        signals = (sessions["signals"][0] * (sessions["candidates"][0] == item)).sum(1)
+        parts = SIGNAL_GAIN / LEVELS * action[0, 1:] * signals
+        return dict(zip(list(self.actions)[1:], parts.tolist(), strict=True))
+
+
+class Slate(Reranker):
+    """Scores candidate j of C by a_j - j / C, so that an action can ask for any slate.
+
+    Its features are a block of C values for each of `columns`, and then those of `boost`, if it
+    reads the signals.
+    """
+
+    def __init__(self, signals: bool = False) -> None:
+        super().__init__(signals)
+        places = range(self.num_candidates)
+        self.columns = ["logp", "recent", "value", *(SIGNALS if self.signals else ())]
+        self.features = {
+            f"{column}_{place}": (0.0, HIGHEST_SIGNAL)
+            for column in self.columns
+            for place in places
+        } | (Boost.features if self.signals else {})
+
+    def read(self, sessions: SessionBatch) -> dict[str, Tensor]:
+        inputs = super().read(sessions)
+        items, latest = inputs["candidates"], sessions.latest_items(_RECENT_ITEMS)
+        columns = [
+            (HIGHEST_SIGNAL + inputs["logp"] / LOGP_UNIT).clamp(min=0),
+            count_matches(items, sessions.source.model.tensor(latest)) > 0,
+            _value_signal(sessions, items).float() / LEVELS,
+        ]
+        blocks = torch.stack(columns, 1) * (items >= 0)[:, None]
+        signals = inputs["signals"].flatten(1).float() / LEVELS
+        return inputs | {"features": torch.cat([blocks.flatten(1), signals, inputs["features"]], 1)}
+
+    def score(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
+        places = torch.arange(self.num_candidates, dtype=actions.dtype, device=actions.device)
+        return actions - places / self.num_candidates
+
+
+class Item(Slate):
+    """Puts one candidate first, and fills the slate with the model's top items.
+
+    On tensors, an action has one component: the candidate's index.
+    """
+
+    def action_size(self, hidden_size: int) -> int:
+        return 1
+
+    def action_space(self, hidden_size: int) -> spaces.Space:
+        return spaces.Discrete(self.num_candidates)
+
+    def score(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
+        chosen = actions == torch.arange(self.num_candidates, device=actions.device)
+        return super().score(sessions, chosen.float())
+
+
+def count_matches(candidates: Tensor, items: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+    """Return the summed `weights` [n] of the `items` [rows, n] that equal each candidate.
+
+    Padding matches nothing.
+    """
+    ordered, order = candidates.sort(1)
+    places = torch.searchsorted(ordered, items).clamp_(max=ordered.shape[1] - 1)
+    matches = ((ordered.gather(1, places) == items) & (items >= 0)).float() * weights
+    return matches.new_zeros(ordered.shape).scatter_add_(1, order.gather(1, places), matches)
+
+
+def _value_signal(sessions: SessionBatch, candidates: Tensor) -> Tensor:
+    levels = sessions.source.model.derived(_value_levels, sessions.source.log)
+    return levels[candidates.long().clamp(max=len(levels) - 1)]
+
+
+def _value_levels(model: FrozenModel, log: Log) -> Tensor:
+    """Return each item's quantised log value, as known from the model's training sessions.
+
+    An item of unknown value counts as the median item. So does the last entry, which stands for
+    any item that is added later.
+    """
+    values = np.append(usual_values(log, model.split), np.nan)
+    median = np.median(values[values > 0]) if (values > 0).any() else 1.0
+    ratios = np.nan_to_num(values / median, nan=1)
+    logs = np.log(ratios.clip(np.exp(-LOG_VALUE_UNIT), np.exp(LOG_VALUE_UNIT)))
+    return model.tensor(np.rint((1 + logs / LOG_VALUE_UNIT) * LEVELS).astype(np.uint8))

@@ -1,0 +1,129 @@
+"""Users, who respond to a slate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from hgru_gym.errors import require, require_range
+from hgru_gym.sessions import SessionBatch
+
+MAX_EVENTS = 201  # in a simulated session, with its first one
+
+
+class Feedback(NamedTuple):
+    """What the users did with a slate. Each tensor has a row for each session.
+
+    Attributes:
+        item: The item taken, or -1 for a user who gives up and leaves with nothing.
+        clicked: Whether the item was taken from the slate.
+        left: Whether the session ends after this.
+        hidden: The user's new private state, if it has changed.
+    """
+
+    item: Tensor
+    clicked: Tensor
+    left: Tensor
+    hidden: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class UserSettings:
+    """What is assumed about the simulated user. A log without impressions cannot tell these.
+
+    Args:
+        impatience: After a miss, the user leaves with this probability times the misses in a row.
+        attention: The probability that the user looks at each position of the slate. By default
+            it is 1 / log2(1 + p) at position p, counted from 1.
+        churn: If episodes span sessions, the probability that a user who gave up skips their next
+            session.
+    """
+
+    impatience: float = 0.02
+    attention: Sequence[float] | None = field(default=None, hash=False)
+    churn: float = 0.2
+
+    def __post_init__(self) -> None:
+        require_range(self, "impatience churn", 0, 1)
+        if self.attention is not None:
+            given = tuple(self.attention) if np.iterable(self.attention) else ()
+            require(
+                bool(given) and all(isinstance(p, Real) and 0 <= float(p) <= 1 for p in given),
+                "attention is a list of probabilities, one for each position of the slate.",
+            )
+            object.__setattr__(self, "attention", given)
+
+
+class User:
+    """A model of how users respond to slates. Subclass it, and write `respond`.
+
+    One object serves every env, so it must keep no state of its own. Return any state as
+    `Feedback.hidden`, and take all random numbers from `draws`: policies are then compared with
+    common random numbers, and envs can be seeded and pickled.
+    """
+
+    def __init__(self, settings: UserSettings) -> None:
+        self.settings = settings
+
+    def start(self, sessions: SessionBatch) -> Tensor | None:
+        """Return the private state [rows, ...] of users who have just taken their first item."""
+        return None
+
+    def respond(self, sessions: SessionBatch, slate: Tensor, draws: Tensor) -> Feedback:
+        """Return what each user does.
+
+        Args:
+            sessions: The sessions so far. `sessions.hidden` is the users' private state.
+            slate: The items shown [rows, size], best first. Padding is -1.
+            draws: Uniform random numbers [rows, size + 1] in [0, 1).
+        """
+        raise NotImplementedError
+
+
+class LoggedUser(User):
+    """Takes the logged items in order, whatever is shown. Replay is the fast path for this user.
+
+    The private state lists the items that the user still wants, and -1 for the others.
+    """
+
+    def start(self, sessions: SessionBatch) -> Tensor:
+        log, logged = sessions.source.log, sessions.sessions
+        events = log.session_offsets[logged, None] + np.arange(1, MAX_EVENTS)
+        inside = events < log.session_offsets[logged + 1, None]
+        return sessions.source.model.tensor(np.where(inside, log.items[events * inside], -1))
+
+    def respond(self, sessions: SessionBatch, slate: Tensor, draws: Tensor) -> Feedback:
+        item = _next_wanted(sessions)
+        return _take(sessions, item, (slate == item[:, None]).any(1) & (item >= 0))
+
+
+class SimulatedUser(LoggedUser):
+    """Wants the items of a real session, clicks one on seeing it, and gives up after misses."""
+
+    def respond(self, sessions: SessionBatch, slate: Tensor, draws: Tensor) -> Feedback:
+        assert sessions.hidden is not None and sessions.misses is not None
+        size = slate.shape[1]
+        attention = self.settings.attention or 1 / np.log2(2 + np.arange(size))
+        looked = draws[:, :size] < draws.new_tensor(attention[:size])
+        wanted = (slate.int()[:, :, None] == sessions.hidden[:, None]).any(2) & (slate >= 0)
+        clicked, position = (looked & wanted).max(1, keepdim=True)
+        gives_up = draws[:, size] < self.settings.impatience * (sessions.misses + 1)
+        found = _next_wanted(sessions).masked_fill(gives_up, -1)
+        item = slate.gather(1, position)[:, 0].where(clicked[:, 0], found)
+        return _take(sessions, item, clicked[:, 0])
+
+
+def _next_wanted(sessions: SessionBatch) -> Tensor:
+    assert sessions.hidden is not None
+    return sessions.hidden.gather(1, (sessions.hidden >= 0).max(1, True).indices)[:, 0].long()
+
+
+def _take(sessions: SessionBatch, item: Tensor, clicked: Tensor) -> Feedback:
+    """Cross `item` off the wanted items, once. The user leaves on wanting nothing more."""
+    assert sessions.hidden is not None
+    first = (sessions.hidden == item.int()[:, None]).max(1, True).indices
+    wanted = sessions.hidden.scatter(1, first, -1)
+    return Feedback(item, clicked, (item < 0) | (wanted.amax(1) < 0), wanted)

@@ -1,0 +1,1 @@
+"""External methods: users' own policies and rankers, scored as the built-in ones are."""

@@ -1,0 +1,91 @@
+"""Adds an external method to a run's results, or removes it."""
+
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from hgru_gym._support.files import require_unused
+from hgru_gym._support.imports import allowed_import
+from hgru_gym.agents.controls import CONTROL_NAMES
+from hgru_gym.errors import require
+from hgru_gym.evaluation.stored import Scores, added_file, stored_facts
+from hgru_gym.report.outputs import write_outputs
+from hgru_gym.runs import DEMO_RUN, Run
+from hgru_gym.runs.claim import locked
+from hgru_gym.runs.methods import AGENT, BASELINES, FLAT_CHOOSER, MODELS
+from hgru_gym.runs.ownership import RESULT_FILES
+
+_LONGEST_NAME = 60
+_WAIT_SECONDS = 600  # for another process that is adding a method
+
+
+class ExternalMethod:
+    """A checked `name` in the results of `run`. Make it before scoring, so a refusal costs nothing.
+
+    `model` is the one that a policy acts on.
+    """
+
+    def __init__(self, run: Run, name: str, model: str | None = None) -> None:
+        require(
+            isinstance(name, str)
+            and name.isprintable()
+            and 0 < len(name) == len(name.strip()) <= _LONGEST_NAME,
+            f"A name is one line of 1 to {_LONGEST_NAME} characters, with no space at either end; "
+            f"it is {name!r:.80}.",
+        )
+        taken = (*MODELS, FLAT_CHOOSER, AGENT, *CONTROL_NAMES, *BASELINES, *run.names("models"))
+        require(
+            "+" not in _folded(name) and _folded(name) not in map(_folded, taken),
+            f"The name {name!r} is a built-in method's, or has the plus sign that marks our "
+            "agents: choose another.",
+        )
+        require(
+            run.path != DEMO_RUN.resolve(),
+            "The bundled demo cannot be changed: give a folder of yours as `run`, or no `name`.",
+        )
+        run.require_scored()
+        _require_rewritable(run)
+        self._run = run
+        self._name = name
+        self._model = model
+        self._sources = [f"models/{model}"] if model else []
+        self._identity = self._identify()
+
+    def add(self, scores: Scores) -> dict[str, Any]:
+        """Store `scores`, and return the method's lead `against` each other one."""
+        run, name = self._run, self._name
+        with locked(run.path, wait=_WAIT_SECONDS):
+            require(
+                self._identify() == self._identity,
+                f"{run} was replaced while {name!r} was being scored: score it again.",
+            )
+            scores.save(
+                run, added_file(name), self._sources, name=name, added={"model": self._model}
+            )
+            return {"against": write_outputs(run)["paired"][name]}
+
+    def _identify(self) -> list[str]:
+        run = Run(self._run.path)
+        return [run.manifest["log"], *map(run.digest, self._sources)]
+
+
+def remove(run: Run, name: str) -> None:
+    """Remove an external method from a run's results."""
+    with locked(run.path, wait=_WAIT_SECONDS):
+        facts: Mapping[str, Any] = stored_facts(run).get(name, {})
+        require("added" in facts, f"{run} has no added method {name!r}: see its results.")
+        _require_rewritable(run)
+        run.file(facts["file"]).unlink()
+        write_outputs(run)
+
+
+def _require_rewritable(run: Run) -> None:
+    """Raise now for what would stop `write_outputs`, which plays each agent on its model."""
+    for file in RESULT_FILES:
+        require_unused(run.path / file)
+    if run.names("agents"):
+        allowed_import(run.backbone()["class_path"])
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()

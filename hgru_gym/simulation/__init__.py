@@ -1,0 +1,1 @@
+"""Compares policies against a simulated user."""
