@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hgru_gym.data.blocks import take
-from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
+from hgru_gym.data.catalogue import read_catalogue, with_catalogue
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.ordering import break_ties, merge_choices, number_types_by_arrival

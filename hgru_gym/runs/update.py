@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.details.catalogue import read_catalogue, with_catalogue
+from hgru_gym.data.catalogue import read_catalogue, with_catalogue
 from hgru_gym.data.extending.extend import extend, lacking, split_bounds
 from hgru_gym.data.extending.new_log import as_observed, read_new_log
 from hgru_gym.data.ledger import Ledger
@@ -37,6 +37,9 @@ def prepare_update(
     require_same(run.manifest["data"], fixed, str(run), "an update can change only how it reads")
     ledger = Ledger()
     earlier = run.read_json("data.json")
+    # One day's log may be too short to show the sort that the first one showed.
+    if earlier.get("ties_shuffled") and settings.shuffle_ties is None:
+        settings = replace(settings, shuffle_ties=True)
     bounds = earlier["update"]["bounds"] if run.is_update else split_bounds(run.log)
     catalogue = None if items is None else read_catalogue(items, settings, ledger)
     with ledger.explaining():

@@ -113,18 +113,13 @@ def _require_replaceable(path: Path) -> None:
 
 
 def _write_frame(frame: "pl.DataFrame", path: Path) -> None:
-    import polars as pl
+    from hgru_gym.report.tables import as_csv
 
     content = io.BytesIO()
     if path.suffix.lower() == ".parquet":
         frame.write_parquet(content)
     else:
-        # An apostrophe keeps a spreadsheet from running an id as a formula.
-        text = pl.col(pl.String)
-        is_formula = text.str.contains(r"^[=+@\t\r-]") & ~text.str.contains(r"^-\d+$")
-        frame.with_columns(
-            pl.when(is_formula).then("'" + text).otherwise(text).name.keep()
-        ).write_csv(content)
+        content.write(as_csv(frame).encode())
     write_bytes(path, content.getvalue())
 
 

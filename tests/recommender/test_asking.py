@@ -118,7 +118,7 @@ def test_rows_and_frames_do_not_pass_for_ids(boost_run, ids):
 
 def test_no_id_becomes_a_spreadsheets_formula(tmp_path):
     _write_frame(pl.DataFrame({"user": ["=1+1", "-1"], "item": ["007", "@x"]}), tmp_path / "a.csv")
-    assert (tmp_path / "a.csv").read_text() == "user,item\n'=1+1,007\n-1,'@x\n"
+    assert (tmp_path / "a.csv").read_text() == "user,item\n'=1+1,007\n'-1,'@x\n"
 
 
 def test_the_http_example(boost_run, monkeypatch):
