@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 from hgru_gym.runs import DEMO_RUN
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import RunSettings

@@ -6,13 +6,13 @@ from typing import Any
 from gymnasium import register
 
 _LAZY = {
-    "Backbone": "hgru_gym.model.backbone",
-    "HGRU4REC": "hgru_gym.model.hgru4rec.network",
-    "Recurrent": "hgru_gym.model.backbone",
-    "Windowed": "hgru_gym.model.windowed",
+    "Backbone": "hgru_gym.models.backbone",
+    "HGRU4REC": "hgru_gym.models.hgru4rec",
+    "Recurrent": "hgru_gym.models.backbone",
+    "Windowed": "hgru_gym.models.backbone",
     "allow_imports": "hgru_gym._support.imports",
-    "check_backbone": "hgru_gym.model.checker",
-    "save_backbone": "hgru_gym.model.carrying",
+    "check_backbone": "hgru_gym.models.checker",
+    "save_backbone": "hgru_gym.models.weights",
     "InputError": "hgru_gym.errors",
     "Outcome": "hgru_gym.envs.rewards",
     **dict.fromkeys(("Feedback", "LoggedUser", "SimulatedUser", "User"), "hgru_gym.envs.users"),

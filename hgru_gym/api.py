@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hgru_gym.agents.settings import AgentSettings
     from hgru_gym.data.reading.source import Source
     from hgru_gym.data.settings import DataSettings
-    from hgru_gym.model.settings import ModelSettings
+    from hgru_gym.models.settings import ModelSettings
     from hgru_gym.recommender import Recommender
 
 

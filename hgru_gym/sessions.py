@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Histories, Log, Split, offsets, ranges
-from hgru_gym.model.backbone import Recurrent
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.backbone import Recurrent
+from hgru_gym.models.trace import Trace
 
 # A session that starts while more of the user's sessions are open starts unperturbed.
 _MAX_OPEN_SESSIONS = 15

@@ -17,7 +17,7 @@ from hgru_gym.evaluation.earnings import reward_digest, target_rewards
 from hgru_gym.evaluation.exposure import Exposure
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.evaluation.stored import Scores
-from hgru_gym.ranking import DEPTH
+from hgru_gym.models.ranking import DEPTH
 
 CHEAP = tuple(DEFAULT_METHODS)
 TUNED = tuple(name for name in METHODS if name not in CHEAP)

@@ -13,7 +13,7 @@ from jsonargparse import ArgumentParser
 from hgru_gym.envs.rewards import named
 from hgru_gym.errors import InputError, require, require_choice
 from hgru_gym.evaluation.results import results_table
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 from hgru_gym.runs import Run
 from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.pipeline import run_pipeline

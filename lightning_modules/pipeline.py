@@ -22,8 +22,8 @@ from hgru_gym.agents.normalizer import RewardNormalizer
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.errors import require, require_choice
 from hgru_gym.evaluation.scoring import Scorer
-from hgru_gym.model.backbone import backbone_class
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.backbone import backbone_class
+from hgru_gym.models.settings import ModelSettings
 from hgru_gym.recommender.states import store_states
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
@@ -36,7 +36,7 @@ from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.fitting.isolation import isolated_from_host
 from lightning_modules.presets import RunSettings
 from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.model_module import HGRU4RECModule
+from lightning_modules.stages.model_module import HGRU4RECModule, training_class
 from lightning_modules.stages.stage import StageModule
 from lightning_modules.tracking.tracker import Tracker
 
@@ -181,7 +181,7 @@ class Stages:
         """Train a model on all sessions, for a time set by `chooser`'s best epoch on `valid`."""
         epochs = self.run.facts(f"models/{chooser}")["best_epoch"]
         start = None
-        ignored = backbone_class(settings).training_scheme().ignores
+        ignored = training_class(settings).ignored_settings
         if settings.warm_start and settings.weights is None and "warm_start" not in ignored:
             epochs = (epochs + 1) // 2
             start = chooser
@@ -192,9 +192,9 @@ class Stages:
     @contextmanager
     def meanwhile(self, model: Callable[[Sequence[Callback]], None]) -> Iterator[None]:
         """Train a model in the background if a core is spare and it is safe, or else first."""
-        scheme = backbone_class(self.settings.model).training_scheme()
+        scheme = training_class(self.settings.model)
         has_cores = self.fitter.device.type == "cpu" and torch.get_num_threads() > 1
-        if has_cores and not (scheme.draws_globally or self.tracker.takes_turns):
+        if has_cores and not (scheme.uses_global_rng or self.tracker.takes_turns):
             with _in_background(model):
                 yield
         else:

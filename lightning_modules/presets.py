@@ -6,7 +6,7 @@ from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import require_range
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 
 STUDY_SEEDS = 5
 

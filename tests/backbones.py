@@ -5,7 +5,7 @@ from torch import nn
 
 import hgru_gym
 from experiments.examples.sasrec import SASRec
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 
 SMALL = {"hidden_size": 16, "context": 8}
 TRANSFORMER = ModelSettings(

@@ -10,11 +10,11 @@ from hgru_gym.data.demo import demo_log
 from hgru_gym.data.log import Log, Split, offsets
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.settings import default_settings
-from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.hgru4rec.network import HGRU4REC
-from hgru_gym.model.rule_tables import RuleTables
-from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.models.hgru4rec import HGRU4REC
+from hgru_gym.models.rules import RuleTables
+from hgru_gym.models.settings import ModelSettings
+from hgru_gym.models.trace import Trace
 from lightning_modules.fitting.fitter import Fitter
 from lightning_modules.presets import RunSettings
 

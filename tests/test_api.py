@@ -8,7 +8,7 @@ import pytest
 import hgru_gym
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import InputError
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 from lightning_modules.calls import overridden
 from lightning_modules.presets import PRESETS
 from tests.support import BOOST, tiny_log

@@ -21,12 +21,12 @@ from hgru_gym.envs.replay import rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv
 from hgru_gym.errors import InputError
-from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.hgru4rec.batches import Batches
-from hgru_gym.model.hgru4rec.training import Backward, decay_and_step
-from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.trace import Trace
-from hgru_gym.ranking import Catalogue
+from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.models.hgru4rec_batches import UserParallelBatches
+from hgru_gym.models.hgru4rec_training import GradientStep, decay_and_step
+from hgru_gym.models.ranking import Catalogue
+from hgru_gym.models.settings import ModelSettings
+from hgru_gym.models.trace import Trace
 from hgru_gym.recommender import Recommender
 from lightning_modules.fitting.fitter import TRAINER_DEFAULTS, Fitter
 from lightning_modules.pipeline import run_pipeline
@@ -90,8 +90,8 @@ def test_training_makes_no_tensor_on_the_default_device(loss):
     network, lanes = trace.model.network.requires_grad_(), torch.zeros(4, 2, 8)
     before, adagrad = network.items.clone(), network.make_optimizer()
     with torch.device("meta"):
-        batches = Batches(trace.log, trace.log.sessions("train"), network.settings, 0)
-        Backward(network, lanes, torch.Generator())(batches.get(0, 0, lanes.device))
+        batches = UserParallelBatches(trace.log, trace.log.sessions("train"), network.settings, 0)
+        GradientStep(network, lanes, torch.Generator())(batches.get(0, 0, lanes.device))
         decay_and_step(network, adagrad.step)
     assert not network.items.equal(before)
 
@@ -152,7 +152,7 @@ def test_divergence_raises_an_error_and_never_a_device_assertion(ranked_as_on_a_
 
 
 def test_an_accelerator_takes_larger_chunks(monkeypatch):
-    monkeypatch.setattr("hgru_gym.model.trace.CHUNK_EVENTS", 30)
+    monkeypatch.setattr("hgru_gym.models.trace.CHUNK_EVENTS", 30)
     calls, run = Counter(), Trace._encode
 
     def counted(trace, sessions):
@@ -229,12 +229,14 @@ def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(graphs, shape):
         **NO_DROPOUT,
     }
     trace, results = random_trace(0, model=options, **SHAPE), []
-    batches = Batches(trace.log, trace.log.sessions("train"), trace.model.network.settings, 0)
+    batches = UserParallelBatches(
+        trace.log, trace.log.sessions("train"), trace.model.network.settings, 0
+    )
 
     def train(device):
         network = copy.deepcopy(trace.model.network).to(device).requires_grad_()
         lanes, graphed = torch.zeros(3, 2, 8, device=device), graphs and device == "cuda"
-        backward = Backward(network, lanes, torch.Generator(device), graphed)
+        backward = GradientStep(network, lanes, torch.Generator(device), graphed)
         optimizer = network.make_optimizer()
         for step in range(12):
             loss = backward(batches.get(0, step, device, graphed))

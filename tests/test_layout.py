@@ -15,7 +15,7 @@ ORDER = [
     *(f"hgru_gym.{name}" for name in ["evaluation", "agents"]),
     *(
         f"hgru_gym.{name}"
-        for name in ["baselines", "envs", "signals", "sessions", "runs", "model", "ranking", "data"]
+        for name in ["baselines", "envs", "signals", "sessions", "runs", "models", "data"]
     ),
     *("hgru_gym._support", "hgru_gym.errors"),
 ]

@@ -21,8 +21,8 @@ from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.replay import Replay, rollout
 from hgru_gym.envs.settings import default_settings
-from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.settings import ModelSettings
+from hgru_gym.models.trace import Trace
 from hgru_gym.recommender import Query
 from hgru_gym.recommender.states import store_states
 from hgru_gym.runs import Run

@@ -16,7 +16,7 @@ from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.results import gain_text
 from hgru_gym.evaluation.statistics import HEADLINE, means, paired
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import ENVIRONMENT
 from lightning_modules.fitting.fitter import Fitter

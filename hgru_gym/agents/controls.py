@@ -1,6 +1,6 @@
 """Controls: policies with the agent's actions, fitted without reinforcement learning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.envs.observations import actor_inputs
 from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.fitting import minimise
 
 _STEPS, _BATCH = 700, 384
 _CONSTANT_RATE, _ACTOR_RATE = 0.05, 0.002
@@ -51,7 +50,7 @@ def _backpropagate(actor: Actor, replay: Replay, rate: float, seed: int) -> Acto
         action = actor(actor_inputs(sessions))
         return replay.strategy.cross_entropy(sessions, action).mean()
 
-    minimise(loss, actor.parameters(), rate, _STEPS)
+    _minimise(loss, actor.parameters(), rate, _STEPS)
     return actor
 
 
@@ -64,3 +63,16 @@ CONTROLS: dict[str, Callable[[Replay, AgentSettings, int], Callable[[Tensor], Te
 # A control acts in the agent's env, unless it has its own. The blend is a fixed sum of signals.
 OWN_ENVS = {"blend": EnvSettings("boost")}
 CONTROL_NAMES = tuple(CONTROLS)
+
+
+def _minimise(
+    loss: Callable[[], Tensor], parameters: Iterable[Tensor], rate: float, steps: int
+) -> None:
+    """Run Adam on a `loss` that draws its own batches, as the rate falls linearly to zero."""
+    optimizer = torch.optim.Adam(parameters, rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+        schedule.step()

@@ -10,11 +10,11 @@ import torch
 from scipy.sparse import csr_array, vstack
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym._support.sparse import from_rows
 from hgru_gym.baselines.history import LONGEST_CONTEXT, History, latest_events, past_events
 from hgru_gym.data.log import Log, offsets, ranges
-from hgru_gym.model.rules import from_rows
-from hgru_gym.ranking import CUTOFF, DEPTH, rank_scores
-from hgru_gym.ranking.lists import best_listed
+from hgru_gym.models.ranking import CUTOFF, DEPTH, rank_scores
+from hgru_gym.models.top_k import top_k_sparse
 
 Watcher = Callable[[np.ndarray], None]
 Predictor = Callable[[csr_array], csr_array]  # from contexts to scores, both [targets, items]
@@ -72,7 +72,7 @@ class SparseBaseline(ABC):
     def _rank_chunk(self, targets: np.ndarray, cutoff: int, watch: Watcher | None) -> torch.Tensor:
         scores = self.scores(targets)
         if watch:
-            watch(best_listed(scores, CUTOFF))
+            watch(top_k_sparse(scores, CUTOFF))
         # With more items than the cutoff, a score of zero is a miss in any catalogue.
         scores.resize(len(targets), self.log.n_items + cutoff)
         return rank_scores(scores, torch.from_numpy(self.log.items[targets]), cutoff)
@@ -99,7 +99,7 @@ class Baseline(SparseBaseline):
     def top(self, targets: np.ndarray, k: int) -> np.ndarray:
         """Return the best `k` items [targets, k]. Item 0 stands in where there are too few."""
         chunks = np.array_split(targets, len(targets) // _CHUNK_TARGETS + 1)
-        return np.concatenate([best_listed(self.scores(chunk), k) for chunk in chunks]).clip(0)
+        return np.concatenate([top_k_sparse(self.scores(chunk), k) for chunk in chunks]).clip(0)
 
     def scores(self, targets: np.ndarray) -> csr_array:
         algorithm = self.algorithm

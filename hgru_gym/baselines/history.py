@@ -13,8 +13,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym._support.sparse import from_rows
 from hgru_gym.data.log import Log, ranges
-from hgru_gym.model.rules import from_rows
 
 LONGEST_CONTEXT = 256  # only the end of a longer session is read, so that the cost stays linear
 _KEY_BITS = 32

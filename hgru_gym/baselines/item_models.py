@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym._support.sparse import from_rows, keep_top_k
 from hgru_gym.baselines.base import Algorithm, Predictor, refitted_scores
 from hgru_gym.baselines.history import LONGEST_CONTEXT, History, context_matrix, events_before
 from hgru_gym.data.log import Log, chunks
-from hgru_gym.model.rules import from_rows, keep_strongest
-from hgru_gym.ranking import DEPTH, Catalogue
+from hgru_gym.models.ranking import DEPTH, Catalogue
 
 _CHUNK_PAIRS = 1 << 23
 _BATCH_TARGETS = 1024
@@ -61,7 +61,7 @@ class ItemKNN(Algorithm):
             block.data /= norms[items] * norms[block.indices] + self.shrinkage
             block.data[items == block.indices] = 0
             block.eliminate_zeros()
-            blocks.append(keep_strongest(block, self.neighbours))
+            blocks.append(keep_top_k(block, self.neighbours))
         return vstack(blocks, format="csr")
 
 
@@ -164,7 +164,7 @@ class Factorisation(Algorithm):
         def predict(context: csr_array) -> csr_array:
             states = _embed(context, inputs)
             # Twice the depth leaves room for the items that are dropped as repeats.
-            best = catalogue.best(states, min(2 * DEPTH, log.n_items))
+            best = catalogue.top_k(states, min(2 * DEPTH, log.n_items))
             probs = catalogue.scores(states[:, None], best).softmax(-1).numpy().ravel()
             lengths = np.full(len(best), best.shape[1])
             return from_rows(probs, best.numpy().ravel(), lengths, log.n_items)

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from hgru_gym.baselines.base import Algorithm, Predictor, normalised, refitted_scores
 from hgru_gym.baselines.history import LONGEST_CONTEXT, History, context_matrix
 from hgru_gym.data.log import Log
-from hgru_gym.ranking import DEPTH
+from hgru_gym.models.ranking import DEPTH
 
 _RECENT_EVENTS = 100
 _RECENT_DECAY = 0.45  # under a half, so that an event outweighs all older ones together

@@ -9,10 +9,10 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym._support.sparse import from_rows
 from hgru_gym.baselines.base import Algorithm
 from hgru_gym.baselines.history import KEY_MASK, History, latest_events, past_events
 from hgru_gym.data.log import offsets
-from hgru_gym.model.rules import from_rows
 
 _REACH = 128  # how many events of a neighbour are read on each side of the anchor
 _SCALES_READ = 7  # after this many scales a weight is under 0.1%, and counts as zero

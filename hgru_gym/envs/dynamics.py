@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hgru_gym.data.log import Histories, Log, chunks, offsets, ranges
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.sessions import SessionBatch, SessionSource
 
 # Gives uniform random numbers [rows, count], from a key for each row's step and that count.

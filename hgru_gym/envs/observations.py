@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hgru_gym.envs.strategies import Strategy
 from hgru_gym.envs.strategies.rerankers import count_matches
-from hgru_gym.model.backbone import Backbone
+from hgru_gym.models.backbone import Backbone
 from hgru_gym.sessions import SessionBatch
 
 _MAX_LOG_COUNT = math.log(1e6)

@@ -11,7 +11,7 @@ from hgru_gym._support.devices import resolve_device
 from hgru_gym.envs.settings import EnvSettings, SimulatorSettings, default_settings
 from hgru_gym.envs.tensor_env import EpisodePool
 from hgru_gym.errors import InputError, require, require_choice, require_range
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs import DEMO_RUN, Run
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 

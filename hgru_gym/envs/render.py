@@ -57,7 +57,7 @@ def _simulated(
 ) -> list[str]:
     log = simulator.log
     if step is None:
-        neutral = simulator.model.catalogue.best(session.state, simulator.slate_size)
+        neutral = simulator.model.catalogue.top_k(session.state, simulator.slate_size)
         return [f"neutral: {_names(log, neutral[0].tolist())}"]
     slate, item, clicked = (values[row].tolist() for values in step.info().values())
     how = "a click" if clicked else "not a click" if item >= 0 else "the user gave up"

@@ -19,8 +19,8 @@ from hgru_gym.envs.observations import actor_inputs
 from hgru_gym.envs.rewards import Outcome, compute_rewards
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.strategies.perturbations import rank_states
-from hgru_gym.model.trace import Trace
-from hgru_gym.ranking import CUTOFF, require_finite
+from hgru_gym.models.ranking import CUTOFF, require_finite
+from hgru_gym.models.trace import Trace
 from hgru_gym.sessions import SessionBatch
 
 Policy = Callable[[SessionBatch], Tensor]

@@ -12,7 +12,7 @@ from torch import Tensor
 from hgru_gym._support.imports import resolve
 from hgru_gym.data.log import Log
 from hgru_gym.errors import InputError, require
-from hgru_gym.ranking import gains
+from hgru_gym.models.ranking import gains
 
 _NO_VALUES = (
     "This log has no values: name their column, as in --data.value_column price, or give a "

@@ -11,8 +11,8 @@ from hgru_gym.envs.rewards import ACCURACY, REWARDS, SIMULATED, SLATE_SIZE, Rewa
 from hgru_gym.envs.strategies import STRATEGIES, Strategy
 from hgru_gym.envs.users import UserSettings
 from hgru_gym.errors import require, require_choice, require_range
-from hgru_gym.model.backbone import Backbone, Recurrent
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.models.backbone import Backbone, Recurrent
+from hgru_gym.models.ranking import CUTOFF
 from hgru_gym.signals.selection import FROM_MODEL
 
 EpisodeKind = Literal["session", "user"]

@@ -11,7 +11,7 @@ from hgru_gym.envs.rewards import Outcome, compute_rewards, import_given
 from hgru_gym.envs.settings import SimulatorSettings
 from hgru_gym.envs.users import MAX_EVENTS, Feedback, User
 from hgru_gym.errors import require
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.sessions import SessionBatch
 from hgru_gym.signals.selection import FROM_MODEL
 
@@ -128,7 +128,7 @@ class Simulator(Dynamics):
 
     def decision_info(self, sessions: SessionBatch) -> dict[str, Tensor]:
         if (candidates := sessions.get("candidates")) is None:
-            candidates = self.model.catalogue.best(sessions.state, FROM_MODEL)
+            candidates = self.model.catalogue.top_k(sessions.state, FROM_MODEL)
         return {"candidates": candidates.long()}
 
     def _open(self, empty: SessionBatch, skipped: Tensor | None = None) -> SessionBatch:

@@ -13,8 +13,8 @@ from hgru_gym.envs.dynamics import Dynamics, Episodes, Step
 from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.settings import EnvSettings, SimulatorSettings
 from hgru_gym.envs.simulator import Simulator
-from hgru_gym.model.trace import Trace
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.models.ranking import CUTOFF
+from hgru_gym.models.trace import Trace
 from hgru_gym.sessions import SessionBatch
 
 REPLAY_BYTES = 1 << 30

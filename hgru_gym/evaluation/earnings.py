@@ -12,7 +12,7 @@ from hgru_gym.envs.rewards import Outcome, compute_rewards
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.statistics import paired_gain, verdict_of
 from hgru_gym.evaluation.stored import EARNED
-from hgru_gym.ranking import DEPTH
+from hgru_gym.models.ranking import DEPTH
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, Method
 from hgru_gym.runs.settings import parse_settings

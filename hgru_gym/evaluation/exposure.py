@@ -3,7 +3,7 @@
 import numpy as np
 
 from hgru_gym.data.log import Log
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.models.ranking import CUTOFF
 
 _LENGTHS = (5, 10, CUTOFF)
 LIST_METRICS = tuple(

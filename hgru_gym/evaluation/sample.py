@@ -14,7 +14,7 @@ from hgru_gym.envs.dynamics import Episodes
 from hgru_gym.envs.replay import Replay, actor_policy, play
 from hgru_gym.evaluation.statistics import means
 from hgru_gym.evaluation.targets import OPENING
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import Method
 from hgru_gym.sessions import SessionBatch

@@ -20,8 +20,8 @@ from hgru_gym.envs.tensor_env import EpisodePool, replays
 from hgru_gym.evaluation.exposure import Exposure
 from hgru_gym.evaluation.stored import EARNED, Scores, stored_facts
 from hgru_gym.evaluation.targets import training_of
-from hgru_gym.model.trace import Trace
-from hgru_gym.ranking import CUTOFF, DEPTH
+from hgru_gym.models.ranking import CUTOFF, DEPTH
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, SECOND_USER, Method
 

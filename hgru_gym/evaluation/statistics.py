@@ -16,7 +16,7 @@ from scipy.special import stdtrit
 from scipy.stats import wilcoxon
 
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.ranking import CUTOFF, DEPTH, gains
+from hgru_gym.models.ranking import CUTOFF, DEPTH, gains
 
 RANK_METRICS = {
     f"{kind}@{k}": (kind, k)

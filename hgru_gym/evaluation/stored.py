@@ -10,7 +10,7 @@ from hgru_gym.data.log import Log
 from hgru_gym.errors import require
 from hgru_gym.evaluation.statistics import TRUNCATED, summarise
 from hgru_gym.evaluation.targets import OPENING, Targets
-from hgru_gym.ranking import CUTOFF, DEPTH
+from hgru_gym.models.ranking import CUTOFF, DEPTH
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import MODELS, Method
 

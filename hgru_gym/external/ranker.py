@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from hgru_gym._support.sparse import from_rows
 from hgru_gym.baselines.base import SparseBaseline, Watcher
 from hgru_gym.baselines.history import events_before
 from hgru_gym.data.log import Log
@@ -17,8 +18,7 @@ from hgru_gym.errors import InputError, require
 from hgru_gym.evaluation.exposure import Exposure
 from hgru_gym.evaluation.stored import Scores
 from hgru_gym.external.entry import ExternalMethod
-from hgru_gym.model.rules import from_rows
-from hgru_gym.ranking import DEPTH
+from hgru_gym.models.ranking import DEPTH
 from hgru_gym.recommender.queries import Query, as_datetime, is_list, normalize_id
 from hgru_gym.runs import Run
 

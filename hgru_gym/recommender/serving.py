@@ -19,7 +19,7 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.strategies import Reranker
 from hgru_gym.errors import require
-from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.recommender.events import KnownEvents
 from hgru_gym.recommender.queries import (
     Id,

@@ -14,9 +14,9 @@ from hgru_gym.agents.stored import StoredAgent, served
 from hgru_gym.data.log import Histories, Log, chunks, ranges
 from hgru_gym.envs.replay import Replay, actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.backbone import Recurrent
-from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.backbone import Recurrent
+from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.sessions import SessionBatch, SessionSource
 

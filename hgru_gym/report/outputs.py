@@ -15,7 +15,7 @@ from hgru_gym.evaluation.sample import candidate_coverage, samples_of, signal_wo
 from hgru_gym.evaluation.slices import slice_results
 from hgru_gym.evaluation.stored import stored_facts, stored_ranks
 from hgru_gym.evaluation.targets import Targets
-from hgru_gym.ranking import CUTOFF, DEPTH
+from hgru_gym.models.ranking import CUTOFF, DEPTH
 from hgru_gym.report.page import write_report
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT

@@ -22,7 +22,7 @@ from hgru_gym.evaluation.results import (
 from hgru_gym.evaluation.sample import Sample
 from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, side
 from hgru_gym.evaluation.targets import LATE_POSITION, TYPE_PREFIX, Targets
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.models.ranking import CUTOFF
 from hgru_gym.report.charts import learning_charts, position_charts
 from hgru_gym.report.comparisons import Comparisons, gains_by_position
 from hgru_gym.report.walkthrough import DEEPEST_RANK, mean_actions, walkthrough

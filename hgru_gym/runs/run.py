@@ -21,7 +21,7 @@ from hgru_gym._support.files import is_remote, local_path, reserve, write_bytes,
 from hgru_gym.data.log import Log
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError, require
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 from hgru_gym.runs.ownership import RUN, STAGES, STUDY, own_files
 from hgru_gym.runs.settings import parse_settings
@@ -30,7 +30,7 @@ from hgru_gym.runs.upgrade import FORMAT, upgrade_manifest
 if TYPE_CHECKING:
     import torch
 
-    from hgru_gym.model.frozen import FrozenModel
+    from hgru_gym.models.frozen import FrozenModel
 
 DEMO_RUN = Path(__file__).parents[1] / "demo_run"
 _LOG_ARRAYS = ("items", "session_offsets", "user_offsets", "session_splits", "session_times")
@@ -262,7 +262,7 @@ class Run:
     def load_model(self, name: str, device: "str | torch.device") -> "FrozenModel":
         """Return a stored model, frozen, on `device`."""
         # Imported here so that `hgru prepare` starts without torch.
-        from hgru_gym.model.frozen import FrozenModel
+        from hgru_gym.models.frozen import FrozenModel
 
         arrays, facts = self.load(f"models/{name}")
         try:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hgru_gym._support.compiled import compiled
-from hgru_gym.ranking.lists import reaches
+from hgru_gym.models.top_k import reaches
 from hgru_gym.signals.kernels import scratch
 from hgru_gym.signals.stream import Evidence
 

@@ -12,8 +12,8 @@ from torch.nn.functional import normalize
 from hgru_gym._support.compiled import compiled
 from hgru_gym._support.threads import shared_out
 from hgru_gym.data.log import Log
-from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.ranking import WIDE_SCORES
+from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.models.ranking import MAX_DEVICE_SCORES
 from hgru_gym.sessions import SessionBatch
 from hgru_gym.signals import families
 from hgru_gym.signals.families import CONTEXT, CrowdEvents, scaled_prob, stream_of
@@ -60,7 +60,7 @@ def generate_candidates(sessions: SessionBatch, signals: bool) -> Candidates:
     model = sessions.source.model
     if signals:
         return model.derived(CandidateGenerator, sessions.source.crowd_log).generate(sessions)
-    size = _block_rows(model) if sessions.state.is_cpu else WIDE_SCORES // model.n_items + 1
+    size = _block_rows(model) if sessions.state.is_cpu else MAX_DEVICE_SCORES // model.n_items + 1
     blocks = _probabilities(model, sessions.state, range(0, len(sessions), size), size)
     items, probs = map(torch.cat, zip(*(top_items(probs) for _, probs in blocks), strict=True))
     return Candidates(items, probs.clamp(min=_MIN_PROB).log(), items[:, None][:, :0], probs[:, :0])
@@ -77,7 +77,7 @@ def _probabilities(
     buffer = model.empty(min(size, len(states)), model.n_items)
     for block in (slice(start, start + size) for start in starts):
         part = states[block].detach()
-        yield block, model.catalogue.chances(part, buffer[: len(part)])
+        yield block, model.catalogue.probs(part, buffer[: len(part)])
 
 
 class CandidateGenerator:

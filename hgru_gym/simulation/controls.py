@@ -10,7 +10,7 @@ from hgru_gym.data.log import Log
 from hgru_gym.envs.observations import exposure
 from hgru_gym.envs.strategies.rerankers import LOG_VALUE_UNIT, LOGP_UNIT, Slate
 from hgru_gym.envs.tensor_env import EpisodePool
-from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.sessions import SessionBatch
 from hgru_gym.simulation.comparison import play_episodes, showing
 
@@ -28,7 +28,7 @@ _RULE_GRID = {
 
 def top_slates(sessions: SessionBatch, size: int) -> Tensor:
     """Return the model's top items."""
-    return sessions.source.model.catalogue.best(sessions.state, size)
+    return sessions.source.model.catalogue.top_k(sessions.state, size)
 
 
 def worst_slates(sessions: SessionBatch, size: int) -> Tensor:

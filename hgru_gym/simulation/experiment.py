@@ -14,7 +14,7 @@ from hgru_gym.envs.settings import RewardSetting, SimulatorSettings
 from hgru_gym.envs.tensor_env import EpisodePool
 from hgru_gym.envs.users import UserSettings
 from hgru_gym.errors import require_range
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT
 from hgru_gym.simulation import controls

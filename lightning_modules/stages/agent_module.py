@@ -26,8 +26,8 @@ from hgru_gym.envs.replay import Policy, Replay, actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.tensor_env import EpisodePool, replays
 from hgru_gym.errors import require
-from hgru_gym.model.trace import Trace
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.models.ranking import CUTOFF
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs.methods import ENVIRONMENT, Method
 from lightning_modules.stages.distributed import average_before_step
 from lightning_modules.stages.judging import CHOICE_METRIC, REWARD_METRIC

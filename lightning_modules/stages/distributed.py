@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hgru_gym.model.hgru4rec.training import sparse_rows
+from hgru_gym.models.hgru4rec_training import sparse_rows
 
 
 def sum_dense(grads: Sequence[Tensor], scale: float = 1.0) -> None:

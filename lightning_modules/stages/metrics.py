@@ -5,7 +5,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from hgru_gym.evaluation.statistics import METRICS
-from hgru_gym.ranking import CUTOFF, gains
+from hgru_gym.models.ranking import CUTOFF, gains
 
 
 class RankMetrics(Metric):

@@ -13,13 +13,16 @@ from torch import Tensor
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import allow_imports
 from hgru_gym.errors import require
-from hgru_gym.model.backbone import Backbone, backbone_class
-from hgru_gym.model.carrying import load_weights, transfer_weights
-from hgru_gym.model.checker import check_backbone
-from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.rule_tables import RuleTables
-from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.backbone import Backbone, backbone_class
+from hgru_gym.models.checker import check_backbone
+from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.models.hgru4rec import HGRU4REC
+from hgru_gym.models.hgru4rec_training import LaneTraining
+from hgru_gym.models.rules import RuleTables
+from hgru_gym.models.settings import ModelSettings
+from hgru_gym.models.trace import Trace
+from hgru_gym.models.training import PieceTraining, Training
+from hgru_gym.models.weights import load_weights, transfer_weights
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
 from lightning_modules.stages.distributed import sum_gradients
 from lightning_modules.stages.judging import CHOICE_METRIC
@@ -28,6 +31,11 @@ from lightning_modules.stages.stage import StageModule
 # A model that has converged keeps gaining on `valid`, but by less than this.
 _MIN_GAIN = 3e-4
 _WARM_START_EPOCHS = 2.0  # a warm start moves the weights as slowly as after this many epochs
+
+
+def training_class(settings: ModelSettings) -> type[Training]:
+    """Return the class that makes the batches and takes the steps of the backbone in `settings`."""
+    return LaneTraining if issubclass(backbone_class(settings), HGRU4REC) else PieceTraining
 
 
 class HGRU4RECModule(StageModule):
@@ -90,7 +98,7 @@ class HGRU4RECModule(StageModule):
                 self.targets > 0 and len(sessions) >= world_size,
                 f"The {self.split} split has too few sessions to train on: bring a larger log.",
             )
-            self.scheme = self.network.training_scheme()(
+            self.scheme = training_class(self.settings)(
                 self.network, log, sessions, self.seed, self.global_rank, world_size
             )
             # Pretrained weights get one idle step, so that they are validated and stored.
@@ -104,7 +112,7 @@ class HGRU4RECModule(StageModule):
         network = self.network
         ignored = [
             name
-            for name in self.scheme.ignores
+            for name in self.scheme.ignored_settings
             if getattr(settings, name) != getattr(ModelSettings, name)
         ]
         if ignored:
@@ -161,7 +169,9 @@ class HGRU4RECModule(StageModule):
                 _WARM_START_EPOCHS * len(self.training_log.targets(self.sessions)) / self.targets
             )
             backward = partial(self._backward, self.epochs)  # in an order that no epoch uses
-            self.scheme.settle(self.trainer.optimizers[0], earlier.n_items, passes, backward)
+            self.scheme.prepare_warm_start(
+                self.trainer.optimizers[0], earlier.n_items, passes, backward
+            )
 
     def _backward(self, epoch: int, step: int) -> Tensor:
         loss = self.scheme.backward(epoch, step)

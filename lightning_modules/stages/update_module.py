@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import FINAL
 from lightning_modules.stages.model_module import HGRU4RECModule

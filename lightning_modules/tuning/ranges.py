@@ -10,8 +10,8 @@ from optuna.samplers import BruteForceSampler, TPESampler
 from optuna.trial import TrialState
 
 from hgru_gym.errors import require, require_choice
-from hgru_gym.model.backbone import backbone_class
 from lightning_modules.presets import RunSettings
+from lightning_modules.stages.model_module import training_class
 
 Ranges = Mapping[str, OneOf | Between]
 
@@ -71,7 +71,7 @@ def ranges_of(name: str, target: str, settings: RunSettings, fixed: Collection[s
         if agent.group_size > 1:  # the reward's scale then only does what the penalty does
             left_out.add("reward_scale")
     if target == "model":
-        left_out.update(backbone_class(settings.model).training_scheme().ignores)
+        left_out.update(training_class(settings.model).ignored_settings)
     ranges = {field: values for field, values in ranges.items() if field not in left_out}
     require(bool(ranges), "--fixed leaves nothing to search: name fewer settings.")
     return ranges

@@ -23,7 +23,7 @@ from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.envs.strategies import Boost
 from hgru_gym.envs.tensor_env import EpisodePool
 from hgru_gym.errors import InputError
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.sessions import SessionBatch
 from lightning_modules.stages.agent_module import DDPGModule

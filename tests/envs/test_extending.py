@@ -17,9 +17,9 @@ from hgru_gym.envs.replay import Replay, rollout
 from hgru_gym.envs.settings import EnvSettings, SimulatorSettings
 from hgru_gym.envs.strategies import STRATEGIES, Reranker, Slate
 from hgru_gym.envs.tensor_env import EpisodePool
-from hgru_gym.model.backbone import Backbone
-from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.backbone import Backbone
+from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.stages.agent_module import DDPGModule

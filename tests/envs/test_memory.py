@@ -5,7 +5,7 @@ import torch
 from hgru_gym.envs.memory import FEATURES, READS, reads, timeline
 from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from tests import references
 from tests.support import log_of, random_model, random_users
 

@@ -13,7 +13,7 @@ from hgru_gym.envs.replay import Replay, rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv, replays
 from hgru_gym.errors import InputError
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from tests import references
 from tests.signals.small_worlds import small_trace
 from tests.support import log_of, random_model, random_trace, random_users

@@ -16,7 +16,7 @@ from hgru_gym.envs.replay import Replay, rollout
 from hgru_gym.envs.rewards import Outcome, compute_rewards, require_usable
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from tests.support import log_of, random_trace
 
 CPU = torch.device("cpu")

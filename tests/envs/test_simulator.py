@@ -18,7 +18,7 @@ from hgru_gym.envs.settings import EnvSettings, SimulatorSettings
 from hgru_gym.envs.strategies import STRATEGIES
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv
 from hgru_gym.envs.users import MAX_EVENTS
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from tests import references
 from tests.envs.sameness import assert_same
 from tests.envs.test_rewards import priced

@@ -17,7 +17,7 @@ from hgru_gym.envs.observations import observe
 from hgru_gym.envs.replay import Replay, play, rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv, replays
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.runs.settings import parse_settings
 from lightning_modules.presets import thesis_agent
 from lightning_modules.stages.agent_module import DDPGModule

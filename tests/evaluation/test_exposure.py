@@ -11,7 +11,7 @@ from hgru_gym.envs.replay import Replay, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.exposure import Exposure
 from hgru_gym.evaluation.scoring import score_policy
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from lightning_modules.baseline_search import fitter
 from tests.support import log_of, random_model, random_trace
 

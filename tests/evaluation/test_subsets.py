@@ -12,7 +12,7 @@ import torch
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.evaluation.targets import MAX_TYPES, OPENING, Targets
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from lightning_modules.baseline_search import CHEAP, score_baselines

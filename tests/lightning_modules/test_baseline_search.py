@@ -16,7 +16,7 @@ from hgru_gym.data.log import Split
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
-from hgru_gym.ranking import rank_scores
+from hgru_gym.models.ranking import rank_scores
 from lightning_modules.baseline_search import (
     CHEAP,
     METHODS,

@@ -14,7 +14,7 @@ from hgru_gym.data.prepare import prepare
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.replay import actor_policy, rollout
 from hgru_gym.envs.tensor_env import replays
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from lightning_modules.baseline_search import METHODS, TUNED, fitter, run_baseline, search
 from lightning_modules.pipeline import run_pipeline
 from tests.baselines.small_logs import BY_TIME, overlapping_events

@@ -13,8 +13,8 @@ import yaml
 import hgru_gym
 from hgru_gym import InputError
 from hgru_gym._support.imports import VARIABLE
-from hgru_gym.model.carrying import transfer_weights
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
+from hgru_gym.models.weights import transfer_weights
 from lightning_modules.cli import main
 from lightning_modules.stages.model_module import HGRU4RECModule
 from tests.backbones import SMALL, Decay, Lstm

@@ -14,7 +14,7 @@ import hgru_gym
 from hgru_gym.data.extending.new_log import SAVED
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.recommender.queries import as_datetime, microseconds
 from hgru_gym.runs import Run
 from hgru_gym.runs.prepared import Prepared

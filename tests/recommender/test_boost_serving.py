@@ -18,7 +18,7 @@ from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.evaluation.targets import OPENING
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.recommender import Query
 from hgru_gym.runs import DEMO_RUN
 from hgru_gym.signals.selection import CANDIDATES

@@ -9,7 +9,7 @@ from hgru_gym.agents.networks import make_actor
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.envs.settings import default_settings
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.recommender.queries import as_datetime
 from hgru_gym.recommender.states import final_user_states, load_states
 from hgru_gym.runs import Run

@@ -16,7 +16,7 @@ from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.evaluation.statistics import compare
 from hgru_gym.evaluation.stored import NEXT_ITEMS, stored_ranks
 from hgru_gym.evaluation.targets import OPENING, Targets
-from hgru_gym.ranking import CUTOFF, DEPTH
+from hgru_gym.models.ranking import CUTOFF, DEPTH
 from hgru_gym.report.comparisons import gains_by_position
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.report.walkthrough import mean_actions, shown_session, walkthrough

@@ -15,7 +15,7 @@ import torch
 from hgru_gym import InputError, Recommender, evaluate_policy
 from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.data.log import Log
-from hgru_gym.ranking import CUTOFF
+from hgru_gym.models.ranking import CUTOFF
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from hgru_gym.runs.ownership import RESULT_FILES

@@ -6,7 +6,7 @@ import optuna
 import pytest
 
 from hgru_gym import InputError
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 from hgru_gym.runs.settings import differences, parse_settings
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import PRESETS, RunSettings

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hgru_gym.data.log import Log, Split, offsets
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from tests.support import log_of, random_model, random_users
 
 _CUTS = [50, 70, 80]

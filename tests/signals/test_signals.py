@@ -6,7 +6,7 @@ from hgru_gym.data.log import Split
 from hgru_gym.envs.observations import observe
 from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from hgru_gym.signals import table
 from hgru_gym.signals.families import Crowd, Live, Past, Session
 from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag, normalize
 
 from hgru_gym.envs.memory.timeline import SESSION_WINDOW, PaddedEvents, Timeline, timelines
-from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.sessions import SessionBatch
 
 # The meaning of each read, in the order of the action.

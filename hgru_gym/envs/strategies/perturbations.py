@@ -32,7 +32,7 @@ class Perturbation(Strategy):
 
     def slates(self, sessions: SessionBatch, actions: Tensor, k: int) -> Tensor:
         states = self.perturb(sessions, actions).flatten(0, 1)
-        return sessions.source.model.catalogue.best(states, k).view(*actions.shape[:2], k)
+        return sessions.source.model.catalogue.top_k(states, k).view(*actions.shape[:2], k)
 
     def scores(self, sessions: SessionBatch, action: Tensor) -> Tensor:
         source = sessions.source

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from hgru_gym.data.log import Log
 from hgru_gym.envs.rewards import usual_values
 from hgru_gym.envs.strategies.base import ActionFamily, Strategy
-from hgru_gym.model.frozen import FrozenModel
+from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.sessions import SessionBatch
 from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL
 from hgru_gym.signals.table import (

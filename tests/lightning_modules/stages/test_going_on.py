@@ -8,7 +8,7 @@ import torch
 
 from hgru_gym._support.threads import using_threads
 from hgru_gym.errors import InputError
-from hgru_gym.model.hgru4rec import training
+from hgru_gym.models import hgru4rec_training as training
 from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.stages.agent_module import DDPGModule
@@ -41,9 +41,11 @@ def test_adagrads_sums_from_part_of_a_pass_are_near_those_of_a_whole_one(tiny_ru
             training.LaneTraining(network, log, sessions, 0, 0, 1),
             network.make_optimizer(),
         )
-        monkeypatch.setattr(training, "_SETTLING_STEPS", int(share * scheme.steps))
+        monkeypatch.setattr(training, "_WARM_START_STEPS", int(share * scheme.steps))
         scheme.start(False, None)
-        scheme.settle(optimizer, log.n_items - 1, 2, lambda step, s=scheme: s.backward(0, step))
+        scheme.prepare_warm_start(
+            optimizer, log.n_items - 1, 2, lambda step, s=scheme: s.backward(0, step)
+        )
         items, *layers = (optimizer.state[weight]["sum"] for weight in network.parameters())
         assert items[-1].max() < 1e-9  # a new item
         found.append(torch.cat([items[:-1].sum(1), torch.stack([x.sum() for x in layers])]))

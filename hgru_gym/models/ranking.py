@@ -18,11 +18,11 @@ from hgru_gym._support.devices import full_precision
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-    from hgru_gym.ranking.lists import ScreenedSearch
+    from hgru_gym.models.top_k import ScreenedSearch
 
 CUTOFF = 20  # the cut-off of ranks in training and in the envs
 DEPTH = 100  # the cut-off of ranks in a run's results
-WIDE_SCORES = 1 << 27  # the most scores that an accelerator computes at once
+MAX_DEVICE_SCORES = 1 << 27  # the most scores that an accelerator computes at once
 _SCREENED_ROWS = 8192  # the most states that the CPU searches for at once
 _UNKNOWN_SCORE = -100.0
 _GAINS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -97,7 +97,7 @@ class Catalogue:
         unknown = (items >= self._n_items).unsqueeze(-2)
         return (_append_one(states) @ weights.mT).masked_fill_(unknown, _UNKNOWN_SCORE)
 
-    def chances(self, states: Tensor, out: Tensor) -> Tensor:
+    def probs(self, states: Tensor, out: Tensor) -> Tensor:
         """Write the softmax of the scores into `out` [rows, items], and return it.
 
         With 232k items, allocating each block of rows would take longer than its product.
@@ -117,7 +117,7 @@ class Catalogue:
         return ranks.where(targets == known, cutoff + 1)
 
     @full_precision()
-    def best(self, states: Tensor, k: int) -> Tensor:
+    def top_k(self, states: Tensor, k: int) -> Tensor:
         """Return the top `k` items [rows, k] for `states` [rows, H], padded with -1."""
         found = min(k, self._n_items)
         blocks = self._split(states)
@@ -129,7 +129,7 @@ class Catalogue:
         return pad(torch.cat(parts), (0, k - found), value=-1)
 
     def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
-        size = _SCREENED_ROWS if rows.is_cpu else max(1, WIDE_SCORES // self._n_items)
+        size = _SCREENED_ROWS if rows.is_cpu else max(1, MAX_DEVICE_SCORES // self._n_items)
         return rows.detach().split(size)
 
     def _rank_by_product(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
@@ -154,7 +154,7 @@ class Catalogue:
     @cached_property
     def _search(self) -> "ScreenedSearch":
         # numba is slow to import, and not every user of this module ranks on the CPU.
-        from hgru_gym.ranking.lists import ScreenedSearch
+        from hgru_gym.models.top_k import ScreenedSearch
 
         return ScreenedSearch(self._weights)
 

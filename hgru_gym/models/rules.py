@@ -33,7 +33,7 @@ class RuleTables(NamedTuple):
         # SciPy is slow to import, and loading a model does not need it.
         from scipy.sparse import csr_array
 
-        from hgru_gym.model.rules import keep_strongest
+        from hgru_gym._support.sparse import keep_top_k
 
         shape = (log.n_items, log.n_items)
         rules = csr_array(shape)
@@ -43,8 +43,8 @@ class RuleTables(NamedTuple):
             pairs = (log.items[events], log.items[events + distance])
             rules += csr_array((np.full(len(events), 1 / distance**2), pairs), shape)
         rules = rules.astype(np.float32)
-        after = keep_strongest(rules, _RULES_PER_ITEM)
-        before = keep_strongest(rules.T.tocsr(), _RULES_PER_ITEM)
+        after = keep_top_k(rules, _RULES_PER_ITEM)
+        before = keep_top_k(rules.T.tocsr(), _RULES_PER_ITEM)
         return cls(*_as_tables(after), *_as_tables(before))
 
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.trace import Trace
-from hgru_gym.model.training import PieceTraining
+from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.models.settings import ModelSettings
+from hgru_gym.models.trace import Trace
+from hgru_gym.models.training import PieceTraining
 from tests.backbones import Transformer
 from tests.support import log_of, random_users
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import hgru_gym
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.trace import Trace
 from lightning_modules.stages.model_module import HGRU4RECModule
 from tests.backbones import SMALL, Lstm
 from tests.support import QUIET, TINY
@@ -66,7 +66,7 @@ def test_weights_saved_under_a_default_of_float64_load_as_float32(run_copy, tmp_
 PRECISION_PROGRAM = """
 import numpy as np, torch
 from hgru_gym import HGRU4REC
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 
 backends, cudnn = torch.backends, torch.backends.cudnn
 network = HGRU4REC(5, ModelSettings(hidden_size=4)).requires_grad_(False).to("meta")
@@ -98,7 +98,7 @@ def test_a_frozen_gru_runs_without_tf32_and_pins_no_precision():
 
 def test_the_ranking_kernels_read_nothing_from_another_file():
     # numba's disk cache is keyed on a kernel's own file, so it would keep a stale copy.
-    files = Path(sys.modules["hgru_gym.ranking"].__file__).parent.rglob("*.py")
+    files = Path(sys.modules["hgru_gym.models.ranking"].__file__).parent.rglob("*.py")
     kernels = 0
     for tree in (ast.parse(file.read_text()) for file in files):
         imported = {

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log
-from hgru_gym.model.backbone import Backbone, backbone_class
-from hgru_gym.model.rule_tables import RuleTables
-from hgru_gym.model.settings import ModelSettings
-from hgru_gym.ranking import Catalogue
+from hgru_gym.models.backbone import Backbone, backbone_class
+from hgru_gym.models.ranking import Catalogue
+from hgru_gym.models.rules import RuleTables
+from hgru_gym.models.settings import ModelSettings
 
 Derived = TypeVar("Derived")
 _DIRECTION_GAIN = 3  # how far a direction raises its item's score

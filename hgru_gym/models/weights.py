@@ -14,8 +14,8 @@ from torch import Tensor
 from hgru_gym._support.files import local_path, write_bytes
 from hgru_gym.data.log import Log
 from hgru_gym.errors import InputError, require
-from hgru_gym.model.backbone import Backbone
-from hgru_gym.model.checker import (
+from hgru_gym.models.backbone import Backbone
+from hgru_gym.models.checker import (
     check_backbone,
     evaluating,
     require_close,

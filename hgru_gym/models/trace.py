@@ -9,9 +9,9 @@ from torch import Tensor
 
 from hgru_gym._support.devices import batch_size
 from hgru_gym.data.log import Histories, chunks, offsets
-from hgru_gym.model.backbone import Recurrent
-from hgru_gym.model.frozen import FrozenModel
-from hgru_gym.ranking import require_finite
+from hgru_gym.models.backbone import Recurrent
+from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.models.ranking import require_finite
 
 CHUNK_EVENTS = 1 << 14
 LogType = TypeVar("LogType", bound=Histories)

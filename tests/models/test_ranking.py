@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy.sparse import csr_array
 
-from hgru_gym import ranking
-from hgru_gym.ranking import Catalogue, gains, lists, rank_scores
+from hgru_gym.models import ranking, top_k
+from hgru_gym.models.ranking import Catalogue, gains, rank_scores
 from tests import references
 
 
@@ -13,7 +13,7 @@ def small_tiles(monkeypatch):
     """So that a few hundred items go through every screen, tile and block."""
     sizes = {"_TILE_SCORES": 1024, "_BLOCK_ROWS": 16, "_HEAD_ITEMS": 16, "_PROBED_ITEMS": 16}
     for name, size in sizes.items():
-        monkeypatch.setattr(lists, name, size)
+        monkeypatch.setattr(top_k, name, size)
     monkeypatch.setattr(ranking, "_SCREENED_ROWS", 37)
 
 
@@ -50,13 +50,13 @@ def test_twins_and_last_bit_rivals_rank_the_same_at_any_batch_size(seed):
         assert torch.cat([catalogue.rank(*part) for part in parts]).tolist() == expected
 
 
-@pytest.mark.parametrize("screen", range(len(lists._KEPT_SHARES) + 1))
+@pytest.mark.parametrize("screen", range(len(top_k._KEPT_SHARES) + 1))
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 @pytest.mark.parametrize("axes", [3, 40])
 def test_each_screen_keeps_every_rival(screen, scale, axes, monkeypatch):
     # With few axes a bound is the score itself, so only the allowance for rounding keeps twins.
     monkeypatch.setattr(
-        lists.ScreenedSearch,
+        top_k.ScreenedSearch,
         "_cheapest_screens",
         lambda _, projected, band, low: torch.full(low.shape, screen),
     )
@@ -123,5 +123,5 @@ def test_the_best_items_are_those_of_a_stable_sort(items, rows):
     states = torch.randn(rows, 16, generator=generator)
     exact = (states.double()[:, None] * weights[:, :16]).sum(2) + weights[:, 16]
     expected = exact.argsort(dim=1, descending=True, stable=True)[:, :20].tolist()
-    found = Catalogue(weights[:, :16], weights[:, 16]).best(states, 20).tolist()
+    found = Catalogue(weights[:, :16], weights[:, 16]).top_k(states, 20).tolist()
     assert found == [row + [-1] * (20 - len(row)) for row in expected]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log, offsets, ranges
-from hgru_gym.model.losses import NegativeSampler, distinct_rows
-from hgru_gym.model.ops import Packing
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.losses import NegativeSampler, distinct_rows
+from hgru_gym.models.ops import Packing
+from hgru_gym.models.settings import ModelSettings
 
 _STEP_EVENTS = 600  # about how many events a step takes, unless the settings give the lanes
 _MAX_PADDED_EVENTS = 16 * _STEP_EVENTS  # the default pieces fit, however short the sessions are
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     target_mask: Tensor | None = None  # [targets] 0 for padding; None if the batch is not padded
 
 
-class Batches:
+class UserParallelBatches:
     """Concatenates the users in a random order, and cuts that sequence into equal lanes.
 
     So every lane is busy until the last step, however few or uneven the users are. A user who

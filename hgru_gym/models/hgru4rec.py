@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import offsets
 from hgru_gym.errors import require
-from hgru_gym.model.backbone import Recurrent
-from hgru_gym.model.ops import Packing, run_gru
-from hgru_gym.model.settings import ModelSettings
-from hgru_gym.model.training import Training
+from hgru_gym.models.backbone import Recurrent
+from hgru_gym.models.ops import Packing, run_gru
+from hgru_gym.models.settings import ModelSettings
 
 
 class HGRU4REC(Recurrent):
@@ -64,12 +63,6 @@ class HGRU4REC(Recurrent):
         network = super().restore(0, settings, {**weights, "items": table[:0]})
         network.items.data = table.float()
         return network
-
-    @classmethod
-    def training_scheme(cls) -> type[Training]:
-        from hgru_gym.model.hgru4rec.training import LaneTraining
-
-        return LaneTraining
 
     def item_tables(self) -> dict[str, int]:
         return {"items": 0}

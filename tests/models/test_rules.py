@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from hgru_gym.model.rule_tables import RuleTables
-from hgru_gym.model.rules import keep_strongest
+from hgru_gym._support.sparse import keep_top_k
+from hgru_gym.models.rules import RuleTables
 from tests.support import log_of, random_users
 
 
@@ -31,12 +31,12 @@ def test_no_sessions_give_no_rules():
 
 
 @pytest.mark.parametrize("k", [0, 1, 3, 50])
-def test_keep_strongest_gives_ties_to_the_lower_item(k):
+def test_keep_top_k_gives_ties_to_the_lower_item(k):
     dense = np.random.default_rng(k).choice(np.float32([0, 0, 1, 2, 3]), (30, 12))
     expected = dense.copy()
     np.put_along_axis(expected, np.argsort(-dense, axis=1, kind="stable")[:, k:], 0, axis=1)
     unsorted = csr_array(dense[:, ::-1])
     unsorted = csr_array((unsorted.data, 11 - unsorted.indices, unsorted.indptr), dense.shape)
     for matrix in (csr_array(dense), unsorted):
-        np.testing.assert_array_equal(keep_strongest(matrix, k).toarray(), expected)
+        np.testing.assert_array_equal(keep_top_k(matrix, k).toarray(), expected)
         np.testing.assert_array_equal(matrix.toarray(), dense)

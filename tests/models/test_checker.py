@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from hgru_gym import HGRU4REC, Backbone, InputError, Windowed, check_backbone
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
 from tests.backbones import SMALL, Decay, Lstm, Transformer
 
 

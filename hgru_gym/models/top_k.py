@@ -181,7 +181,7 @@ def _scan_tile(
                             thresholds[row] = np.inf
 
 
-def best_listed(scores: "csr_array", k: int) -> np.ndarray:
+def top_k_sparse(scores: "csr_array", k: int) -> np.ndarray:
     """Return the top `k` items [rows, k] among those that score above zero, padded with -1."""
     return _top_k_sparse(scores.indptr, scores.indices, scores.data.astype(float, copy=False), k)
 

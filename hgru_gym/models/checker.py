@@ -11,9 +11,9 @@ from hgru_gym._support.devices import full_precision
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import Histories
 from hgru_gym.errors import InputError, require
-from hgru_gym.model.backbone import Backbone, Recurrent
-from hgru_gym.model.frozen import Borrowed
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.backbone import Backbone, Recurrent
+from hgru_gym.models.frozen import Borrowed
+from hgru_gym.models.trace import Trace
 
 _MAX_PREFIXES = 12  # about how many prefixes of a long session are checked
 # How far rounding may move a state in a batch of another shape, as a share of the largest state.

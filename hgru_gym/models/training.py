@@ -12,10 +12,10 @@ from hgru_gym._support.devices import full_precision
 from hgru_gym._support.seeding import derive_seed, seeded_init
 from hgru_gym.data.log import Histories, Log, offsets, ranges
 from hgru_gym.errors import require
-from hgru_gym.model.backbone import Backbone
-from hgru_gym.model.frozen import Borrowed
-from hgru_gym.model.losses import NegativeSampler, distinct_rows, sampled_loss
-from hgru_gym.model.trace import Trace
+from hgru_gym.models.backbone import Backbone
+from hgru_gym.models.frozen import Borrowed
+from hgru_gym.models.losses import NegativeSampler, distinct_rows, sampled_loss
+from hgru_gym.models.trace import Trace
 
 _WARM_START_RATE = 0.25  # as a share of the optimiser's own learning rate
 
@@ -32,8 +32,8 @@ class Training:
     world_size: int
     steps: int = field(init=False)  # in an epoch; the same in every process
 
-    ignores: ClassVar[tuple[str, ...]] = ()  # the fields of `ModelSettings` that it does not read
-    draws_globally = True  # it uses torch's global generator, so no other thread may train
+    ignored_settings: ClassVar[tuple[str, ...]] = ()  # the fields that it does not read
+    uses_global_rng = True  # it uses torch's global generator, so no other thread may train
 
     def __post_init__(self) -> None:
         """Plan the batches, and set `steps`."""
@@ -53,7 +53,7 @@ class Training:
         """Apply the gradients."""
         optimizer.step()
 
-    def settle(
+    def prepare_warm_start(
         self, optimizer: Any, n_known: int, passes: float, backward: Callable[[int], object]
     ) -> None:
         """Slow a new optimiser down, for a warm start from trained weights.
@@ -75,7 +75,7 @@ class PieceTraining(Training):
     A step shows the backbone some pieces, each as a user with no other past.
     """
 
-    ignores = (
+    ignored_settings = (
         "hidden_size",
         "hierarchical",
         "propagation",

@@ -10,14 +10,14 @@ from torch import Tensor
 from hgru_gym._support.devices import full_precision
 from hgru_gym._support.graphs import graphed
 from hgru_gym._support.seeding import derive_seed
-from hgru_gym.model.hgru4rec.batches import Batch, Batches
-from hgru_gym.model.hgru4rec.network import HGRU4REC
-from hgru_gym.model.losses import sampled_loss
-from hgru_gym.model.ops import has_bfloat16
-from hgru_gym.model.training import Training
+from hgru_gym.models.hgru4rec import HGRU4REC
+from hgru_gym.models.hgru4rec_batches import Batch, UserParallelBatches
+from hgru_gym.models.losses import sampled_loss
+from hgru_gym.models.ops import has_bfloat16
+from hgru_gym.models.training import Training
 
 _MIN_BFLOAT16_SIZE = 1 << 15  # a step's events times the hidden size; below it, casts cost more
-_SETTLING_STEPS = 100  # a warm start estimates Adagrad's sums from this many steps
+_WARM_START_STEPS = 100  # a warm start estimates Adagrad's sums from this many steps
 
 
 def forward_lanes(
@@ -52,7 +52,7 @@ def forward_lanes(
     return dropout(states.index_select(0, batch.scored), settings.session_dropout)
 
 
-class Backward:
+class GradientStep:
     """Sets the gradients of one batch, sparse for the item table, and returns its summed loss.
 
     With `graphs`, padded batches replay a CUDA graph, which saves launching each small kernel.
@@ -138,10 +138,10 @@ class LaneTraining(Training):
     """Trains HGRU4REC on user-parallel lanes, which keep their states from step to step."""
 
     network: HGRU4REC
-    draws_globally = False
+    uses_global_rng = False
 
     def __post_init__(self) -> None:
-        self._batches = Batches(
+        self._batches = UserParallelBatches(
             self.log, self.sessions, self.network.settings, self.seed, self.rank, self.world_size
         )
         self._support = self.log.support(self.sessions)
@@ -163,7 +163,7 @@ class LaneTraining(Training):
             and has_bfloat16()
         )
         self._graphs = graphs
-        self._backward = Backward(network, self._lanes, self._generator, graphs)
+        self._backward = GradientStep(network, self._lanes, self._generator, graphs)
 
     def state(self) -> dict[str, Any]:
         return {"lanes": self._lanes, "generator": self._generator.get_state()}
@@ -175,7 +175,7 @@ class LaneTraining(Training):
     def update(self, optimizer: Any) -> None:
         self._backward.update(optimizer)
 
-    def settle(
+    def prepare_warm_start(
         self, optimizer: Any, n_known: int, passes: float, backward: Callable[[int], object]
     ) -> None:
         """Estimate Adagrad's sums from the start of a pass. New items keep the full rate.
@@ -185,7 +185,7 @@ class LaneTraining(Training):
         items = self.network.items
         item_sums = optimizer.state[items]["sum"]
         new_item_sums = item_sums[n_known:].clone()
-        steps = min(self.steps, _SETTLING_STEPS)
+        steps = min(self.steps, _WARM_START_STEPS)
         to_whole_pass = self.steps / steps
         for step in range(steps):
             backward(step)

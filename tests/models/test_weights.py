@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from hgru_gym import HGRU4REC, InputError
-from hgru_gym.model.carrying import transfer_weights
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.settings import ModelSettings
+from hgru_gym.models.weights import transfer_weights
 from tests.backbones import Decay, Lstm, Transformer
 
 

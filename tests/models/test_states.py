@@ -3,11 +3,11 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from hgru_gym.model import ops
-from hgru_gym.model.hgru4rec.batches import Batches
-from hgru_gym.model.hgru4rec.training import forward_lanes
-from hgru_gym.model.ops import run_gru
-from hgru_gym.model.trace import Trace
+from hgru_gym.models import ops
+from hgru_gym.models.hgru4rec_batches import UserParallelBatches
+from hgru_gym.models.hgru4rec_training import forward_lanes
+from hgru_gym.models.ops import run_gru
+from hgru_gym.models.trace import Trace
 from tests import references
 from tests.support import NO_DROPOUT, log_of, random_model, random_trace, random_users
 
@@ -41,7 +41,7 @@ def test_the_fused_gru_carries_its_state_across_spans(monkeypatch):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("chunk", [5, 1000])
 def test_replay_equals_a_plain_loop_for_each_user_alone(shape, chunk, monkeypatch):
-    monkeypatch.setattr("hgru_gym.model.trace.CHUNK_EVENTS", chunk)
+    monkeypatch.setattr("hgru_gym.models.trace.CHUNK_EVENTS", chunk)
     users = random_users(3)
     log = log_of(users, 40)
     model = random_model(log, **shape)
@@ -67,7 +67,10 @@ def test_training_sees_the_states_of_replay(shape, lanes):
     model = random_model(log, lanes=lanes, piece_length=3, **NO_DROPOUT, **shape)
     network, sessions = model.network, np.arange(24)
     expected = Trace(model, log).states(sessions)
-    batches, state = Batches(log, sessions, network.settings, seed=0), torch.ones(lanes, 2, 8)
+    batches, state = (
+        UserParallelBatches(log, sessions, network.settings, seed=0),
+        torch.ones(lanes, 2, 8),
+    )
     for epoch in range(2):
         for step in range(batches.steps):
             batch = batches.get(epoch, step, "cpu")
@@ -101,7 +104,9 @@ def test_dropout_zeroes_its_share_of_a_state_and_scales_up_the_rest():
     log, found = log_of(random_users(0, users=30), 40), []
     for rate in (0, 0.25):
         network = random_model(log, lanes=16, **NO_DROPOUT | {"session_dropout": rate}).network
-        batch = Batches(log, log.sessions("train"), network.settings, 0).get(0, 0, "cpu")
+        batch = UserParallelBatches(log, log.sessions("train"), network.settings, 0).get(
+            0, 0, "cpu"
+        )
         lanes, generator = torch.zeros(16, 2, 8), torch.Generator().manual_seed(0)
         found.append(forward_lanes(network, network.items[batch.rows], batch, lanes, generator))
     plain, dropped = found

@@ -3,8 +3,8 @@ from typing import get_args
 import pytest
 import torch
 
-from hgru_gym.model import losses
-from hgru_gym.model.settings import Loss, ModelSettings
+from hgru_gym.models import losses
+from hgru_gym.models.settings import Loss, ModelSettings
 from tests import references
 
 # Two rows share a target, which is also a negative; the last target is no negative.

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym.model.hgru4rec import training
-from hgru_gym.model.hgru4rec.batches import Batches
-from hgru_gym.model.hgru4rec.network import HGRU4REC
-from hgru_gym.model.hgru4rec.training import Backward, decay_and_step, sparse_rows
-from hgru_gym.model.losses import NegativeSampler
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models import hgru4rec_training as training
+from hgru_gym.models.hgru4rec import HGRU4REC
+from hgru_gym.models.hgru4rec_batches import UserParallelBatches
+from hgru_gym.models.hgru4rec_training import GradientStep, decay_and_step, sparse_rows
+from hgru_gym.models.losses import NegativeSampler
+from hgru_gym.models.settings import ModelSettings
 from tests.support import NO_DROPOUT, log_of, random_users
 
 
@@ -21,7 +21,9 @@ def test_each_target_is_seen_once_an_epoch(seed, lanes, ranks):
     log.item_ids[:] = map(str, log.items)
     sessions, seen = log.sessions("train"), []
     for rank in range(ranks):
-        batches = Batches(log, sessions, ModelSettings(lanes=lanes, piece_length=4), 0, rank, ranks)
+        batches = UserParallelBatches(
+            log, sessions, ModelSettings(lanes=lanes, piece_length=4), 0, rank, ranks
+        )
         for step in range(batches.steps):
             if batch := batches.get(1, step, "cpu"):
                 assert len(batch.rows.unique()) == len(batch.rows)
@@ -33,7 +35,7 @@ def test_each_target_is_seen_once_an_epoch(seed, lanes, ranks):
 def test_a_huge_session_or_user_adds_only_its_share_of_steps():
     users = [[np.zeros(100_000)], [np.zeros(3)] * 10_000, *random_users(0)]
     log = log_of(users, 40)
-    batches = Batches(log, np.arange(len(log.session_users)), ModelSettings(), seed=0)
+    batches = UserParallelBatches(log, np.arange(len(log.session_users)), ModelSettings(), seed=0)
     assert batches.steps < 1.1 * len(log.items) / 600
 
 
@@ -70,12 +72,12 @@ def test_a_step_trains_every_layer_and_only_the_rows_it_touches(bf16):
     settings = ModelSettings(hidden_size=8, negatives=5, lanes=2)
     network, lanes = HGRU4REC(500, settings), torch.zeros(2, 2, 8)
     before = {name: value.clone() for name, value in network.state_dict().items()}
-    batches, touched = Batches(log, log.sessions("train"), settings, 0), set()
+    batches, touched = UserParallelBatches(log, log.sessions("train"), settings, 0), set()
     adagrad = network.make_optimizer()
     for step in range(4):
         batch = batches.get(0, step, "cpu")
         with torch.autocast("cpu", enabled=bf16):
-            Backward(network, lanes, torch.Generator().manual_seed(step))(batch)
+            GradientStep(network, lanes, torch.Generator().manual_seed(step))(batch)
         decay_and_step(network, adagrad.step)
         adagrad.zero_grad()
         touched |= set(batch.rows.tolist())
@@ -89,13 +91,16 @@ def test_padded_steps_have_one_shape_and_the_same_gradients(loss, shape):
     log = log_of(random_users(0, users=9), 40)
     options = {"hidden_size": 8, "negatives": 9, "lanes": 4, "piece_length": 5, "loss": loss}
     settings = ModelSettings(**options, **shape, **NO_DROPOUT)
-    network, batches = HGRU4REC(40, settings), Batches(log, log.sessions("train"), settings, 0)
+    network, batches = (
+        HGRU4REC(40, settings),
+        UserParallelBatches(log, log.sessions("train"), settings, 0),
+    )
     lanes, shapes = torch.zeros(2, 4, 2, 8), set()
     for step in range(batches.steps):
         results = []
         for pad in (0, 1):
             batch = batches.get(0, step, "cpu", pad)
-            total = Backward(network, lanes[pad], None)(batch)
+            total = GradientStep(network, lanes[pad], None)(batch)
             grads = [weight.grad.to_dense() for weight in network.parameters()]
             results.append([total, lanes[pad], network.items.grad.indices(), *grads])
         torch.testing.assert_close(*results)
@@ -107,10 +112,13 @@ def test_padded_steps_have_one_shape_and_the_same_gradients(loss, shape):
 def test_the_update_of_a_padded_step_is_adagrads():
     log = log_of(random_users(0, users=9), 40)
     settings = ModelSettings(hidden_size=8, negatives=9, lanes=4, piece_length=5, **NO_DROPOUT)
-    batches, results = Batches(log, log.sessions("train"), settings, 0), []
+    batches, results = UserParallelBatches(log, log.sessions("train"), settings, 0), []
     for pad in (False, True):
         network = HGRU4REC(40, settings)
-        backward, adagrad = Backward(network, torch.zeros(4, 2, 8), None), network.make_optimizer()
+        backward, adagrad = (
+            GradientStep(network, torch.zeros(4, 2, 8), None),
+            network.make_optimizer(),
+        )
         for step in range(4):
             backward(batches.get(0, step, "cpu", pad))
             backward.update(adagrad)
@@ -121,7 +129,7 @@ def test_the_update_of_a_padded_step_is_adagrads():
 
 def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
     network = HGRU4REC(5, ModelSettings(hidden_size=4))
-    Backward(network, torch.zeros(1, 2, 4), None)(None)
+    GradientStep(network, torch.zeros(1, 2, 4), None)(None)
     assert not any(weight.grad.to_dense().any() for weight in network.parameters())
     items = network.items.clone()
     decay_and_step(network, network.make_optimizer().step)
@@ -130,7 +138,7 @@ def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
 
 def test_one_huge_piece_is_no_reason_to_pad_every_lane_to_it():
     log = log_of([[np.zeros(5000)], *random_users(0, users=500)], 40)
-    batches = Batches(log, np.arange(1000), ModelSettings(piece_length=5000), seed=0)
+    batches = UserParallelBatches(log, np.arange(1000), ModelSettings(piece_length=5000), seed=0)
     assert batches.get(0, 0, "cpu", pad=True).target_mask is None
 
 

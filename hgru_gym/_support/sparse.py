@@ -3,10 +3,8 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from hgru_gym.data.log import offsets
 
-
-def keep_strongest(matrix: csr_array, k: int) -> csr_array:
+def keep_top_k(matrix: csr_array, k: int) -> csr_array:
     """Return `matrix` with the `k` largest entries of each row. Ties go to the lower item."""
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
@@ -31,6 +29,10 @@ def from_rows(
     # SciPy keeps 32-bit indices, at half the memory, only if it is given nothing wider.
     index = np.int32 if max(len(values), width) < 2**31 else np.int64
     return csr_array(
-        (values, columns.astype(index, copy=False), offsets(row_lengths).astype(index)),
+        (
+            values,
+            columns.astype(index, copy=False),
+            np.append(0, row_lengths.cumsum()).astype(index),
+        ),
         shape=(len(row_lengths), width),
     )

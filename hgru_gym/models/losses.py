@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, logsigmoid, pad
 
-from hgru_gym.model.ops import as_operand, uses_bfloat16
-from hgru_gym.model.settings import ModelSettings
+from hgru_gym.models.ops import as_operand, uses_bfloat16
+from hgru_gym.models.settings import ModelSettings
 
 _MASKED = -1e30  # finite, so that a row with no negative left gives no NaN
 

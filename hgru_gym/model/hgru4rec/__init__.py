@@ -1,1 +1,0 @@
-"""HGRU4REC: the network, its user-parallel batches and its training step."""
