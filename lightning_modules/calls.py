@@ -15,7 +15,7 @@ from hgru_gym.errors import InputError, require, require_choice
 from hgru_gym.evaluation.results import results_table
 from hgru_gym.models.settings import ModelSettings
 from hgru_gym.runs import Run
-from lightning_modules.fitting.fitter import Fitter
+from lightning_modules.fitter import Fitter
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import PRESETS, RunSettings
 from lightning_modules.update import run_update

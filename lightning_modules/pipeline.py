@@ -13,10 +13,10 @@ from typing import Any, Literal
 import torch
 from lightning import Callback
 
+from hgru_gym._support.devices import using_threads
 from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
-from hgru_gym._support.threads import using_threads
 from hgru_gym.agents.controls import CONTROL_NAMES
 from hgru_gym.agents.normalizer import RewardNormalizer
 from hgru_gym.agents.settings import AgentSettings
@@ -32,13 +32,13 @@ from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, FLAT, FLAT_CHOOSER
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.settings import require_same
 from lightning_modules.baseline_search import CHEAP, TUNED, score_baselines
-from lightning_modules.fitting.fitter import Fitter
-from lightning_modules.fitting.isolation import isolated_from_host
+from lightning_modules.fitter import Fitter
+from lightning_modules.isolation import isolated_from_host
+from lightning_modules.modules.agent import DDPGModule
+from lightning_modules.modules.base import StageModule
+from lightning_modules.modules.model import HGRU4RECModule, training_class
 from lightning_modules.presets import RunSettings
-from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.model_module import HGRU4RECModule, training_class
-from lightning_modules.stages.stage import StageModule
-from lightning_modules.tracking.tracker import Tracker
+from lightning_modules.tracking import Tracker
 
 OPTIONAL_METHODS = (*CONTROL_NAMES, FLAT, *TUNED)
 

@@ -20,10 +20,10 @@ from hgru_gym.report import write_report
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import free_folder, locked
 from hgru_gym.runs.ownership import STUDY
-from lightning_modules.fitting.isolation import isolated_from_host
+from lightning_modules.isolation import isolated_from_host
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import STUDY_SEEDS, RunSettings, thesis_agent
-from lightning_modules.tracking.tracker import Tracker
+from lightning_modules.tracking import Tracker
 
 
 def thesis_agents(base: AgentSettings, ablations: bool) -> dict[str, AgentSettings]:

@@ -18,10 +18,10 @@ from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL
 from hgru_gym.runs.ownership import own_files
 from hgru_gym.runs.settings import parse_settings
 from hgru_gym.runs.update import prepare_update
-from lightning_modules.fitting.fitter import Fitter
-from lightning_modules.fitting.isolation import isolated_from_host
-from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.update_module import UpdateModule
+from lightning_modules.fitter import Fitter
+from lightning_modules.isolation import isolated_from_host
+from lightning_modules.modules.agent import DDPGModule
+from lightning_modules.modules.update import UpdateModule
 
 _FINAL_MODEL = f"models/{FINAL}"
 _AGENT = f"agents/{AGENT}"

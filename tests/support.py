@@ -15,7 +15,7 @@ from hgru_gym.models.hgru4rec import HGRU4REC
 from hgru_gym.models.rules import RuleTables
 from hgru_gym.models.settings import ModelSettings
 from hgru_gym.models.trace import Trace
-from lightning_modules.fitting.fitter import Fitter
+from lightning_modules.fitter import Fitter
 from lightning_modules.presets import RunSettings
 
 NO_DROPOUT = {f"{part}_dropout": 0 for part in ("session", "user", "init", "embedding")}

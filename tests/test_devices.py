@@ -28,12 +28,12 @@ from hgru_gym.models.ranking import Catalogue
 from hgru_gym.models.settings import ModelSettings
 from hgru_gym.models.trace import Trace
 from hgru_gym.recommender import Recommender
-from lightning_modules.fitting.fitter import TRAINER_DEFAULTS, Fitter
+from lightning_modules.fitter import TRAINER_DEFAULTS, Fitter
+from lightning_modules.modules.agent import DDPGModule
+from lightning_modules.modules.datamodule import RunDataModule
+from lightning_modules.modules.metrics import CHOICE_METRIC
+from lightning_modules.modules.model import HGRU4RECModule
 from lightning_modules.pipeline import run_pipeline
-from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.datamodule import RunDataModule
-from lightning_modules.stages.judging import CHOICE_METRIC
-from lightning_modules.stages.model_module import HGRU4RECModule
 from tests.support import NO_DROPOUT, QUIET, TINY, random_trace, tiny_log
 
 STRATEGIES = ["noise", "gate", "memory"]

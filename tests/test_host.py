@@ -27,7 +27,7 @@ from hgru_gym._support import devices
 from hgru_gym._support.graphs import graphed
 from hgru_gym.data.settings import DataSettings
 from lightning_modules.cli import main
-from lightning_modules.stages.model_module import HGRU4RECModule
+from lightning_modules.modules.model import HGRU4RECModule
 from lightning_modules.tuning import tune
 from tests.support import BOOST, QUIET, TINY, tiny_log
 

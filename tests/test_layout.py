@@ -5,12 +5,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
-    *("experiments", "lightning_modules.cli", "lightning_modules.commands"),
+    *("experiments", "lightning_modules.cli"),
     *("lightning_modules.calls", "lightning_modules.update"),
     *("lightning_modules.tuning", "lightning_modules.study", "lightning_modules.pipeline"),
     *("lightning_modules.configs", "lightning_modules.presets"),
     *("lightning_modules.baseline_search", "lightning_modules.tracking"),
-    *("lightning_modules.fitting", "lightning_modules.stages", "hgru_gym.api"),
+    *(
+        "lightning_modules.fitter",
+        "lightning_modules.isolation",
+        "lightning_modules.modules",
+        "hgru_gym.api",
+    ),
     *(f"hgru_gym.{name}" for name in ["external", "sb3", "recommender", "report", "simulation"]),
     *(f"hgru_gym.{name}" for name in ["evaluation", "agents"]),
     *(
@@ -20,8 +25,6 @@ ORDER = [
     *("hgru_gym._support", "hgru_gym.errors"),
 ]
 UPWARD = {
-    # A command's parser takes its description from the table that loads the command.
-    ("lightning_modules.commands", "lightning_modules.cli"),
     ("hgru_gym.api", "lightning_modules.calls"),  # only once training is asked for
 }
 

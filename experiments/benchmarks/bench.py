@@ -30,9 +30,9 @@ from hgru_gym.runs.claim import claimed
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.signals.selection import FROM_MODEL
 from hgru_gym.signals.table import generate_candidates
-from lightning_modules.fitting.fitter import Fitter
-from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.model_module import HGRU4RECModule
+from lightning_modules.fitter import Fitter
+from lightning_modules.modules.agent import DDPGModule
+from lightning_modules.modules.model import HGRU4RECModule
 
 SIZES = (5_000, 50_000, 232_000)
 H = 100

@@ -10,9 +10,9 @@ from timing import StepTimer, seconds, show
 from hgru_gym.agents.learners import DDPGLearner
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.runs import Run
-from lightning_modules.fitting.fitter import Fitter
+from lightning_modules.fitter import Fitter
+from lightning_modules.modules.agent import DDPGModule
 from lightning_modules.presets import thesis_agent
-from lightning_modules.stages.agent_module import DDPGModule
 
 ROWS, ROUNDS, BATCH, WIDTH = 100, 8, 100, 256
 # Env: its strategy, what the actors see, and our actor's width. The memory actor is the peer's own

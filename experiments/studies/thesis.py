@@ -19,11 +19,11 @@ from hgru_gym.evaluation.targets import Targets
 from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import ENVIRONMENT
-from lightning_modules.fitting.fitter import Fitter
+from lightning_modules.fitter import Fitter
 from lightning_modules.pipeline import Stages
 from lightning_modules.presets import RunSettings, thesis_agent
 from lightning_modules.study import thesis_agents
-from lightning_modules.tracking.tracker import Tracker
+from lightning_modules.tracking import Tracker
 
 
 def played(trace: Trace, agent: StoredAgent) -> np.ndarray:

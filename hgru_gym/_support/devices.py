@@ -1,11 +1,13 @@
-"""Choosing a torch device, and computing on it whatever state the host program has set.
+"""Choosing a torch device and its threads, and computing whatever state the host program has set.
 
 Importing this module also makes torch safe to use in a forked child process.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from hgru_gym.errors import InputError, require
 
 _DEVICE_TYPES = ("cpu", "cuda")
 _ACCELERATOR_BATCHES = 8
+_MOST_SHARERS = 4  # more threads would wait for the GIL
 
 # A forked child inherits OpenMP's thread pool without its threads, and would hang in it.
 if hasattr(os, "register_at_fork"):
@@ -76,3 +79,28 @@ def on_host(values: torch.Tensor) -> np.ndarray:
         values = values.to("cpu", non_blocking=True)
         torch.cuda.current_stream(device).synchronize()
     return values.numpy(force=True)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Set the number of torch's threads for the duration of the block."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def one_thread() -> Any:
+    """Use one thread, for operations so small that waking another costs more than it saves."""
+    return using_threads(1)
+
+
+def shared_out(work: Callable[[range], None], parts: range) -> None:
+    """Split `parts` among as many threads as torch may use. `work` should release the GIL."""
+    count = min(torch.get_num_threads(), len(parts) // 2, _MOST_SHARERS)
+    if count <= 1:
+        return work(parts)
+    with one_thread(), ThreadPoolExecutor(count) as pool:
+        list(pool.map(work, (parts[first::count] for first in range(count))))

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hgru_gym._support.devices import one_thread
 from hgru_gym._support.graphs import graphed, set_rate
 from hgru_gym._support.seeding import derive_seed
-from hgru_gym._support.threads import one_thread
 from hgru_gym.agents.ddpg import DDPG, descend
 from hgru_gym.agents.experience import Collector, ReplayBuffer, Transitions
 from hgru_gym.agents.normalizer import UNSCALED, RewardNormalizer

@@ -1,5 +1,6 @@
 """Ranks the `test` targets under every method of a run, and stores the ranks for reuse."""
 
+import gc
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym._support.memory import release_memory
 from hgru_gym.agents.controls import CONTROLS, OWN_ENVS
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.agents.stored import StoredAgent, models_for, served
@@ -98,7 +98,7 @@ class Scorer:
                 ]
                 self._store(Method(model), alone, f"models/{model}")
             self._traces.clear()
-            release_memory()
+            gc.collect()
         self._stale.clear()
 
     def control(self, name: str, seed: int) -> None:

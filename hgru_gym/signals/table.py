@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from hgru_gym._support.compiled import compiled
-from hgru_gym._support.threads import shared_out
+from hgru_gym._support.devices import shared_out
 from hgru_gym.data.log import Log
 from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.models.ranking import MAX_DEVICE_SCORES

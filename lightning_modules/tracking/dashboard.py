@@ -8,7 +8,7 @@ from wandb_workspaces.workspaces import Section, Workspace
 
 from hgru_gym.errors import require
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
-from lightning_modules.stages.agent_module import TRAIN_KEYS
+from lightning_modules.modules.agent import TRAIN_KEYS
 from lightning_modules.tracking.wandb_tracker import (
     GAIN_KEY,
     RESULTS_TABLE,

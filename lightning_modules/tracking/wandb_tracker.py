@@ -19,9 +19,9 @@ from hgru_gym.evaluation.results import gains_over_base
 from hgru_gym.evaluation.statistics import HEADLINE, METRICS
 from hgru_gym.report import holds_no_ids
 from hgru_gym.runs.ownership import SIMULATION, own_files
-from lightning_modules.fitting.isolation import restored_variables
-from lightning_modules.stages.stage import StageModule
-from lightning_modules.tracking.tracker import Tracker
+from lightning_modules.isolation import restored_variables
+from lightning_modules.modules.base import StageModule
+from lightning_modules.tracking import Tracker
 
 DEFAULT_PROJECT = "hgru-gym"
 # The keys that the dashboard reads.

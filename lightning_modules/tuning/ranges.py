@@ -10,8 +10,8 @@ from optuna.samplers import BruteForceSampler, TPESampler
 from optuna.trial import TrialState
 
 from hgru_gym.errors import require, require_choice
+from lightning_modules.modules.model import training_class
 from lightning_modules.presets import RunSettings
-from lightning_modules.stages.model_module import training_class
 
 Ranges = Mapping[str, OneOf | Between]
 

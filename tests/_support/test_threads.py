@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hgru_gym._support.threads import one_thread, using_threads
+from hgru_gym._support.devices import one_thread, using_threads
 
 
 def test_one_thread_gives_the_others_back_after_an_error():

@@ -26,8 +26,8 @@ from hgru_gym.errors import InputError
 from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.sessions import SessionBatch
-from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.judging import CHOICE_METRIC
+from lightning_modules.modules.agent import DDPGModule
+from lightning_modules.modules.metrics import CHOICE_METRIC
 from tests.signals.small_worlds import small_trace
 from tests.support import BOOST, QUIET
 

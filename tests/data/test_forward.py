@@ -11,7 +11,7 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.runs.claim import claimed
 from hgru_gym.runs.prepared import Prepared
 from lightning_modules.pipeline import Stages
-from lightning_modules.tracking.tracker import Tracker
+from lightning_modules.tracking import Tracker
 from tests.support import QUIET, TINY
 
 DATA = DataSettings(value_column="price")

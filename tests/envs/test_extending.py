@@ -21,8 +21,8 @@ from hgru_gym.models.backbone import Backbone
 from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
+from lightning_modules.modules.agent import DDPGModule
 from lightning_modules.pipeline import run_pipeline
-from lightning_modules.stages.agent_module import DDPGModule
 from tests.recommender.test_boost_serving import query_before
 from tests.recommender.test_recommender import assert_gives_stored_ranks
 from tests.support import QUIET, TINY, log_of, random_users, tiny_log

@@ -19,8 +19,8 @@ from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv, replays
 from hgru_gym.models.trace import Trace
 from hgru_gym.runs.settings import parse_settings
+from lightning_modules.modules.agent import DDPGModule
 from lightning_modules.presets import thesis_agent
-from lightning_modules.stages.agent_module import DDPGModule
 from tests import references
 from tests.envs.sameness import assert_same
 from tests.signals.small_worlds import small_trace

@@ -6,7 +6,7 @@ import hgru_gym
 from hgru_gym.evaluation.results import agent_results, results_of, results_table, verdict_text
 from hgru_gym.evaluation.statistics import compare, summarise, verdict
 from hgru_gym.evaluation.targets import Targets
-from lightning_modules.stages.metrics import RankMetrics
+from lightning_modules.modules.metrics import RankMetrics
 from tests.support import log_of
 
 

@@ -16,7 +16,7 @@ from hgru_gym._support.imports import VARIABLE
 from hgru_gym.models.settings import ModelSettings
 from hgru_gym.models.weights import transfer_weights
 from lightning_modules.cli import main
-from lightning_modules.stages.model_module import HGRU4RECModule
+from lightning_modules.modules.model import HGRU4RECModule
 from tests.backbones import SMALL, Decay, Lstm
 from tests.recommender.test_recommender import assert_gives_stored_ranks
 from tests.support import BOOST, QUIET, TINY, tiny_log

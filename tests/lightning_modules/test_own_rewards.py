@@ -9,8 +9,8 @@ from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import InputError
 from hgru_gym.runs import Run
 from lightning_modules.cli import main
-from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.judging import CHOICE_METRIC, REWARD_METRIC
+from lightning_modules.modules.agent import DDPGModule
+from lightning_modules.modules.metrics import CHOICE_METRIC, REWARD_METRIC
 from lightning_modules.tuning import tune
 from tests.lightning_modules.test_update import new_log
 from tests.support import BOOST, QUIET, write_tiny_inputs

@@ -12,12 +12,12 @@ from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.errors import DivergenceError
 from hgru_gym.runs import Run
+from lightning_modules.modules.agent import DDPGModule
+from lightning_modules.modules.model import HGRU4RECModule
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import PRESETS, thesis_agent
-from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.study import run_study
-from lightning_modules.tracking.tracker import Tracker
+from lightning_modules.tracking import Tracker
 from tests.support import BOOST, QUIET, TINY, tiny_log
 
 

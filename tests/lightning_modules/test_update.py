@@ -20,10 +20,10 @@ from hgru_gym.runs import Run
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.update import prepare_update
 from lightning_modules.cli import main
+from lightning_modules.modules.agent import DDPGModule
+from lightning_modules.modules.update import UpdateModule
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import thesis_agent
-from lightning_modules.stages.agent_module import DDPGModule
-from lightning_modules.stages.update_module import UpdateModule
 from tests.support import QUIET, random_model, tiny_log
 
 OPTIONS = {"accelerator": "cpu", "quiet": True}

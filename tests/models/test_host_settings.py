@@ -12,7 +12,7 @@ import torch
 
 import hgru_gym
 from hgru_gym.models.trace import Trace
-from lightning_modules.stages.model_module import HGRU4RECModule
+from lightning_modules.modules.model import HGRU4RECModule
 from tests.backbones import SMALL, Lstm
 from tests.support import QUIET, TINY
 

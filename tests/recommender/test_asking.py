@@ -12,7 +12,7 @@ from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.recommender import UnknownItemsWarning
 from hgru_gym.signals.table import SIGNALS
 from lightning_modules.cli import main
-from lightning_modules.commands.recommend import _write_frame
+from lightning_modules.cli.recommend import _write_frame
 from tests.recommender.test_boost_serving import SESSION, random_agent, recommender_of
 from tests.signals.small_worlds import small_trace
 

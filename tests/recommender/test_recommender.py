@@ -13,8 +13,8 @@ from hgru_gym.envs.settings import default_settings
 from hgru_gym.recommender import Query, UnknownItemsWarning, UnknownUsersWarning
 from hgru_gym.runs import Run
 from lightning_modules.cli import main
+from lightning_modules.modules.agent import DDPGModule
 from lightning_modules.pipeline import run_pipeline
-from lightning_modules.stages.agent_module import DDPGModule
 from tests.recommender.test_boost_serving import query_before
 from tests.support import QUIET, TINY, tiny_log
 

@@ -16,8 +16,8 @@ from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from hgru_gym.runs.claim import claimed
 from hgru_gym.runs.prepared import Prepared
-from lightning_modules.commands import prepare, recommend
-from lightning_modules.commands.parsing import parse_run
+from lightning_modules.cli import prepare, recommend
+from lightning_modules.cli.parsing import parse_run
 from lightning_modules.pipeline import run_pipeline
 from tests.support import QUIET, TINY, tiny_log
 

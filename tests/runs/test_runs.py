@@ -20,7 +20,7 @@ from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from hgru_gym.runs.ownership import RESULT_FILES
 from lightning_modules.cli import main
-from lightning_modules.fitting.fitter import SafeCheckpointIO
+from lightning_modules.fitter import SafeCheckpointIO
 from tests.support import TINY
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format_1"

@@ -8,9 +8,9 @@ import pytest
 from hgru_gym import InputError
 from hgru_gym.models.settings import ModelSettings
 from hgru_gym.runs.settings import differences, parse_settings
+from lightning_modules.modules.model import HGRU4RECModule
 from lightning_modules.pipeline import run_pipeline
 from lightning_modules.presets import PRESETS, RunSettings
-from lightning_modules.stages.model_module import HGRU4RECModule
 from lightning_modules.tuning.storage import join_study
 from tests.support import QUIET, TINY, tiny_log
 

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from hgru_gym.runs import Run
-from lightning_modules.commands import prepare as command
+from lightning_modules.cli import prepare as command
 from tests.data.shorthands import notices, read, refusal, sessions_of, shop, spelled
 
 LOG = shop().drop("session")

@@ -24,7 +24,7 @@ from hgru_gym.data.ledger import Ledger
 from hgru_gym.errors import InputError
 from hgru_gym.runs import Run
 from lightning_modules.cli import main
-from lightning_modules.stages.judging import CHOICE_METRIC
+from lightning_modules.modules.metrics import CHOICE_METRIC
 from lightning_modules.tracking import dashboard, wandb_tracker
 from tests.support import TINY, tiny_log, write_tiny_inputs
 

@@ -19,8 +19,8 @@ from hgru_gym.data.demo import demo_log
 from hgru_gym.errors import InputError
 from hgru_gym.runs import Run
 from lightning_modules.cli import main
+from lightning_modules.modules.metrics import CHOICE_METRIC
 from lightning_modules.presets import PRESETS
-from lightning_modules.stages.judging import CHOICE_METRIC
 from lightning_modules.tuning import ranges as tuning_ranges
 from lightning_modules.tuning import tune
 from lightning_modules.tuning.ranges import enqueue_base, ranges_of, suggest

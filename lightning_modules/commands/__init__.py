@@ -1,1 +1,0 @@
-"""One module for each subcommand of `hgru`, with a `main(command, arguments)`."""

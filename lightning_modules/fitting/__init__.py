@@ -1,1 +1,0 @@
-"""Running a stage with Lightning's Trainer."""

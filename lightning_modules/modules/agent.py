@@ -1,0 +1,205 @@
+"""Trains the DDPG agent."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hgru_gym._support.graphs import use_graphs
+from hgru_gym._support.seeding import seeded_init
+from hgru_gym.agents.controls import CONTROL_NAMES
+from hgru_gym.agents.ddpg import DDPG
+from hgru_gym.agents.learners import DDPGLearner, GroupLearner
+from hgru_gym.agents.networks import make_actor
+from hgru_gym.agents.normalizer import RewardNormalizer
+from hgru_gym.agents.settings import AgentSettings
+from hgru_gym.agents.stored import StoredAgent
+from hgru_gym.envs.dynamics import Episodes
+from hgru_gym.envs.observations import actor_inputs
+from hgru_gym.envs.replay import Policy, Replay, actor_policy, rollout
+from hgru_gym.envs.settings import EnvSettings
+from hgru_gym.envs.tensor_env import EpisodePool, replays
+from hgru_gym.errors import require
+from hgru_gym.models.ranking import CUTOFF
+from hgru_gym.models.trace import Trace
+from hgru_gym.runs.methods import ENVIRONMENT, Method
+from lightning_modules.modules.base import StageModule
+from lightning_modules.modules.distributed import average_before_step
+from lightning_modules.modules.metrics import CHOICE_METRIC, REWARD_METRIC
+
+TRAIN_KEYS = ("train/reward", "train/critic_loss", "train/actor_loss")
+
+
+class DDPGModule(StageModule):
+    """Trains DDPG against the run's `environment` model, on the `agent` sessions.
+
+    A training step is a whole round: a collection from the batched env, and many updates.
+
+    Args:
+        run: The run folder.
+        settings: The agent, its environment and its training.
+        name: The stored agent's name.
+        seed: Seeds the weights, the episodes, exploration and replay.
+        store: Save the best and the last actor in the run folder when training ends.
+    """
+
+    folder, split = "agents", "agent"
+
+    def __init__(
+        self,
+        run: str,
+        settings: AgentSettings = AgentSettings(),
+        name: str = "agent",
+        seed: int = 0,
+        store: bool = True,
+    ) -> None:
+        super().__init__(run, name, settings.epochs, seed, store)
+        require(
+            name not in CONTROL_NAMES and not Method.parse(f"+{name}").last,
+            f"The name {name} is kept for a control or a last checkpoint: choose another.",
+        )
+        if settings.idle:
+            warnings.warn(
+                f"With a group of {settings.group_size}, the agent ignores "
+                f"{', '.join(settings.idle)}. A group of 1 is plain DDPG.",
+                stacklevel=1,
+            )
+        self.settings = settings
+        self.steps_per_epoch = settings.rounds // settings.epochs
+        with seeded_init(seed):
+            self.networks = DDPG(make_actor(settings, self.run.hidden_size), settings)
+        self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
+        self._stored: StoredAgent | None = None
+        self._valid_replays: list[Replay] = []
+        self._reward_sum = 0.0  # over this rank's share of `valid`
+        # MRR@20 is the measure of the rewards that count the same ranks by a falling weight.
+        if settings.env.reward not in ("mrr", "ndcg") or settings.env.reward_cutoff != CUTOFF:
+            self.choice = REWARD_METRIC
+
+    @cached_property
+    def trace(self) -> Trace:
+        """The frozen model. It is no submodule, so no checkpoint or `.train()` reaches it."""
+        return Trace(self.run.load_model(ENVIRONMENT, self.device), self.run.log)
+
+    @cached_property
+    def normalizer(self) -> RewardNormalizer:
+        return RewardNormalizer.of(
+            self.settings.env, self.run.log, self.trainer.strategy.root_device
+        )
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        return self.networks.make_optimizers()
+
+    def on_train_start(self) -> None:
+        trainer, pool = self.trainer, EpisodePool.sample(self.trace, "agent", self.settings.env)
+        saved = self.restored_rank_state()
+        if saved is not None:
+            self.normalizer.require_same(saved.get("reward"), f"The checkpoint of {self.name}")
+            if any(CHOICE_METRIC in row and self.choice not in row for row in self.history):
+                self.choice = CHOICE_METRIC  # by which an earlier version began to choose
+        else:
+            self.networks.actor.fit_encoding(actor_inputs(pool.replay.decisions()))
+            self._validate_neutral()
+        graphs = use_graphs(self.settings.cuda_graphs, self.device, trainer.world_size)
+        graphs &= self.trace.model.network.capturable and not self.settings.env.has_own_reward
+        self.networks.settings = replace(self.settings, cuda_graphs=graphs)
+        for optimizer in trainer.optimizers * (trainer.world_size > 1):
+            optimizer.register_step_pre_hook(average_before_step)
+        place = self.global_rank, trainer.world_size
+        kind = GroupLearner if self.settings.group_size > 1 else DDPGLearner
+        self.learner = kind(
+            self.networks, trainer.optimizers, pool, self.seed, *place, self.normalizer
+        )
+        self._sums = self.trace.model.zeros(len(TRAIN_KEYS))
+        if saved is not None:
+            self.learner.load_state_dict(saved["learner"])
+            self._sums.copy_(saved["sums"])
+
+    def training_step(self, batch: int, batch_idx: int) -> None:
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                self._sums += self.learner.run_round()
+        except FloatingPointError as error:
+            raise self._diverged() from error
+        # The learner steps raw optimisers, which Lightning does not count. One empty step
+        # through its wrapper makes `global_step` the number of rounds, as checkpoints need.
+        optimizers = self.optimizers()
+        assert isinstance(optimizers, list)
+        optimizers[0].zero_grad()
+        optimizers[0].step()
+
+    def epoch_figures(self) -> dict[str, float]:
+        sums = self.trainer.strategy.reduce(self._sums, reduce_op="mean")
+        figures = dict(zip(TRAIN_KEYS, (sums / self.steps_per_epoch).tolist(), strict=True))
+        self._sums.zero_()
+        steps = self.learner.steps * self.trainer.world_size
+        return {"env_steps": steps, "updates": self.learner.updates, **figures}
+
+    def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
+        if trained:
+            return self._validate(sessions, actor_policy(self.networks.actor))
+        agent = self._stored or self.agent()
+        played = rollout(self._replays(sessions, agent.settings.env), actor_policy(agent))
+        return played.policy.to(self.device)
+
+    def collect_metrics(self, split: str) -> dict[str, float]:
+        figures = super().collect_metrics(split)
+        if self.fitting:
+            earned = self.all_gather(torch.tensor(self._reward_sum, device=self.device))
+            figures[REWARD_METRIC] = float(earned.sum()) / figures[f"{split}/targets"]  # type: ignore[union-attr]
+        self._reward_sum = 0.0
+        return figures
+
+    def agent(self) -> StoredAgent:
+        return StoredAgent(
+            self.settings, self.best if self.best_epoch else None, self.networks.actor
+        )
+
+    def keep_best(self) -> None:
+        self.best.load_state_dict(self.networks.actor.state_dict())
+
+    def save_to_run(self) -> None:
+        own = {"reward": self.normalizer.digest, "choice": self.choice}
+        self.agent().save(self.run, self.name, self.facts() | own)
+
+    def load_from_run(self) -> None:
+        self._stored = StoredAgent.load(self.run, self.name, self.device)
+
+    def rank_state(self) -> dict[str, Any]:
+        return {
+            "learner": self.learner.state_dict(),
+            "sums": self._sums,
+            "reward": self.normalizer.digest,
+        }
+
+    def _replays(self, sessions: np.ndarray, env: EnvSettings) -> Iterator[Replay]:
+        """Return replays of this rank's share of a split. An episode goes whole to one rank."""
+        log = self.run.log
+        if env.spans_sessions and len(sessions):
+            split = np.flatnonzero(log.session_splits == log.session_splits[sessions[0]])
+            sessions = Episodes(log, split, env).starting_in(sessions)
+        return replays(self.trace, sessions, env)
+
+    def _validate(self, sessions: np.ndarray, policy: Policy | None) -> Tensor:
+        """Return the ranks of `valid`'s sessions, and add up their rewards."""
+        if not self._valid_replays:
+            self._valid_replays = list(self._replays(sessions, self.settings.env))
+        played = rollout(self._valid_replays, policy, rewarded=True)
+        self._reward_sum += float(played.rewards[:, 0].double().sum())
+        return played.policy.to(self.device)
+
+    def _validate_neutral(self) -> None:
+        """Record the neutral policy as epoch 0, whose score a checkpoint has to beat."""
+        if not self.trainer.enable_validation:
+            return
+        (sessions,) = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
+        self.metrics.update(self._validate(sessions, None))
+        figures = self.collect_metrics("valid")
+        self.best_score = figures[self.choice]
+        self.record({"epoch": 0, "env_steps": 0, "updates": 0, **figures})
