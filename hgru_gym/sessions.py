@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -249,7 +250,7 @@ class SessionBatch:
         moved = replace(self, slot=self.slot + 1, length=torch.zeros_like(self.slot), users=users)
         return replace(moved, state=moved.starts[0])
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Any]:
         """Return the fields that hold a tensor, by name."""
         return {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
 

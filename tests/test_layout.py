@@ -1,6 +1,8 @@
 """Imports point down the layout of docs/code.md."""
 
 import ast
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -59,3 +61,19 @@ def test_the_library_imports_neither_lightning_nor_wandb():
     }
     assert "torch" in outside
     assert not outside & {"lightning", "pytorch_lightning", "wandb"}
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports for type checking and inside functions count too."""
+    files = [
+        file for top in ("hgru_gym", "lightning_modules") for file in (ROOT / top).rglob("*.py")
+    ]
+    paths = {".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files}
+    modules = {path.removesuffix(".__init__") for path in paths}
+    graph = defaultdict(set)
+    for module, name in imports():
+        imported = name if name in modules else name.rpartition(".")[0]
+        if imported in modules:
+            graph[module.removesuffix(".__init__")].add(imported)
+    assert sum(map(len, graph.values())) > 500
+    TopologicalSorter(graph).prepare()  # raises a CycleError that names the modules

@@ -1,6 +1,7 @@
 """The DDPG update (thesis Algorithm 1), with TD3's three changes as switches."""
 
 import copy
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,7 @@ class DDPG(nn.Module):
                 target.lerp_(weight, self.settings.tau)
 
 
-def descend(loss: Tensor, optimizer: Optimizer, weights: list[Tensor] | None = None) -> Tensor:
+def descend(loss: Tensor, optimizer: Optimizer, weights: Sequence[Tensor] | None = None) -> Tensor:
     """Take one gradient step on `weights`, or on all of the optimizer's, and return the loss."""
     optimizer.zero_grad()
     loss.backward(inputs=weights or optimizer.param_groups[0]["params"])

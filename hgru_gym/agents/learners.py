@@ -195,7 +195,7 @@ class GroupLearner(Learner):
         self.steps += batches.numel()
         return torch.stack([self._updates[constant](rows).clone() for rows in batches]).mean(0)
 
-    def _update(self, weights: list[Tensor], rows: Tensor) -> Tensor:
+    def _update(self, weights: Sequence[Tensor], rows: Tensor) -> Tensor:
         settings, sessions = self.settings, self._decisions.take(rows)
         action = self.ddpg.actor(actor_inputs(sessions))
         with torch.no_grad():

@@ -55,7 +55,7 @@ class Episodes:
         """Return each episode's sum of `values`, which has an entry for each session."""
         return np.diff(offsets(values)[offsets(self.counts)])
 
-    def containing(self, places: np.ndarray) -> np.ndarray:
+    def containing(self, places: np.ndarray | np.integer) -> np.ndarray:
         """Return the episode of each of these indices into `sessions`."""
         return np.searchsorted(self.firsts, places, "right") - 1
 

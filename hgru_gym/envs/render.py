@@ -59,8 +59,8 @@ def _simulated(
     if step is None:
         neutral = simulator.model.catalogue.top_k(session.state, simulator.slate_size)
         return [f"neutral: {_names(log, neutral[0].tolist())}"]
-    slate, item, clicked = (values[row].tolist() for values in step.info().values())
-    how = "a click" if clicked else "not a click" if item >= 0 else "the user gave up"
+    slate, item = step.outcome.slate[row].tolist(), int(step.items[row])
+    how = "a click" if step.outcome.hit[row] else "not a click" if item >= 0 else "the user gave up"
     lines = [f"slate:   {_names(log, slate)}", f"took:    {_names(log, [item]) or '-'} ({how})"]
     return lines + ["the session has ended"] * bool(step.terminated[row])
 

@@ -338,5 +338,6 @@ def rollout(
         both = (table[rows] for rows in (targets, openings) for table in (ranks, neutral))
         parts.append((*both, rewards[targets]))
     if not parts:  # a device's share of a split may hold no episode
-        return Rollout(*[torch.zeros(0, dtype=torch.long)] * 4, torch.zeros(0, 2))
+        none = torch.zeros(0, dtype=torch.long)
+        return Rollout(none, none, none, none, torch.zeros(0, 2))
     return Rollout(*map(torch.cat, zip(*parts, strict=True)))

@@ -87,7 +87,8 @@ class EnvSettings:
     @property
     def action_strategy(self) -> Strategy:
         """The strategy that `strategy` names, with its options."""
-        return _build(STRATEGIES[self.strategy], bool(self.signals), bool(self.value_signal))
+        kind: Any = STRATEGIES[self.strategy]
+        return _build(kind, bool(self.signals), bool(self.value_signal))
 
     @property
     def has_own_reward(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -142,7 +143,7 @@ class TensorEnv:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Restore the position that `state_dict` returned."""
-        saved = {key: value.to(self.seeds.device) for key, value in state.items()}
+        saved: dict[str, Any] = {key: value.to(self.seeds.device) for key, value in state.items()}
         self.seeds = saved.pop("seeds")
         self.numbers = saved.pop("numbers")
         if len(window := saved.pop("window")):

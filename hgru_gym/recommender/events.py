@@ -165,7 +165,7 @@ def _to_parquet(events: list[Event]) -> bytes:
 
     from hgru_gym.data.extending.new_log import SAVED
 
-    frame = pl.DataFrame(events, {**SAVED, "time": pl.Int64}, orient="row")
+    frame = pl.DataFrame(events, {**SAVED, "time": pl.Int64}, orient="row")  # type: ignore[dict-item]
     frame.cast(SAVED).write_parquet(content := io.BytesIO())  # type: ignore[arg-type]
     return content.getvalue()
 

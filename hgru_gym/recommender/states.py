@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,7 +78,7 @@ def follow_requests(
     histories, currents, times = zip(*requests, strict=True)
     trace, cache = _resume_trace(model, log.n_items, histories, currents)
     firsts, current = trace.log.user_offsets[:-1], trace.log.user_offsets[1:] - 1
-    options = {"log": log, "times": np.array(times), "state_cache": cache}
+    options: dict[str, Any] = {"log": log, "times": np.array(times), "state_cache": cache}
     if agent is None or not settings.carry or not len(trace.log.items):
         sessions = SessionSource(trace, current, settings.action_strategy.read, **options).at_end()
     else:
@@ -134,7 +135,7 @@ def _resume_trace(
 
 def needs_past_states(agent: StoredAgent | None) -> bool:
     """Return whether `agent` needs more of the model's earlier states than the user's latest."""
-    env = agent and agent.settings.env
+    env = agent.settings.env if agent else None
     return env is not None and (env.spans_sessions or env.action_strategy.reads_past_states)
 
 

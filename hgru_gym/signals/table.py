@@ -91,7 +91,7 @@ class CandidateGenerator:
     def generate(self, sessions: SessionBatch) -> Candidates:
         """Return the candidates, on the model's device."""
         model, rows = sessions.source.model, len(sessions)
-        outputs = (
+        outputs: tuple[np.ndarray, ...] = (
             np.empty((rows, CANDIDATES), np.int32),
             np.empty((rows, CANDIDATES), np.float32),
             np.empty((rows, len(SIGNALS), CANDIDATES), np.uint8),

@@ -68,7 +68,7 @@ class Rule:
         assert sessions.slates is not None and sessions.misses is not None
         items = sessions["candidates"]
         blocks = sessions["features"].split(items.shape[1], 1)
-        column = dict(zip(_COLUMNS, blocks, strict=False))
+        column: dict[str, Tensor] = dict(zip(_COLUMNS, blocks, strict=False))
         logp = torch.lerp(column["logp"], column.get("mixture", column["logp"]), self.mixture)
         ratios = ((column["value"] - 1) * LOG_VALUE_UNIT).exp()
         scores = (
