@@ -13,8 +13,8 @@ from hgru_gym.baselines.registry import DEFAULT_METHODS, METHODS
 from hgru_gym.data.log import NO_TIMES, Log
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require_choice
-from hgru_gym.evaluation.earnings import reward_digest, target_rewards
 from hgru_gym.evaluation.exposure import Exposure
+from hgru_gym.evaluation.rewards import reward_digest, target_rewards
 from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.evaluation.stored import Scores
 from hgru_gym.models.ranking import DEPTH
@@ -56,7 +56,7 @@ def score_baselines(
     if env and env.has_own_reward:
         wanted["reward"] = reward_digest(run)
     for name in dict.fromkeys([*names, *(name for name in run.names("ranks") if name in METHODS)]):
-        if run.current_facts(f"ranks/{name}").items() >= wanted.items():
+        if run.current_metadata(f"ranks/{name}").items() >= wanted.items():
             continue
         if log.event_times is None and METHODS[name].start.needs_times:
             scorer.say(f"Leaving out {name}. {NO_TIMES}")
@@ -67,10 +67,10 @@ def score_baselines(
         exposure = Exposure(log, log.sessions("train"))
         ranks = baseline.rank(targets, DEPTH, exposure.add)
         opening = baseline.rank(log.session_offsets[test], DEPTH)
-        earned = None
+        rewards = None
         if env and env.has_own_reward:
-            earned = target_rewards(env, log, targets, ranks, partial(baseline.top, targets))[None]
-        scores = Scores(ranks, opening, exposure.figures(), earned)
+            rewards = target_rewards(env, log, targets, ranks, partial(baseline.top, targets))[None]
+        scores = Scores(ranks, opening, exposure.figures(), rewards)
         scores.save(run, f"ranks/{name}", chosen=settings, **wanted)
 
 

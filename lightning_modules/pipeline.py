@@ -83,7 +83,7 @@ def run_pipeline(
     prepared = Prepared.of(source, settings.data, items)
     settings = replace(settings, data=prepared.settings)
     require_trainable(prepared, agents.values())
-    probes = {
+    normalizers = {
         name: RewardNormalizer.of(agent.env, prepared.log, device) for name, agent in agents.items()
     }
 
@@ -113,7 +113,9 @@ def run_pipeline(
         for name, agent in agents.items():
             stages.agent(name, agent)
             stored = f"agents/{name}"
-            probes[name].require_same(run.facts(stored).get("reward"), str(run.file(stored)))
+            normalizers[name].require_same(
+                run.metadata(stored).get("reward"), str(run.file(stored))
+            )
         store_states(run, device)
         scorer = Scorer(run, device, fitter.say)
         scorer.networks(envs={name: agent.env for name, agent in agents.items()})
@@ -121,7 +123,7 @@ def run_pipeline(
             if name in methods:
                 scorer.control(name, settings.seed)
         tuned = (name for name in TUNED if name in methods)
-        score_baselines(scorer, (*CHEAP, *tuned), settings.seed)
+        score_baselines(scorer, (*CHEAP, *tuned), settings.seed, agents[AGENT].env)
         results = write_outputs(run, show_ids)
         tracker.results(run.path, results, asdict(settings))
         return results
@@ -179,7 +181,7 @@ class Stages:
         self, chooser: str, name: str, settings: ModelSettings, callbacks: Sequence[Callback] = ()
     ) -> None:
         """Train a model on all sessions, for a time set by `chooser`'s best epoch on `valid`."""
-        epochs = self.run.facts(f"models/{chooser}")["best_epoch"]
+        epochs = self.run.metadata(f"models/{chooser}")["best_epoch"]
         start = None
         ignored = training_class(settings).ignored_settings
         if settings.warm_start and settings.weights is None and "warm_start" not in ignored:
@@ -210,7 +212,7 @@ class Stages:
         """Return whether the run holds `name`. Refuse one with other settings, or cut short."""
         if not self.run.has(name):
             return False
-        stored = self.run.facts(name)
+        stored = self.run.metadata(name)
         file = str(self.run.file(name))
         require_same(
             stored, {"seed": self.settings.seed, "settings": settings}, file, SAME_SETTINGS

@@ -69,7 +69,7 @@ def run_update(
     start = run.load_model(FINAL, "cpu")
     model_settings = start.network.settings
     update = prepare_update(run, start.n_items, source, data or run.data_settings, items)
-    agent = run.current_facts(_AGENT)
+    agent = run.current_metadata(_AGENT)
     # Loading a run imports no reward function, so an agent that has one stays as it is.
     held_back = update.renews_agent and agent["settings"]["env"]["reward"] not in REWARDS
     with claimed(out, update.prepared, overwrite) as updated:

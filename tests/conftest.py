@@ -7,6 +7,11 @@ from lightning_modules.pipeline import run_pipeline
 from tests.support import BOOST, FORWARD, QUIET, TINY, tiny_log
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest file first, so that no worker is left to run it alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_accuracy.py")
+
+
 @pytest.fixture(scope="session")
 def tiny_run(tmp_path_factory):
     """A whole, small run on a synthetic log. Tests must not change it: see `run_copy`."""

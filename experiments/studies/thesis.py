@@ -54,7 +54,7 @@ def main() -> None:
     print(ENVIRONMENT, figures(base))
     for name, settings in thesis_agents(thesis_agent("noise"), not options.no_ablations).items():
         for run in runs:
-            seeded = RunSettings(run.facts(f"models/{ENVIRONMENT}")["seed"])
+            seeded = RunSettings(run.metadata(f"models/{ENVIRONMENT}")["seed"])
             Stages(run, seeded, Fitter(progress=False), Tracker()).agent(name, settings)
         agents = [StoredAgent.load(run, name, "cpu") for run in runs]
         served, last, alone = np.stack(list(map(played, traces, agents)), 1)

@@ -9,7 +9,7 @@ import numpy as np
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.evaluation.earnings import compare_earnings
+from hgru_gym.evaluation.rewards import compare_rewards
 from hgru_gym.evaluation.statistics import means
 from hgru_gym.evaluation.stored import seed_ranks
 from hgru_gym.evaluation.targets import Targets
@@ -40,7 +40,7 @@ def main() -> None:
     earned = np.stack([(ranks[name] <= VALUE.env.reward_cutoff) * values for name in methods], 1)
     for column, name in enumerate(methods):
         print(name, "value by seed", earned[:, column].mean(1), means(ranks[name]))
-    print("Trained for value, against hits:", compare_earnings("value", earned[:, :2], users))
+    print("Trained for value, against hits:", compare_rewards("value", earned[:, :2], users))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from hgru_gym.errors import InputError, require
@@ -70,15 +69,6 @@ def torch_defaults() -> Iterator[None]:
 def batch_size(on_cpu: int, device: torch.device) -> int:
     """Return `on_cpu`, which fits a CPU's cache, or a larger batch that keeps a GPU busy."""
     return on_cpu if device.type == "cpu" else on_cpu * _ACCELERATOR_BATCHES
-
-
-def on_host(values: torch.Tensor) -> np.ndarray:
-    """Return a large tensor as an array. A GPU writes it straight to pinned memory."""
-    if values.is_cuda:
-        device = values.device
-        values = values.to("cpu", non_blocking=True)
-        torch.cuda.current_stream(device).synchronize()
-    return values.numpy(force=True)
 
 
 @contextmanager

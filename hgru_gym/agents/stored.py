@@ -40,7 +40,7 @@ class StoredAgent:
         due = self.settings.env.is_due(sessions.length.numpy(force=True), earlier)
         return self(actor_inputs(sessions)) * sessions.source.model.tensor(due[:, None])
 
-    def save(self, run: Run, name: str, facts: Mapping[str, Any]) -> None:
+    def save(self, run: Run, name: str, metadata: Mapping[str, Any]) -> None:
         """Store it in the run as `agents/NAME`."""
         actors = torch.nn.ModuleDict(
             {"last": self.last} | ({"best": self.best} if self.best else {})
@@ -48,19 +48,19 @@ class StoredAgent:
         own: dict[str, Any] = {"settings": asdict(self.settings), "neutral": self.best is None}
         own["constant"] = self.best is not None and self.best.is_constant
         own["environment"] = run.digest("models/environment")
-        run.save(f"agents/{name}", actors.state_dict(), {**facts, **own})
+        run.save(f"agents/{name}", actors.state_dict(), {**metadata, **own})
 
     @classmethod
     def load(cls, run: Run, name: str, device: str | torch.device) -> "StoredAgent":
         """Load the run's `agents/NAME`."""
-        arrays, facts = run.load(f"agents/{name}")
+        arrays, metadata = run.load(f"agents/{name}")
         require(
-            facts["environment"] == run.digest("models/environment"),
+            metadata["environment"] == run.digest("models/environment"),
             f"{run.file(f'agents/{name}')} was trained against another environment model: delete "
             "it, and train the agent again.",
         )
-        settings = parse_settings(AgentSettings, facts["settings"])
-        names = ["last"] if facts["neutral"] else ["last", "best"]
+        settings = parse_settings(AgentSettings, metadata["settings"])
+        names = ["last"] if metadata["neutral"] else ["last", "best"]
         with seeded_init(0):
             actors = {key: make_actor(settings, run.hidden_size) for key in names}
         together = torch.nn.ModuleDict(actors).requires_grad_(False)
@@ -72,7 +72,7 @@ class StoredAgent:
 def models_for(run: Run, agent: str) -> list[str]:
     """Return the run's models that an agent can act on. The last is the one to serve."""
     if run.has(f"agents/{agent}"):
-        settings = parse_settings(AgentSettings, run.facts(f"agents/{agent}")["settings"])
+        settings = parse_settings(AgentSettings, run.metadata(f"agents/{agent}")["settings"])
         if not settings.env.action_strategy.features:  # it reads states, in `environment`'s basis
             return [ENVIRONMENT]
     return [ENVIRONMENT, FINAL] if run.has(f"models/{FINAL}") else [ENVIRONMENT]

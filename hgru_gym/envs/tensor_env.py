@@ -122,7 +122,8 @@ class TensorEnv:
         places, kept = self.dynamics.places[self.sessions.slot], self.sessions.tensors()
         del self.sessions
         fresh = self._begin()
-        self.sessions = fresh.where(mask, replace(fresh, **kept | {"slot": fresh.slot + places}))
+        kept["slot"] = fresh.slot + places
+        self.sessions = fresh.where(mask, replace(fresh, **kept))
 
     def step(self, actions: Tensor) -> tuple[Step, Tensor]:
         """Return the step and its rewards. If the reward fails, the envs stay where they are."""

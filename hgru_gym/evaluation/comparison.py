@@ -12,11 +12,11 @@ import polars as pl
 
 from hgru_gym._support.files import local_path
 from hgru_gym.errors import InputError, require, require_choice
-from hgru_gym.evaluation.earnings import gain_over_best_baseline
 from hgru_gym.evaluation.exposure import LIST_METRICS
 from hgru_gym.evaluation.results import PRETRAINED, baseline_text, display_name
+from hgru_gym.evaluation.rewards import gain_over_best_baseline
 from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, holm, means, paired, side
-from hgru_gym.evaluation.stored import NEXT_ITEMS, list_metric, seed_facts, seed_ranks
+from hgru_gym.evaluation.stored import NEXT_ITEMS, list_metric, seed_metadata, seed_ranks
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.runs import Run
 from hgru_gym.runs.ownership import RUN, STUDY
@@ -130,7 +130,7 @@ class _ScoredRun:
         # A method may be asked for by its key, or by the name that is shown.
         self.keys = {name: method for method in ranks for name in (self.names[method], method)}
         self.users = targets.users[mask]
-        self._facts = seed_facts(self.runs) if subset == "all" else {}
+        self._metadata = seed_metadata(self.runs) if subset == "all" else {}
         # By ids and times, since other filters or another training part number things otherwise.
         identity = (
             log.user_id_array[self.users],
@@ -143,7 +143,7 @@ class _ScoredRun:
     def row(self, method: str, metric: str) -> dict[str, Any]:
         """Return a method's mean and its standard deviation over the seeds, where they exist."""
         ranks = self.ranks[method]
-        values: list[Any] = list_metric(self._facts.get(method, []), metric)
+        values: list[Any] = list_metric(self._metadata.get(method, []), metric)
         if metric in RANK_METRICS:
             values = [means(one, [metric])[metric] for one in ranks]
         row: dict[str, Any] = {"run": self.label, "method": self.names[method], "metric": metric}

@@ -8,10 +8,10 @@ import numpy as np
 
 from hgru_gym._support.imports import OWN_BACKBONE
 from hgru_gym.envs.rewards import ACCURACY
-from hgru_gym.evaluation.earnings import gain_over_best_baseline, reward_results
 from hgru_gym.evaluation.exposure import LIST_METRICS
+from hgru_gym.evaluation.rewards import gain_over_best_baseline, reward_results
 from hgru_gym.evaluation.statistics import HEADLINE, compare, side, summarise, verdict
-from hgru_gym.evaluation.stored import list_metric, seed_facts, seed_ranks
+from hgru_gym.evaluation.stored import list_metric, seed_metadata, seed_ranks
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, Method
@@ -64,15 +64,15 @@ def gains_over_base(
     return results["paired"].get(method, {}).get(base_of(method), {}).get(subset, {})
 
 
-def agent_results(facts: Mapping[str, Any]) -> dict[str, Any]:
+def agent_results(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return which policy a stored agent serves, and from which epoch."""
-    neutral = facts["neutral"]
-    constant = facts.get("constant", False)
+    neutral = metadata["neutral"]
+    constant = metadata.get("constant", False)
     return {
         "serves": "neutral" if neutral else "constant" if constant else "actor",
         "neutral": neutral,
         "constant": constant,
-        "best_epoch": facts["best_epoch"],
+        "best_epoch": metadata["best_epoch"],
     }
 
 
@@ -81,12 +81,12 @@ def seed_results(
 ) -> dict[str, Any]:
     """Return what `results.json` and `study.json` share, for the methods in `ranks`."""
     log = runs[0].log
-    facts = seed_facts(runs)
-    added = {name: facts[name][0]["added"] for name in ranks if "added" in facts[name][0]}
+    metadata = seed_metadata(runs)
+    added = {name: metadata[name][0]["added"] for name in ranks if "added" in metadata[name][0]}
     results = results_of(ranks, targets, served, added)
     for name in ranks:
         for metric in LIST_METRICS:
-            values = list_metric(facts[name], metric)
+            values = list_metric(metadata[name], metric)
             results["test"][name]["all"][metric] = float(np.mean(values)) if values else None
     openings = {name: x for name, x in seed_ranks(runs, OPENING).items() if name in ranks}
     _add_subsets(results, openings, Targets.openings(log, log.sessions("test")))

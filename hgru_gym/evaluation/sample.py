@@ -69,7 +69,7 @@ def samples_of(run: Run, names: Sequence[str]) -> dict[str, Sample]:
     return found
 
 
-def signal_worth(sample: Sample) -> dict[str, Any]:
+def signal_importance(sample: Sample) -> dict[str, Any]:
     """Return, by subset, how far MRR@5 falls when one signal's weight or a family's is zero."""
     strategy = sample.replay.strategy
     names, families = list(strategy.actions), strategy.families

@@ -12,20 +12,18 @@ from torch import Tensor
 from hgru_gym.agents.controls import CONTROLS, OWN_ENVS
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.agents.stored import StoredAgent, models_for, served
-from hgru_gym.baselines.base import Baseline
 from hgru_gym.data.log import NO_TIMES
 from hgru_gym.envs.replay import Policy, Replay, ReplayStep, actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.tensor_env import EpisodePool, replays
 from hgru_gym.evaluation.exposure import Exposure
-from hgru_gym.evaluation.stored import EARNED, Scores, stored_facts
+from hgru_gym.evaluation.stored import REWARDS_KEY, Scores
 from hgru_gym.evaluation.targets import training_of
 from hgru_gym.models.ranking import CUTOFF, DEPTH
 from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FLAT_CHOOSER, SECOND_USER, Method
 
-Choices = Mapping[str, Any]
 _LISTED_ROWS = 8192
 
 
@@ -48,11 +46,11 @@ def score_policy(
         shown.add(lists[replay.target_rows].numpy(force=True))
         # A reward's cut-off may be deeper still.
         parts.append((*(x.clamp(max=DEPTH + 1) for x in ranks), rewards))
-    own, neutral, opening, neutral_opening, earned = (
+    own, neutral, opening, neutral_opening, rewards = (
         torch.cat(x).numpy(force=True) for x in zip(*parts, strict=True)
     )
     return (
-        Scores(own, opening, shown.figures(), earned.T if rewarded else None),
+        Scores(own, opening, shown.figures(), rewards.T if rewarded else None),
         Scores(neutral, neutral_opening, plain.figures()),
     )
 
@@ -87,7 +85,11 @@ class Scorer:
                 agent, env = agents[name], agents[name].settings.env
                 given = (envs or {}).get(name, None if env.has_own_reward else env)
                 method = Method(model, name)
-                if given is not None and env.has_own_reward and self._earned(method) is None:
+                if (
+                    given is not None
+                    and env.has_own_reward
+                    and self._stored_rewards(method) is None
+                ):
                     self._stale.add(str(method))
                 self._policy(method, name, given or env, lambda a=agent: a, given is not None)
                 if not env.action_strategy.features:
@@ -111,25 +113,6 @@ class Scorer:
         settings = settings if env is settings.env else AgentSettings(env)
         self._policy(method, AGENT, env, lambda: CONTROLS[name](self._sample(env), settings, seed))
 
-    def baseline(
-        self, name: str, choose: Callable[[], Choices], fit: Callable[[Choices], Baseline]
-    ) -> None:
-        """`choose` gives the settings, unless an earlier release has stored them with its ranks."""
-        log, method = self.run.log, Method(name)
-        if not self._needs(method):
-            return
-        earlier = self.run.current_facts(f"ranks/{name}")
-        chosen = (earlier["chosen"] or {}) if earlier else choose()
-        baseline = fit(chosen)
-        shown = Exposure(baseline.log, log.sessions("train"))
-        ranks = baseline.rank(log.targets(self.sessions), DEPTH, shown.add)
-        opening = baseline.rank(log.session_offsets[self.sessions], DEPTH)
-        self._store(method, Scores(ranks, opening, shown.figures()), chosen=chosen)
-
-    def outdated(self) -> list[str]:
-        """Return the methods whose stored ranks are an earlier release's, which stop at 20."""
-        return [name for name, facts in stored_facts(self.run).items() if "depth" not in facts]
-
     @cached_property
     def _agent(self) -> StoredAgent:
         return StoredAgent.load(self.run, AGENT, self.device)
@@ -145,19 +128,19 @@ class Scorer:
         if self._needs(method):
             model, policy = method.base, actor_policy(actor())
             own, alone = score_policy(self._trace(model), self.sessions, env, policy, rewarded)
-            own = own if rewarded else own._replace(earned=self._earned(method))
+            own = own if rewarded else own._replace(rewards=self._stored_rewards(method))
             if not self._has(Method(model)):
                 self._store(Method(model), alone, f"models/{model}")
             self._store(method, own, f"models/{model}", f"agents/{agent}")
 
-    def _earned(self, method: Method) -> np.ndarray | None:
+    def _stored_rewards(self, method: Method) -> np.ndarray | None:
         """Return a method's stored rewards, if the weights are still the same."""
         file = f"ranks/{method}"
-        return self.run.load(file)[0].get(EARNED) if self.run.current_facts(file) else None
+        return self.run.load(file)[0].get(REWARDS_KEY) if self.run.current_metadata(file) else None
 
     def _has(self, method: Method) -> bool:
-        facts = self.run.current_facts(f"ranks/{method}")
-        return str(method) not in self._stale and "depth" in facts
+        metadata = self.run.current_metadata(f"ranks/{method}")
+        return str(method) not in self._stale and "depth" in metadata
 
     def _needs(self, method: Method) -> bool:
         if needed := not self._has(method):
@@ -169,6 +152,6 @@ class Scorer:
             self._traces[model] = Trace(self.run.load_model(model, self.device), self.run.log)
         return self._traces[model]
 
-    def _store(self, method: Method, scores: Scores, *sources: str, **facts: Any) -> None:
-        scores.save(self.run, f"ranks/{method}", sources, **facts)
+    def _store(self, method: Method, scores: Scores, *sources: str, **metadata: Any) -> None:
+        scores.save(self.run, f"ranks/{method}", sources, **metadata)
         self._stale.discard(str(method))

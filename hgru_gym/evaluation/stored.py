@@ -14,9 +14,9 @@ from hgru_gym.models.ranking import CUTOFF, DEPTH
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import MODELS, Method
 
-# A ranks file holds an array under the first key, and perhaps under `EARNED` and `OPENING`.
+# A ranks file holds an array under the first key, and perhaps under `REWARDS_KEY` and `OPENING`.
 NEXT_ITEMS = "ranks"
-EARNED = "earned"
+REWARDS_KEY = "earned"
 
 
 class Scores(NamedTuple):
@@ -26,7 +26,7 @@ class Scores(NamedTuple):
     opening: np.ndarray | None  # [sessions]
     lists: Mapping[str, float | None]  # the `LIST_METRICS`
     # [1 or 2, targets] The method's rewards and, if it is a policy, the neutral policy's.
-    earned: np.ndarray | None = None
+    rewards: np.ndarray | None = None
 
     def summary(self, log: Log, sessions: np.ndarray) -> dict[str, dict[str, Any]]:
         """Return the metrics by subset, as `results.json` has them."""
@@ -36,14 +36,16 @@ class Scores(NamedTuple):
             found |= summarise(self.opening, Targets.openings(log, sessions))
         return found
 
-    def save(self, run: Run, file: str, sources: Sequence[str] = (), **facts: Any) -> None:
+    def save(self, run: Run, file: str, sources: Sequence[str] = (), **metadata: Any) -> None:
         """Store these scores. They count as current for as long as the weights `sources` do."""
         ranks = {NEXT_ITEMS: self.ranks, OPENING: self.opening}
         arrays = {key: x.astype(np.uint8) for key, x in ranks.items() if x is not None}
-        if self.earned is not None:
-            arrays[EARNED] = self.earned
+        if self.rewards is not None:
+            arrays[REWARDS_KEY] = self.rewards
         digests = {name: run.digest(name) for name in sources}
-        run.save(file, arrays, {"sources": digests, "depth": DEPTH, "lists": self.lists, **facts})
+        run.save(
+            file, arrays, {"sources": digests, "depth": DEPTH, "lists": self.lists, **metadata}
+        )
 
 
 def added_file(name: str) -> str:
@@ -51,7 +53,7 @@ def added_file(name: str) -> str:
     return f"ranks/added-{sha256(name.encode()).hexdigest()[:16]}"
 
 
-def stored_facts(run: Run) -> dict[str, dict[str, Any]]:
+def stored_metadata(run: Run) -> dict[str, dict[str, Any]]:
     """Return the metadata of each method whose ranks are current, with the name of its `file`.
 
     The models and their policies come first, then the baselines, then what users `added`.
@@ -59,9 +61,9 @@ def stored_facts(run: Run) -> dict[str, dict[str, Any]]:
     own: dict[str, Any] = {}
     added: dict[str, Any] = {}
     for name in sorted(run.names("ranks"), key=_display_order):
-        if facts := run.current_facts(f"ranks/{name}"):
-            group = added if "added" in facts else own
-            group[facts.get("name", name)] = facts | {"file": f"ranks/{name}"}
+        if metadata := run.current_metadata(f"ranks/{name}"):
+            group = added if "added" in metadata else own
+            group[metadata.get("name", name)] = metadata | {"file": f"ranks/{name}"}
     # A model may have been trained since under the name of an added method.
     return own | {name + " (added)" * (name in own): added[name] for name in sorted(added)}
 
@@ -74,10 +76,12 @@ def _display_order(name: str) -> tuple[int, Method]:
 def stored_ranks(run: Run, key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
     """Return each current method's ranks. Those that were stored to `CUTOFF` end at `TRUNCATED`."""
     found = {}
-    for name, facts in stored_facts(run).items():
-        if (ranks := run.load(facts["file"])[0].get(key)) is not None:
+    for name, metadata in stored_metadata(run).items():
+        if (ranks := run.load(metadata["file"])[0].get(key)) is not None:
             ranks = ranks.astype(np.int64)
-            found[name] = ranks if "depth" in facts else np.where(ranks > CUTOFF, TRUNCATED, ranks)
+            found[name] = (
+                ranks if "depth" in metadata else np.where(ranks > CUTOFF, TRUNCATED, ranks)
+            )
     return found
 
 
@@ -91,14 +95,14 @@ def seed_ranks(runs: Sequence[Run], key: str = NEXT_ITEMS) -> dict[str, np.ndarr
     return {method: np.stack(ranks) for method, ranks in found.items()}
 
 
-def seed_facts(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:
+def seed_metadata(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:
     """Return each method's metadata, from those of `runs` that have the method."""
-    return _by_method(map(stored_facts, runs))
+    return _by_method(map(stored_metadata, runs))
 
 
-def list_metric(facts: Sequence[Mapping[str, Any]], metric: str) -> list[float]:
+def list_metric(metadata: Sequence[Mapping[str, Any]], metric: str) -> list[float]:
     """Return one of `LIST_METRICS` for each seed of a method, or [] unless all seeds have it."""
-    values = [one.get("lists", {}).get(metric) for one in facts]
+    values = [one.get("lists", {}).get(metric) for one in metadata]
     return [] if None in values else values
 
 

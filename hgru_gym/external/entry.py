@@ -7,12 +7,13 @@ from typing import Any
 from hgru_gym._support.files import require_unused
 from hgru_gym._support.imports import allowed_import
 from hgru_gym.agents.controls import CONTROL_NAMES
+from hgru_gym.baselines.registry import METHODS
 from hgru_gym.errors import require
-from hgru_gym.evaluation.stored import Scores, added_file, stored_facts
+from hgru_gym.evaluation.stored import Scores, added_file, stored_metadata
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import DEMO_RUN, Run
 from hgru_gym.runs.claim import locked
-from hgru_gym.runs.methods import AGENT, BASELINES, FLAT_CHOOSER, MODELS
+from hgru_gym.runs.methods import AGENT, FLAT_CHOOSER, MODELS
 from hgru_gym.runs.ownership import RESULT_FILES
 
 _LONGEST_NAME = 60
@@ -33,7 +34,7 @@ class ExternalMethod:
             f"A name is one line of 1 to {_LONGEST_NAME} characters, with no space at either end; "
             f"it is {name!r:.80}.",
         )
-        taken = (*MODELS, FLAT_CHOOSER, AGENT, *CONTROL_NAMES, *BASELINES, *run.names("models"))
+        taken = (*MODELS, FLAT_CHOOSER, AGENT, *CONTROL_NAMES, *METHODS, *run.names("models"))
         require(
             "+" not in _folded(name) and _folded(name) not in map(_folded, taken),
             f"The name {name!r} is a built-in method's, or has the plus sign that marks our "
@@ -72,10 +73,10 @@ class ExternalMethod:
 def remove(run: Run, name: str) -> None:
     """Remove an external method from a run's results."""
     with locked(run.path, wait=_WAIT_SECONDS):
-        facts: Mapping[str, Any] = stored_facts(run).get(name, {})
-        require("added" in facts, f"{run} has no added method {name!r}: see its results.")
+        metadata: Mapping[str, Any] = stored_metadata(run).get(name, {})
+        require("added" in metadata, f"{run} has no added method {name!r}: see its results.")
         _require_rewritable(run)
-        run.file(facts["file"]).unlink()
+        run.file(metadata["file"]).unlink()
         write_outputs(run)
 
 

@@ -12,7 +12,7 @@ from hgru_gym.envs.options import EnvOptions
 from hgru_gym.envs.replay import Policy
 from hgru_gym.envs.vector import checked_actions
 from hgru_gym.errors import InputError, require
-from hgru_gym.evaluation.earnings import compare_earnings
+from hgru_gym.evaluation.rewards import compare_rewards
 from hgru_gym.evaluation.scoring import score_policy
 from hgru_gym.evaluation.statistics import compare, verdict
 from hgru_gym.evaluation.targets import Targets
@@ -105,7 +105,7 @@ def _replayed(act: Policy, env: EnvOptions, run: Run, name: str | None) -> dict[
     log, sessions = trace.log, trace.log.sessions(split)
     env.settings.playable(log, split)  # raises if there is no decision to take
     own, neutral = score_policy(trace, sessions, env.settings, act, rewarded=True)
-    assert own.opening is not None and neutral.opening is not None and own.earned is not None
+    assert own.opening is not None and neutral.opening is not None and own.rewards is not None
     targets = Targets.of(log, sessions)
     comparison = compare(own.ranks, neutral.ranks, targets)
     comparison |= compare(own.opening, neutral.opening, Targets.openings(log, sessions))
@@ -114,7 +114,7 @@ def _replayed(act: Policy, env: EnvOptions, run: Run, name: str | None) -> dict[
         "neutral": neutral.summary(log, sessions),
         "paired": comparison,
         "verdict": verdict(comparison),
-        "reward": compare_earnings(env.settings.reward, own.earned[None], targets.users),
+        "reward": compare_rewards(env.settings.reward, own.rewards[None], targets.users),
     }
     return result | (entry.add(own) if entry else {})
 

@@ -33,8 +33,8 @@ from hgru_gym.recommender.queries import (
     warn,
 )
 from hgru_gym.recommender.states import (
-    History,
     HistoryCache,
+    UserHistory,
     follow_requests,
     load_states,
     needs_past_states,
@@ -303,7 +303,7 @@ class Recommender:
         action = agent.act(sessions) if agent else torch.zeros_like(sessions.state)
         return sessions, action, [[*history.sessions, items] for history, items, _ in requests]
 
-    def _request(self, query: Query, unknown: list[str]) -> tuple[History, np.ndarray, int]:
+    def _request(self, query: Query, unknown: list[str]) -> tuple[UserHistory, np.ndarray, int]:
         known, log = self._known, self.log
         user = None if is_missing(query.user) else normalize_id(query.user, known.users)
         at = None if query.at is None else microseconds(query.at)
@@ -318,7 +318,9 @@ class Recommender:
             *known.encode_all(query.history, unknown),
         ]
         counts += range(len(counts), len(sessions))
-        history = History(sessions, counts, int((log.session_splits[logged] != Split.TEST).sum()))
+        history = UserHistory(
+            sessions, counts, int((log.session_splits[logged] != Split.TEST).sum())
+        )
         if len(logged) and (state := self._stored_states.get(logged[-1])) is not None:
             history.first = len(logged)
             history.user_states = self.model.tensor(state)

@@ -27,7 +27,7 @@ _CHUNK_EVENTS = 1 << 20
 
 
 @dataclass
-class History:
+class UserHistory:
     """A user's earlier sessions, and as many of the model's states over them as are known.
 
     Attributes:
@@ -50,9 +50,9 @@ class HistoryCache:
     """Keeps the latest history of the users who were asked about most recently."""
 
     def __init__(self) -> None:
-        self._histories: OrderedDict[str | None, tuple[list, History]] = OrderedDict()
+        self._histories: OrderedDict[str | None, tuple[list, UserHistory]] = OrderedDict()
 
-    def reuse_states(self, user: str | None, history: History) -> None:
+    def reuse_states(self, user: str | None, history: UserHistory) -> None:
         """Cache `history`, and give it the states that it shares with the user's previous one."""
         keys = list(
             zip(map(np.ndarray.tobytes, history.sessions), history.past_counts, strict=True)
@@ -72,7 +72,7 @@ def follow_requests(
     log: Log,
     settings: EnvSettings,
     agent: StoredAgent | None,
-    requests: Sequence[tuple[History, np.ndarray, int]],
+    requests: Sequence[tuple[UserHistory, np.ndarray, int]],
 ) -> SessionBatch:
     """Return a row for each request, which is a history, the session's items so far, and a time."""
     histories, currents, times = zip(*requests, strict=True)
@@ -102,7 +102,7 @@ def follow_requests(
 class _HistoryStates(dict[int, Tensor]):
     """A cache of states by session, which also writes them into the users' histories."""
 
-    def __init__(self, histories: Sequence[History], log: Histories) -> None:
+    def __init__(self, histories: Sequence[UserHistory], log: Histories) -> None:
         super().__init__(
             (first + number, states)
             for history, first in zip(histories, log.user_offsets.tolist(), strict=False)
@@ -118,7 +118,10 @@ class _HistoryStates(dict[int, Tensor]):
 
 
 def _resume_trace(
-    model: FrozenModel, n_items: int, histories: Sequence[History], currents: Sequence[np.ndarray]
+    model: FrozenModel,
+    n_items: int,
+    histories: Sequence[UserHistory],
+    currents: Sequence[np.ndarray],
 ) -> tuple[Trace, _HistoryStates]:
     """Return a trace of each history and its current session, with the states known so far."""
     users = [[*one.sessions, items] for one, items in zip(histories, currents, strict=True)]
@@ -145,7 +148,7 @@ def store_states(run: Run, device: str | torch.device) -> None:
     agent = StoredAgent.load(run, method.policy, "cpu") if method.policy else None
     file, source = f"states/{method.base}", f"models/{method.base}"
     users = np.flatnonzero(np.diff(log.user_offsets) >= _MIN_STORED_SESSIONS)
-    if run.current_facts(file) or not len(users) or needs_past_states(agent):
+    if run.current_metadata(file) or not len(users) or needs_past_states(agent):
         return
     model = run.load_model(method.base, device)
     if isinstance(model.network, Recurrent):
@@ -157,7 +160,7 @@ def store_states(run: Run, device: str | torch.device) -> None:
 
 def load_states(run: Run, model: str) -> dict[int, np.ndarray]:
     """Return the states [1, H] that `store_states` stored, by each user's last logged session."""
-    if not run.current_facts(file := f"states/{model}"):
+    if not run.current_metadata(file := f"states/{model}"):
         return {}
     arrays = run.load(file)[0]
     last_sessions = run.log.user_offsets[arrays["users"] + 1] - 1

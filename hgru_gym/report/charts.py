@@ -72,22 +72,22 @@ def learning_charts(runs: Sequence[Run], agents: Sequence[str]) -> dict[str, Cha
         stored = f"agents/{name}"
         title = name.capitalize()
         wanted.append((f"{title}: MRR@20 on valid", stored, "env_steps", _VALID))
-        if runs[0].facts(stored).get("choice", _VALID) != _VALID:
+        if runs[0].metadata(stored).get("choice", _VALID) != _VALID:
             wanted.append((f"{title}: its reward on valid", stored, "env_steps", "valid/reward"))
     charts = {}
     for title, name, x, y in wanted:
-        facts = [run.facts(name) for run in runs]
-        if any(y in row for one in facts for row in one["history"]):
-            charts[title] = Chart(_image(partial(_draw_curves, facts, x, y)), {})
+        metadata = [run.metadata(name) for run in runs]
+        if any(y in row for one in metadata for row in one["history"]):
+            charts[title] = Chart(_image(partial(_draw_curves, metadata, x, y)), {})
     return charts
 
 
-def _draw_curves(facts: Sequence[Mapping[str, Any]], x: str, y: str, axes: "Axes") -> None:
+def _draw_curves(metadata: Sequence[Mapping[str, Any]], x: str, y: str, axes: "Axes") -> None:
     """Draw a line for each seed, with the epoch-0 level dashed and the best epoch marked."""
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    line: dict[str, Any] = {"color": _COLOURS[0], "alpha": 1 if len(facts) == 1 else 0.65}
-    for one in facts:
+    line: dict[str, Any] = {"color": _COLOURS[0], "alpha": 1 if len(metadata) == 1 else 0.65}
+    for one in metadata:
         rows = [row for row in one["history"] if y in row]
         axes.plot([row[x] for row in rows], [row[y] for row in rows], ".-", markersize=4, **line)
         for row in rows:

@@ -58,8 +58,8 @@ class Comparisons:
     def added_policies(self) -> dict[str, list[Row]]:
         """For each model, our agent on it (or else the model), and then users' policies on it."""
         found: dict[str, list[Row]] = {}
-        for name, facts in self._results["added"].items():
-            if (model := facts["model"]) in self._results["test"]:
+        for name, metadata in self._results["added"].items():
+            if (model := metadata["model"]) in self._results["test"]:
                 ours = str(Method(model, AGENT))
                 ours = ours if ours in self._results["test"] else model
                 rows = found.setdefault(model, [self._row(ours, "all", None)])

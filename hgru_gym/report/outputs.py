@@ -11,9 +11,9 @@ from hgru_gym._support.files import write_bytes, write_json
 from hgru_gym.agents.stored import served
 from hgru_gym.data.log import Log
 from hgru_gym.evaluation.results import agent_results, seed_results, verdict_text
-from hgru_gym.evaluation.sample import candidate_coverage, samples_of, signal_worth
+from hgru_gym.evaluation.sample import candidate_coverage, samples_of, signal_importance
 from hgru_gym.evaluation.slices import slice_results
-from hgru_gym.evaluation.stored import stored_facts, stored_ranks
+from hgru_gym.evaluation.stored import stored_metadata, stored_ranks
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.models.ranking import CUTOFF, DEPTH
 from hgru_gym.report.page import write_report
@@ -28,16 +28,16 @@ def write_outputs(run: Run, show_ids: bool = False) -> dict[str, Any]:
     targets = Targets.of(log, log.sessions("test"))
     results = seed_results([run], ranks, targets, str(served(run)))
     agents = run.names("agents")
-    results["agents"] = {name: agent_results(run.facts(f"agents/{name}")) for name in agents}
+    results["agents"] = {name: agent_results(run.metadata(f"agents/{name}")) for name in agents}
     results["verdict_text"] = verdict_text(results)
     results["chosen"] = {
-        method: facts["chosen"]
-        for method, facts in stored_facts(run).items()
-        if facts.get("chosen")
+        method: metadata["chosen"]
+        for method, metadata in stored_metadata(run).items()
+        if metadata.get("chosen")
     }
     results["slices"] = slice_results(ranks, targets, log)
     samples = samples_of(run, agents)
-    for key, measure in (("worth", signal_worth), ("candidates", candidate_coverage)):
+    for key, measure in (("worth", signal_importance), ("candidates", candidate_coverage)):
         results[key] = measure(samples[AGENT]) if AGENT in samples else {}
     # Through memory, because polars would report a full disk as a malformed file.
     parquet = io.BytesIO()

@@ -59,7 +59,7 @@ def write_report(
     agents = [
         name
         for name in results["agents"]
-        if name == AGENT or not run.facts(f"agents/{name}")["settings"]["ablate"]
+        if name == AGENT or not run.metadata(f"agents/{name}")["settings"]["ablate"]
     ]
     comparisons = Comparisons(results, ablations=results["agents"].keys() - agents)
     gains = {

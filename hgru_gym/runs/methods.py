@@ -9,11 +9,6 @@ FLAT_CHOOSER = "gru4rec-environment"  # its `environment` model, which chooses i
 SECOND_USER = "second-user"  # a model of the withdrawn simulator, which a stored run may hold
 MODELS = (ENVIRONMENT, FINAL, FLAT)
 AGENT = "agent"  # the agent that is served
-BASELINES = (
-    *("popularity", "recent", "markov", "rules", "trending", "rules-live", "rules-boosted"),
-    *("markov-mixture", "markov-clustered", "session-knn", "vstan", "vstan-boosted"),
-    *("item-knn", "slim", "mf"),
-)
 _LAST = "-last"
 
 

@@ -166,8 +166,8 @@ class Run:
         """Return the contents of one of the run's JSON files."""
         return read_json(self.path / name)
 
-    def save(self, name: str, tensors: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-        """Store arrays or tensors, with `facts` as their JSON metadata."""
+    def save(self, name: str, tensors: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+        """Store arrays or tensors, with `metadata` as JSON."""
         arrays = {
             key: np.array(
                 value if isinstance(value, np.ndarray) else value.numpy(force=True), order="C"
@@ -175,7 +175,7 @@ class Run:
             for key, value in tensors.items()
         }
         own = {"catalogue": self._catalogue, "digest": _arrays_digest(arrays)}
-        metadata = {"facts": json.dumps({**facts, **own})}
+        metadata = {"facts": json.dumps({**metadata, **own})}
         reserve(self.file(name))
         write_bytes(self.file(name), safetensors.numpy.save(arrays, metadata))
 
@@ -215,48 +215,50 @@ class Run:
     def load(self, name: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Return stored arrays and their metadata, once their checksums match."""
         self.require(name)
-        arrays, facts = self._read_arrays(name)
+        arrays, metadata = self._read_arrays(name)
         require(
-            facts.pop("catalogue", None) == self._catalogue,
+            metadata.pop("catalogue", None) == self._catalogue,
             f"{self.file(name)} was made for another catalogue of items: restore this run's own "
             "file, or delete it and repeat `hgru run`.",
         )
-        if facts.get("digest") != _arrays_digest(arrays):
+        if metadata.get("digest") != _arrays_digest(arrays):
             raise _damaged(self.file(name), "its checksum does not match")
-        return arrays, facts
+        return arrays, metadata
 
     def digest(self, name: str) -> str:
         """Return the checksum of stored arrays."""
-        return self.facts(name)["digest"]
+        return self.metadata(name)["digest"]
 
-    def facts(self, name: str) -> dict[str, Any]:
+    def metadata(self, name: str) -> dict[str, Any]:
         """Return the metadata of stored arrays, without reading them."""
         self.require(name)
-        return self._read_arrays(name, facts_only=True)[1]
+        return self._read_arrays(name, metadata_only=True)[1]
 
-    def current_facts(self, name: str) -> dict[str, Any]:
+    def current_metadata(self, name: str) -> dict[str, Any]:
         """Return a derived file's metadata, or {} if it is missing or its weights have changed."""
-        facts = self.facts(name) if self.has(name) else {}
-        sources = facts.get("sources", {}).items()
+        metadata = self.metadata(name) if self.has(name) else {}
+        sources = metadata.get("sources", {}).items()
         unchanged = all(self.has(source) and self.digest(source) == old for source, old in sources)
-        return facts if unchanged else {}
+        return metadata if unchanged else {}
 
-    def save_model(self, name: str, model: "FrozenModel", facts: Mapping[str, Any]) -> None:
+    def save_model(self, name: str, model: "FrozenModel", metadata: Mapping[str, Any]) -> None:
         """Store a model under `models/`, with its settings."""
         own = {"settings": asdict(model.network.settings), "hidden_size": model.hidden_size}
-        self.save(f"models/{name}", model.state(), {**facts, **own})
+        self.save(f"models/{name}", model.state(), {**metadata, **own})
 
     @property
     def hidden_size(self) -> int:
         """The size of the states that agents act on."""
-        facts = self.facts(f"models/{ENVIRONMENT}")
-        return facts.get("hidden_size", facts["settings"]["hidden_size"])
+        metadata = self.metadata(f"models/{ENVIRONMENT}")
+        return metadata.get("hidden_size", metadata["settings"]["hidden_size"])
 
     def backbone(self) -> dict[str, Any]:
         """Return the models' `class_path`, and whether any of them was `pretrained`."""
-        facts = {name: self.facts(f"models/{name}") for name in self.names("models")}
-        settings = parse_settings(ModelSettings, facts.get(FINAL, facts[ENVIRONMENT])["settings"])
-        pretrained = any(one.get("pretrained") for one in facts.values())
+        metadata = {name: self.metadata(f"models/{name}") for name in self.names("models")}
+        settings = parse_settings(
+            ModelSettings, metadata.get(FINAL, metadata[ENVIRONMENT])["settings"]
+        )
+        pretrained = any(one.get("pretrained") for one in metadata.values())
         return {"class_path": settings.class_path, "pretrained": pretrained}
 
     def load_model(self, name: str, device: "str | torch.device") -> "FrozenModel":
@@ -264,23 +266,23 @@ class Run:
         # Imported here so that `hgru prepare` starts without torch.
         from hgru_gym.models.frozen import FrozenModel
 
-        arrays, facts = self.load(f"models/{name}")
+        arrays, metadata = self.load(f"models/{name}")
         try:
-            settings = parse_settings(ModelSettings, facts["settings"])
+            settings = parse_settings(ModelSettings, metadata["settings"])
             model = FrozenModel.from_state(arrays, settings, device)
-            model.split = facts["sessions"]
+            model.split = metadata["sessions"]
             return model
         except (KeyError, TypeError) as error:
             raise _damaged(self.file(f"models/{name}"), repr(error)) from error
 
     def _read_arrays(
-        self, name: str, facts_only: bool = False
+        self, name: str, metadata_only: bool = False
     ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         try:
             with safetensors.safe_open(self.file(name), "numpy") as stored:
-                keys = [] if facts_only else stored.keys()
-                facts = json.loads((stored.metadata() or {}).get("facts", "{}"))
-                return {key: stored.get_tensor(key) for key in keys}, facts
+                keys = [] if metadata_only else stored.keys()
+                metadata = json.loads((stored.metadata() or {}).get("facts", "{}"))
+                return {key: stored.get_tensor(key) for key in keys}, metadata
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise _damaged(self.file(name), error) from error
 

@@ -166,7 +166,7 @@ class DDPGModule(StageModule):
 
     def save_to_run(self) -> None:
         own = {"reward": self.normalizer.digest, "choice": self.choice}
-        self.agent().save(self.run, self.name, self.facts() | own)
+        self.agent().save(self.run, self.name, self.metadata() | own)
 
     def load_from_run(self) -> None:
         self._stored = StoredAgent.load(self.run, self.name, self.device)

@@ -90,7 +90,7 @@ class StageModule(LightningModule):
         """Return whether the current epoch is the last."""
         return self.current_epoch + 1 >= self.epochs
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """Return the metadata that is stored with the weights."""
         is_whole = self._finished and self.trainer.num_training_batches == self.steps_per_epoch
         return {

@@ -132,7 +132,7 @@ class HGRU4RECModule(StageModule):
         loaded = table.equal(network.output_embeddings) and bool((table != table[0]).any())
         self.pretrained = loaded or settings.weights is not None
         if self.start is not None:
-            metadata = self.origin.facts(f"models/{self.start}")
+            metadata = self.origin.metadata(f"models/{self.start}")
             self.pretrained |= metadata.get("pretrained", False)
             require(
                 metadata["sessions"] in ("environment", self.split),
@@ -218,11 +218,11 @@ class HGRU4RECModule(StageModule):
     def save_to_run(self) -> None:
         check_backbone(self.best)  # training may have opened a leak that a zero weight had hidden
         model = FrozenModel(self.best, RuleTables.of(self.training_log, self.sessions))
-        self.run.save_model(self.name, model, self.facts() | {"pretrained": self.pretrained})
+        self.run.save_model(self.name, model, self.metadata() | {"pretrained": self.pretrained})
 
     def load_from_run(self) -> None:
         self.best = self.run.load_model(self.name, self.device).network
-        saw_valid = self.run.facts(f"models/{self.name}")["sessions"] == "train"
+        saw_valid = self.run.metadata(f"models/{self.name}")["sessions"] == "train"
         require(
             not (self.trainer.validating and saw_valid),
             f"{self.name} was trained on `valid` too: score it on `test`.",

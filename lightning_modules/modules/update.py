@@ -19,7 +19,7 @@ class UpdateModule(HGRU4RECModule):
     def __init__(
         self, run: str, origin: Run, settings: ModelSettings, unlearnt: np.ndarray
     ) -> None:
-        seed = origin.facts(f"models/{FINAL}")["seed"]
+        seed = origin.metadata(f"models/{FINAL}")["seed"]
         super().__init__(run, settings, "train", seed=seed, start=FINAL)
         self.epochs = min(EPOCHS, self.epochs)
         self.origin = origin

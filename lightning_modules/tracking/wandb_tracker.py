@@ -32,7 +32,7 @@ GAIN_KEY = "served/{}_gain"
 
 _STAGING_VARIABLES = ("WANDB_DATA_DIR", "WANDB_CACHE_DIR")
 _STAGE_AXES = {"models": "epoch", "agents": "env_steps"}
-_SUMMARY = ("served", "split", "verdict", "verdict_text")
+_SUMMARY = ("served", "split", "best_baseline", "verdict", "verdict_text")
 _GAIN_FIGURES = ("gain", "low", "high", "p")
 _SLICE_FIGURES = ("label", "low", "high", "targets", "sessions", "users")
 # Of the files that match, only those that hgru wrote are uploaded.

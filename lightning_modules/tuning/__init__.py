@@ -162,8 +162,8 @@ def _shared_run(
 
 def _has_model(run: Run, model: dict[str, Any]) -> bool:
     """Return whether the run holds a fully trained environment model with this metadata."""
-    facts = run.current_facts(_ENVIRONMENT)
-    return not (facts.get("cut_short") or any(differences(facts, model)))
+    metadata = run.current_metadata(_ENVIRONMENT)
+    return not (metadata.get("cut_short") or any(differences(metadata, model)))
 
 
 @dataclass(frozen=True)

@@ -175,20 +175,20 @@ def test_the_stored_agent_says_whether_a_constant_is_served(run):
             return super().ranks(sessions, trained) * 0 + (21 if self.current_epoch else 1)
 
     QUIET.fit(WorseAfterTheConstant(str(run.path), BOOST.agent, "early"))
-    agent, facts = StoredAgent.load(run, "early", "cpu"), run.facts("agents/early")
-    assert (facts["best_epoch"], facts["constant"], facts["neutral"]) == (1, True, False)
+    agent, metadata = StoredAgent.load(run, "early", "cpu"), run.metadata("agents/early")
+    assert (metadata["best_epoch"], metadata["constant"], metadata["neutral"]) == (1, True, False)
     inputs = torch.rand(5, agent.last.inputs)
     assert len(agent(inputs).unique(dim=0)) == 1 < len(agent.last(inputs).unique(dim=0))
     for name, best in (("late", agent.last), ("none", None)):
         replace(agent, best=best).save(run, name, {})
-        assert not run.facts(f"agents/{name}")["constant"]
+        assert not run.metadata(f"agents/{name}")["constant"]
 
 
 def test_a_group_of_one_is_plain_ddpg(run):
     plain = replace(BOOST.agent, group=1, epochs=2, steps=1024, updates=4, critic_warmup=4)
     QUIET.fit(module := DDPGModule(str(run.path), plain, "plain"))
     assert isinstance(module.learner, DDPGLearner)
-    last, grouped = module.history[-1], run.facts("agents/agent")["history"]
+    last, grouped = module.history[-1], run.metadata("agents/agent")["history"]
     assert last["train/critic_loss"] > 0 and last["train/actor_loss"] != 0
     assert not module.networks.actor.is_constant
     assert grouped[-1]["train/critic_loss"] == 0

@@ -18,7 +18,7 @@ def test_the_log_that_other_tests_rest_on_never_changes():
 def test_the_bundled_run_is_of_the_demo_log_with_its_new_items_and_users():
     log, run = prepare(demo_log(), DataSettings())[0], Run(DEMO_RUN)
     assert run.holds(log) and log.is_forward
-    assert not run.facts("agents/agent")["neutral"]
+    assert not run.metadata("agents/agent")["neutral"]
     subsets = Targets.of(log, log.sessions("test")).subsets
     assert subsets["cold_items"].sum() > 100 and subsets["cold_users"].sum() > 100
     in_order = log.session_of_event[np.argsort(log.times, kind="stable")]

@@ -45,9 +45,9 @@ def test_list_metrics_by_hand():
     assert {name: shown.figures()[name] for name in expected} == pytest.approx(expected)
 
 
-def wavy(replay, cursor):
-    phase = (cursor.slot * 7 + cursor.seen)[:, None] + torch.arange(replay.action_size)
-    return phase.sin() * (cursor.seen % 4 > 0)[:, None]
+def wavy(cursor):
+    phase = (cursor.slot * 7 + cursor.length)[:, None] + torch.arange(cursor.source.action_size)
+    return phase.sin() * (cursor.length % 4 > 0)[:, None]
 
 
 @pytest.mark.parametrize("strategy", ["boost", "memory", "noise"])
@@ -56,12 +56,12 @@ def test_deep_ranks_and_lists_follow_from_every_items_score(boost_run, strategy)
     trace, sessions = Trace(random_model(log), log), log.sessions("test")
     replay = Replay(trace, sessions, env)
     cursor = replay.decisions()
-    cursor = cursor.take(cursor.seen > 0)
-    actions, targets = wavy(replay, cursor), replay.next_items(cursor)[:, None]
+    cursor = cursor.take(cursor.length > 0)
+    actions, targets = wavy(cursor), cursor["targets"][:, None]
     for found, action in zip(
         score_policy(trace, sessions, env, wavy), (actions, 0 * actions), strict=True
     ):
-        scores = replay.scores(cursor, action)
+        scores = replay.strategy.scores(cursor, action)
         own = scores.gather(1, targets)
         ranks = (scores >= own).sum(1).where(own[:, 0].isfinite(), 101).clamp(max=101)
         assert found.ranks.tolist() == ranks.tolist()
@@ -73,9 +73,10 @@ def test_lists_between_decisions_come_from_the_carried_state():
     trace, env = random_trace(1), EnvSettings("noise", interval=3, carry=True)
     sessions, lists = trace.log.sessions("test"), []
     replay = Replay(trace, sessions, env)
-    for cursor, action, outcome in play(replay, wavy):
-        states = torch.cat([replay.perturb(cursor, action)[:, None], outcome.carried], 1)
-        scores = trace.model.catalogue.scores(states[outcome.ranks > 0])
+    for step in play(replay, wavy):
+        perturbed = replay.strategy.next_state(step.before, step.action)
+        states = torch.cat([perturbed, *(later.state for _, later in step.passed)])
+        scores = trace.model.catalogue.scores(states[step.ranks > 0])
         lists += scores.topk(20).indices.tolist()
     own, neutral = score_policy(trace, sessions, env, wavy)
     assert own.lists == hand_count(lists, trace.log) != neutral.lists

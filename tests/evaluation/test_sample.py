@@ -8,7 +8,7 @@ from hgru_gym.envs.observations import actor_inputs
 from hgru_gym.envs.replay import rollout
 from hgru_gym.envs.strategies import STRATEGIES
 from hgru_gym.evaluation import sample as sampling
-from hgru_gym.evaluation.sample import candidate_coverage, samples_of, signal_worth
+from hgru_gym.evaluation.sample import candidate_coverage, samples_of, signal_importance
 from hgru_gym.signals.selection import FROM_MODEL
 
 
@@ -60,7 +60,7 @@ def test_every_weight_of_boost_but_the_mixture_has_one_family():
 
 def test_no_signal_is_worth_anything_to_the_neutral_policy(boost_run):
     sample = sample_of(boost_run)
-    worth = signal_worth(replace(sample, agent=replace(sample.agent, best=None)))["all"]
+    worth = signal_importance(replace(sample, agent=replace(sample.agent, best=None)))["all"]
     assert worth["served"] == worth["neutral"] > 0
     assert {*worth["signals"].values(), *worth["families"].values()} == {0}
 
@@ -86,4 +86,4 @@ def test_the_models_own_candidates_hold_what_it_ranks_that_high(boost_run, tiny_
 def test_a_large_test_split_is_sampled(boost_run, monkeypatch):
     monkeypatch.setattr(sampling, "_EVENTS", 300)
     whole = boost_run.read_json("results.json")["worth"]["all"]["decisions"]
-    assert 150 < signal_worth(sample_of(boost_run))["all"]["decisions"] < 400 < whole
+    assert 150 < signal_importance(sample_of(boost_run))["all"]["decisions"] < 400 < whole

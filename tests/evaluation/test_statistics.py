@@ -72,8 +72,8 @@ def test_the_sentence_names_a_baseline_that_is_ahead_whatever_the_verdict(agent)
 
     def sentence(**baselines):
         counts = {"hgru4rec": 40, "environment": 99, **baselines}
-        facts = {"neutral": agent == "neutral", "best_epoch": 1}
-        agents = {} if agent == "absent" else {"agent": agent_results(facts)}
+        metadata = {"neutral": agent == "neutral", "best_epoch": 1}
+        agents = {} if agent == "absent" else {"agent": agent_results(metadata)}
         served = "hgru4rec" + "+agent" * bool(agents)
         ranks = {m: np.where(targets.users < n, 1, 21) for m, n in {**counts, served: hits}.items()}
         return verdict_text(results_of(ranks, targets, served) | {"agents": agents})
@@ -93,10 +93,10 @@ def test_the_sentence_names_a_baseline_that_is_ahead_whatever_the_verdict(agent)
         ({"neutral": False}, "actor", "the actor"),  # as format 1 stored it
     ],
 )
-def test_the_results_and_the_terminal_say_what_is_served(facts, serves, words):
+def test_the_results_and_the_terminal_say_what_is_served(metadata, serves, words):
     ranks = dict.fromkeys(("hgru4rec", "hgru4rec+agent"), np.ones(20, int))
     results = results_of(ranks, targets_of(np.arange(20)), "hgru4rec+agent") | {"split": "time"}
-    results["agents"] = {"agent": agent_results(facts | {"best_epoch": 7})}
+    results["agents"] = {"agent": agent_results(metadata | {"best_epoch": 7})}
     assert results["agents"]["agent"]["serves"] == serves
     assert f"The run serves {words}" in results_table(results)
 

@@ -16,6 +16,7 @@ from hgru_gym.models.trace import Trace
 from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
 from lightning_modules.baseline_search import CHEAP, score_baselines
+from tests import references
 from tests.baselines.small_logs import forward_log
 
 FORMAT_1 = Path(__file__).parents[1] / "stored/format_1"
@@ -59,7 +60,9 @@ def test_each_of_a_few_types_is_a_subset(types, shown):
 def test_openings_are_reported_apart(forward_run):
     log, results = forward_run.log, forward_run.read_json("results.json")
     test = log.sessions("test")
-    ranks = Trace(forward_run.load_model("hgru4rec", "cpu"), log).opening_ranks(test).numpy()
+    ranks = references.opening_ranks(
+        Trace(forward_run.load_model("hgru4rec", "cpu"), log), test
+    ).numpy()
     assert results["test"]["hgru4rec"][OPENING]["recall@20"] == pytest.approx(np.mean(ranks <= 20))
     assert {one[OPENING]["targets"] for one in results["test"].values()} == {len(test)}
     served = results["served"]

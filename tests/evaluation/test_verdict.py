@@ -59,7 +59,7 @@ def test_every_verdict_opens_with_the_best_baseline(run, capsys, rank, words):
         ranks = np.full_like(served, 101)
         if name == "markov":
             ranks[:] = served if rank is None else rank
-        run.save(f"ranks/{name}", {"ranks": ranks}, run.facts(f"ranks/{name}"))
+        run.save(f"ranks/{name}", {"ranks": ranks}, run.metadata(f"ranks/{name}"))
     results = write_outputs(run)
     opening = f"{SERVED} {words} the best baseline, markov, on ndcg@20"
     assert results["verdict"] == "helped" and results["verdict_text"].startswith(opening)

@@ -25,8 +25,8 @@ def test_our_agent_as_a_named_policy_gets_its_own_results(run):
     assert "Your policies on <code>hgru4rec</code>" in (run.path / "report.html").read_text()
     with pytest.raises(InputError, match="on test"):
         evaluate_policy(np.zeros_like, BOOST, "valid", run=run.path, name="early")
-    arrays, facts = run.load("models/hgru4rec")
-    run.save("models/hgru4rec", arrays | {"items": 2 * arrays["items"]}, facts)
+    arrays, metadata = run.load("models/hgru4rec")
+    run.save("models/hgru4rec", arrays | {"items": 2 * arrays["items"]}, metadata)
     assert "twin" not in stored_ranks(run)
 
 

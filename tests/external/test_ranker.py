@@ -11,8 +11,7 @@ from hgru_gym import InputError, evaluate_ranker
 from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.recommender.queries import microseconds
 from hgru_gym.runs import DEMO_RUN
-from hgru_gym.runs.methods import BASELINES
-from lightning_modules.baseline_search import METHODS, fitter
+from lightning_modules.baseline_search import fitter
 from lightning_modules.cli import main
 from lightning_modules.pipeline import run_pipeline
 from tests.baselines.small_logs import forward_log
@@ -29,7 +28,7 @@ def contents(folder):
 
 
 def test_our_rules_as_a_ranker_get_the_baselines_ranks(run):
-    log, chosen = run.log, run.facts("ranks/rules")["chosen"]
+    log, chosen = run.log, run.metadata("ranks/rules")["chosen"]
     targets = log.targets(log.sessions("test"))
     table = fitter("rules", log, log.sessions("train"))(chosen).scores(targets).toarray()
     asked = (query_before(log, target) for target in targets)
@@ -126,7 +125,6 @@ def test_a_ranker_that_fails_late_leaves_the_run_as_it_was(run, answer, message)
 
 
 def test_names_of_built_in_methods_and_the_demo_are_refused(run):
-    assert tuple(METHODS) == BASELINES
     before = contents(run.path)
     for name in ("rules", "VSTAN", "Hgru4Rec", "hgru4rec+agent", "rules ", "", "a\nb", "x" * 61, 3):
         with pytest.raises(InputError, match="name"):

@@ -17,6 +17,7 @@ from hgru_gym.envs.tensor_env import replays
 from hgru_gym.models.trace import Trace
 from lightning_modules.baseline_search import METHODS, TUNED, fitter, run_baseline, search
 from lightning_modules.pipeline import run_pipeline
+from tests import references
 from tests.baselines.small_logs import BY_TIME, overlapping_events
 from tests.support import BOOST, QUIET, TINY, random_model
 
@@ -95,7 +96,7 @@ def test_no_rank_of_a_model_or_an_agent_depends_on_its_moment_or_later(agent, fi
         ranks = np.zeros((2, len(log.items)), int)
         played = rollout(replays(trace, sessions, agent.env), actor_policy(actor))
         ranks[:, log.targets(sessions)] = torch.stack(played[:2]).numpy()
-        ranks[:, log.session_offsets[sessions]] = trace.opening_ranks(sessions).numpy()
+        ranks[:, log.session_offsets[sessions]] = references.opening_ranks(trace, sessions).numpy()
         if agent.env.action_strategy.opens:
             ranks[0, log.session_offsets[sessions]] = played.opening.numpy()
         return ranks[:, targets]

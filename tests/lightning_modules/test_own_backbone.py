@@ -58,7 +58,7 @@ def test_a_transformer_learns_and_is_played_served_and_updated(own_run, tmp_path
 @pytest.mark.parametrize("kind", [Lstm, Decay])
 def test_service_gives_the_stored_ranks(kind, tmp_path):
     run = train(tmp_path, {"backbone": kind, **QUICK}, TINY)
-    history = run.facts("models/environment")["history"]
+    history = run.metadata("models/environment")["history"]
     assert history[-1]["train/loss"] < history[0]["train/loss"]
     assert_gives_stored_ranks(run, "hgru4rec+agent")
 
@@ -116,7 +116,7 @@ def test_a_config_and_flags_name_a_module_in_the_working_folder(run_copy, tmp_pa
     (tmp_path / "fit.yaml").write_text(yaml.dump({"model": model}))
     flags = ["--model.settings.backbone.init_args.heads=4", "--trainer.accelerator=cpu"]
     assert main(["fit", "--config=fit.yaml", f"--data.run={run_copy.path}", *flags]) == 0
-    stored = run_copy.facts("models/mine")["settings"]["backbone"]
+    stored = run_copy.metadata("models/mine")["settings"]["backbone"]
     assert stored == {"class_path": "my_models.Mine", "init_args": {**SMALL, "heads": 4}}
 
 
@@ -230,7 +230,7 @@ def test_brought_weights_can_be_trained_on_but_not_under_foreign_ids(run_copy, t
         QUIET.fit(HGRU4RECModule(str(run_copy.path), settings, name="tuned"))
     hgru_gym.save_backbone(network, log.item_ids, file)
     QUIET.fit(HGRU4RECModule(str(run_copy.path), settings, name="tuned"))
-    fresh, tuned = (run_copy.facts(f"models/{name}") for name in ("environment", "tuned"))
+    fresh, tuned = (run_copy.metadata(f"models/{name}") for name in ("environment", "tuned"))
     assert tuned["history"][0]["train/loss"] < fresh["history"][1]["train/loss"]
     assert tuned["pretrained"] and tuned["digest"] != fresh["digest"]
 

@@ -36,13 +36,13 @@ def test_an_imported_reward_is_trained_for_reported_and_never_imported_again(
     command += ["--agent.env.reward", "shop.popular"]
     (tmp_path / "shop.py").write_text(SOURCE.format(1000))
     main(command)
-    results, facts = untrained.read_json("results.json"), untrained.facts("agents/agent")
+    results, metadata = untrained.read_json("results.json"), untrained.metadata("agents/agent")
     figures = results["rewards"]["hgru4rec+agent"]
     assert figures["name"] == "shop.popular" and figures["low"] > 0
     assert "trained for the reward shop.popular" in capsys.readouterr().out
     assert "<code>shop.popular</code>" in (untrained.path / "report.html").read_text()
-    best = max(facts["history"], key=lambda row: row[REWARD_METRIC])
-    assert facts["best_epoch"] == best["epoch"] > 0 and facts["choice"] == REWARD_METRIC
+    best = max(metadata["history"], key=lambda row: row[REWARD_METRIC])
+    assert metadata["best_epoch"] == best["epoch"] > 0 and metadata["choice"] == REWARD_METRIC
 
     del sys.modules["shop"]
     (tmp_path / "shop.py").write_text(SOURCE.format(999))
@@ -68,8 +68,8 @@ def test_train_takes_a_function_and_keeps_the_best_by_it(untrained, as_dataclass
     agent = agent if as_dataclass else vars(agent) | {"env": {"reward": misses}}
     options = {"data": BOOST.data, "model": BOOST.model, "accelerator": "cpu", "quiet": True}
     run = hgru_gym.train(untrained.path, untrained.path, agent=agent, **options)
-    facts = run.facts("agents/agent")
-    first, kept = facts["history"][0], facts["history"][facts["best_epoch"]]
+    metadata = run.metadata("agents/agent")
+    first, kept = metadata["history"][0], metadata["history"][metadata["best_epoch"]]
     assert kept[REWARD_METRIC] == pytest.approx(1 - kept["valid/recall@5"], abs=1e-6)
     assert kept[REWARD_METRIC] > first[REWARD_METRIC] and kept[CHOICE_METRIC] < first[CHOICE_METRIC]
     assert run.read_json("config.json")["agent"]["env"]["reward"].endswith(".misses")

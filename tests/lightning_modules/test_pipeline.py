@@ -32,7 +32,9 @@ def test_a_run_learns_and_its_files_agree(tiny_run):
         ranks = table.filter(pl.col("position") >= 6, method=method)["rank"].fill_null(99)
         assert figures["late"]["targets"] == len(ranks)
         assert figures["late"]["mrr@5"] == pytest.approx(((ranks <= 5) / ranks).mean())
-    environment, final = (tiny_run.facts(f"models/{name}") for name in ("environment", "hgru4rec"))
+    environment, final = (
+        tiny_run.metadata(f"models/{name}") for name in ("environment", "hgru4rec")
+    )
     scores = [row["valid/mrr@20"] for row in environment["history"]]
     assert environment["best_epoch"] == np.argmax(scores) + 1
     assert len(final["history"]) == (environment["best_epoch"] + 1) // 2

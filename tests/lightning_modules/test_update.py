@@ -15,7 +15,7 @@ from hgru_gym.data.extending.new_log import SAVED
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
 from hgru_gym.models.trace import Trace
-from hgru_gym.recommender.queries import as_datetime, microseconds
+from hgru_gym.recommender.queries import as_datetime
 from hgru_gym.runs import Run
 from hgru_gym.runs.prepared import Prepared
 from hgru_gym.runs.update import prepare_update
@@ -145,9 +145,9 @@ def test_a_saved_event_that_an_update_merged_or_left_out_is_not_observed_again(s
     def observed_on_loading(run):
         run.save_model("environment", random_model(run.log), {"sessions": "environment"})
         run.save_model("hgru4rec", random_model(run.log), {"sessions": "train"})
-        with patch.object(hgru_gym.Recommender, "observe") as observe:
+        with patch.object(hgru_gym.Recommender, "_add") as observe:
             hgru_gym.Recommender.load(run.path, "cpu", observed=saved)
-        return [(*call.args[:2], microseconds(call.args[2])) for call in observe.call_args_list]
+        return [call.args[:3] for call in observe.call_args_list]
 
     def save():
         events = [(user, item, as_datetime(time), None) for user, item, time in rows]

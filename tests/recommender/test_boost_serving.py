@@ -65,7 +65,7 @@ def served_ranks(recommender, events, **options):
 @pytest.mark.parametrize(("method", "agent"), [("hgru4rec+agent", True), ("hgru4rec", False)])
 def test_at_gives_a_runs_stored_ranks_and_openings(boost_run, method, agent):
     log, recommender = boost_run.log, Recommender.load(boost_run.path, "cpu")
-    assert not boost_run.facts("agents/agent")["neutral"]
+    assert not boost_run.metadata("agents/agent")["neutral"]
     sessions = log.sessions("test")
     for events, stored in (
         (log.targets(sessions), stored_ranks(boost_run)),

@@ -38,7 +38,7 @@ def assert_gives_stored_ranks(run, method, **options):
 
 
 def test_it_gives_the_evaluators_ranks(tiny_run):
-    assert not tiny_run.facts("agents/agent")["neutral"]
+    assert not tiny_run.metadata("agents/agent")["neutral"]
     assert_gives_stored_ranks(tiny_run, "hgru4rec+agent")
     assert_gives_stored_ranks(tiny_run, "hgru4rec", agent=False)
 

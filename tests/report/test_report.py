@@ -36,8 +36,8 @@ def score(run):
 def store_untrained(run, name, settings, neutral):
     actor = make_actor(settings, TINY.model.hidden_size)
     history = [{"epoch": epoch, "env_steps": epoch, "valid/mrr@20": 0.1} for epoch in (0, 1)]
-    facts = {"best_epoch": int(not neutral), "history": history}
-    StoredAgent(settings, None if neutral else actor, actor).save(run, name, facts)
+    metadata = {"best_epoch": int(not neutral), "history": history}
+    StoredAgent(settings, None if neutral else actor, actor).save(run, name, metadata)
 
 
 def page_of(run):

@@ -21,7 +21,7 @@ def test_a_stored_checkpoint_is_resumed(version, stage, tmp_path):
     (checkpoint,) = path.glob("checkpoints/*.ckpt")
     before = torch.load(checkpoint)["stage"]["progress"][0]
     assert main(["run", str(path), f"--config={path}/config.json", f"--out={path}", *QUIET]) == 0
-    history = Run(path).facts(stage)["history"]
+    history = Run(path).metadata(stage)["history"]
     assert history[: len(before)] == before and len(history) > len(before)
     new_log = path / "logs" / stage.split("/")[1] / "version_1" / "metrics.csv"
     assert len(new_log.read_text().splitlines()[1:]) == len(history) - len(before)

@@ -53,8 +53,8 @@ def test_the_report_shows_the_results_until_the_weights_change(simulated, tmp_pa
     run = copy_of(simulated, tmp_path)
     page = (run.path / "report.html").read_text()
     assert "Every gain in this section is simulated" in page and "best-rule" in page
-    arrays, facts = run.load("agents/agent")
-    run.save("agents/agent", {name: np.negative(x) for name, x in arrays.items()}, facts)
+    arrays, metadata = run.load("agents/agent")
+    run.save("agents/agent", {name: np.negative(x) for name, x in arrays.items()}, metadata)
     assert stored_simulation(run) is None
 
 

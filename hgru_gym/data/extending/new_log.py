@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from hgru_gym._support.files import local_path
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.dates import SECOND
 from hgru_gym.data.reading.events import Events, read_events
@@ -57,7 +58,7 @@ def as_observed(saved: pl.DataFrame, idle_minutes: float) -> NewLog:
 
 
 def _saved_events(source: Source) -> pl.DataFrame | None:
-    if isinstance(source, str | Path) and (path := Path(source).expanduser()).is_file():
+    if isinstance(source, str | Path) and (path := local_path(source)).is_file():
         with suppress(OSError, pl.exceptions.PolarsError):  # reading it as a log names the cause
             if (frame := pl.scan_parquet(path, glob=False)).collect_schema() == SAVED:
                 return frame.collect()

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 import polars as pl
 
+from hgru_gym._support.files import local_path
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading import ids
 from hgru_gym.data.reading.columns import OPTIONAL_ROLES, Columns, MissingColumnsError
@@ -47,7 +48,7 @@ def load_table(
         reader = TableReader(columns or Columns(settings, layout.columns), Path(scratch), ledger)
         parts = _Parts(reader, layout)
         if isinstance(source, str | Path):
-            parts.add_files(Path(source).expanduser())
+            parts.add_files(local_path(source))
         else:
             parts.add(frame_table(_as_lazy_frame(source)), name, {})
         frame = parts.layout.convert(parts.joined())

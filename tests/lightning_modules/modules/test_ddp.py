@@ -93,7 +93,7 @@ def test_two_processes_end_with_the_same_weights_and_one_processs_accuracy(
     request, tmp_path, run, module, name, settings
 ):
     run_copy = Run(shutil.copytree(request.getfixturevalue(run).path, tmp_path / "copy"))
-    alone = run_copy.facts(name)["history"][-1]
+    alone = run_copy.metadata(name)["history"][-1]
     history = fit_in_two(tmp_path, run_copy, module, settings)
     assert history[-1]["valid/targets"] == alone["valid/targets"]
     assert history[-1].get("env_steps") == alone.get("env_steps")
@@ -105,7 +105,7 @@ def test_two_processes_end_with_the_same_weights_and_one_processs_accuracy(
 def test_two_processes_go_on_from_a_stored_model_in_step(run_copy, tmp_path):
     settings = replace(TINY.model, lanes=8, epochs=1)
     (row,) = fit_in_two(tmp_path, run_copy, "HGRU4RECModule", settings, start="environment")
-    assert row["train/loss"] < run_copy.facts("models/environment")["history"][1]["train/loss"]
+    assert row["train/loss"] < run_copy.metadata("models/environment")["history"][1]["train/loss"]
 
 
 def test_ranks_exchange_their_states_as_cpu_tensors(tiny_run, monkeypatch):

@@ -21,8 +21,8 @@ def test_the_final_model_goes_on_for_half_the_epochs_unless_told_to_start_again(
 ):
     again = replace(BOOST, model=replace(BOOST.model, warm_start=False))
     run_pipeline(tiny_log(), tmp_path, again, fitter=QUIET)
-    first = boost_run.facts("models/environment")
-    warm, cold = (run.facts("models/hgru4rec")["history"] for run in (boost_run, Run(tmp_path)))
+    first = boost_run.metadata("models/environment")
+    warm, cold = (run.metadata("models/hgru4rec")["history"] for run in (boost_run, Run(tmp_path)))
     assert (first["best_epoch"], len(warm), len(cold)) == (3, 2, 3)
     assert warm[0]["train/loss"] < cold[1]["train/loss"]
 

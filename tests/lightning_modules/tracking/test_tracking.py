@@ -120,11 +120,11 @@ def test_each_stage_is_a_run_of_one_group_with_its_config_and_curves(tracked):
     assert len({one.run.run_group for one in sent.values()} - {""}) == 1
     assert {one.run.project for one in sent.values()} == {"hgru-gym"}
     for name, folder in stages.items():
-        facts, one = run.facts(f"{folder}/{name}"), sent[f"my shop/{name}"]
-        assert one.config["settings"] == facts["settings"]
+        metadata, one = run.metadata(f"{folder}/{name}"), sent[f"my shop/{name}"]
+        assert one.config["settings"] == metadata["settings"]
         with (run.path / "logs" / name / "version_0" / "metrics.csv").open() as file:
             written = list(csv.DictReader(file))
-        for stored, row, line in zip(facts["history"], one.rows, written, strict=True):
+        for stored, row, line in zip(metadata["history"], one.rows, written, strict=True):
             assert stored.items() <= row.items()
             assert {key: float(line[key]) for key in stored} == stored
     axes = {metric.glob_name: metric.step_metric for metric in sent["my shop/agent"].all("metric")}

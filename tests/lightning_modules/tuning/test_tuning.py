@@ -93,15 +93,15 @@ def test_two_workers_share_a_study_and_a_killed_one_loses_only_its_trial(tmp_pat
     best = max((one for one in after if one.state == TrialState.COMPLETE), key=lambda t: t.value)
     config = ["--config", str(out / "best-agent.json")]
     assert main(["run", inputs[0], *config, "--out", str(tmp_path / "run"), *inputs[3:]]) == 0
-    facts = Run(tmp_path / "run").facts("agents/agent")
-    assert best.params.items() <= facts["settings"].items()
-    assert max(row[CHOICE_METRIC] for row in facts["history"]) == pytest.approx(best.value, 0.02)
+    metadata = Run(tmp_path / "run").metadata("agents/agent")
+    assert best.params.items() <= metadata["settings"].items()
+    assert max(row[CHOICE_METRIC] for row in metadata["history"]) == pytest.approx(best.value, 0.02)
 
 
 def test_the_first_trial_is_the_base_and_other_logs_and_settings_are_refused(tiny_run, tmp_path):
     out = tmp_path / "100% {of} trials?"
     result = tune_model(tiny_run, out, trials=1)
-    history = tiny_run.facts("models/environment")["history"]
+    history = tiny_run.metadata("models/environment")["history"]
     assert result.best.value == pytest.approx(max(row[CHOICE_METRIC] for row in history))
     base = replace(QUICK, data=QUICK.data.resolved())
     assert json.loads(result.config.read_text()) == json.loads(json.dumps(asdict(base)))

@@ -11,7 +11,7 @@ from hgru_gym.data.log import Log
 from hgru_gym.envs.rewards import Outcome, compute_rewards
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.statistics import paired_gain, verdict_of
-from hgru_gym.evaluation.stored import EARNED
+from hgru_gym.evaluation.stored import REWARDS_KEY
 from hgru_gym.models.ranking import DEPTH
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, Method
@@ -41,24 +41,24 @@ def target_rewards(
     return compute_rewards(env.reward, outcome).numpy()
 
 
-def compare_earnings(reward: str, earned: np.ndarray, users: np.ndarray) -> dict[str, Any]:
+def compare_rewards(reward: str, rewards: np.ndarray, users: np.ndarray) -> dict[str, Any]:
     """Compare a policy's rewards with the neutral policy's, given both as [seeds, 2, targets]."""
-    result = _gain(earned[:, 0], earned[:, 1], users)
+    result = _gain(rewards[:, 0], rewards[:, 1], users)
     return {"name": str(reward), "neutral": result.pop("reference"), **result}
 
 
 def reward_results(
     runs: Sequence[Run], methods: Sequence[str], users: np.ndarray
 ) -> dict[str, dict[str, Any]]:
-    """Return `compare_earnings` for each agent. An unscored one has a name only."""
+    """Return `compare_rewards` for each agent. An unscored one has a name only."""
     results = {}
     for method in methods:
         _, agent, last = Method.parse(method)
         if runs[0].has(f"agents/{agent}") and not last:
             name = _env_of(runs[0], agent).reward
-            earned = _stored_rewards(runs, method)
-            scored = earned is not None
-            results[method] = compare_earnings(name, earned, users) if scored else {"name": name}
+            rewards = _stored_rewards(runs, method)
+            scored = rewards is not None
+            results[method] = compare_rewards(name, rewards, users) if scored else {"name": name}
     return results
 
 
@@ -101,7 +101,7 @@ def _gain(values: np.ndarray, reference: np.ndarray, users: np.ndarray) -> dict[
 
 
 def _env_of(run: Run, agent: str) -> EnvSettings:
-    return parse_settings(EnvSettings, run.facts(f"agents/{agent}")["settings"]["env"])
+    return parse_settings(EnvSettings, run.metadata(f"agents/{agent}")["settings"]["env"])
 
 
 def _stored_rewards(runs: Sequence[Run], method: str) -> Any:
@@ -109,14 +109,14 @@ def _stored_rewards(runs: Sequence[Run], method: str) -> Any:
     found = []
     for run in runs:
         file = f"ranks/{method}"
-        arrays, facts = run.load(file) if run.has(file) else ({}, {})
+        arrays, metadata = run.load(file) if run.has(file) else ({}, {})
         # A baseline's are of the function that the agent had when they were stored.
-        if EARNED not in arrays or facts.get("reward") not in (None, reward_digest(run)):
+        if REWARDS_KEY not in arrays or metadata.get("reward") not in (None, reward_digest(run)):
             return None
-        found.append(arrays[EARNED])
+        found.append(arrays[REWARDS_KEY])
     return np.stack(found)
 
 
 def reward_digest(run: Run) -> str | None:
     """Return the digest of the function that the run's agent was trained for, if it was for one."""
-    return run.current_facts(f"agents/{AGENT}").get("reward")
+    return run.current_metadata(f"agents/{AGENT}").get("reward")
