@@ -47,9 +47,12 @@ class SessionSource:
         self.times = times
         self.state_cache = state_cache
         self.first_states, self.user_states = trace.starts(sessions)
-        lengths = self.histories.session_lengths[sessions]
-        self.lengths = self.model.tensor(lengths)
-        self.first_rows = self.model.tensor(offsets(lengths + 1)[:-1])
+        self.lengths = self.model.tensor(self.histories.session_lengths[sessions])
+
+    @cached_property
+    def first_rows(self) -> Tensor:
+        """Each session's first row, in a table that lists every prefix of every session."""
+        return (self.lengths + 1).cumsum(0) - self.lengths - 1
 
     @cached_property
     def crowd_log(self) -> Log:
@@ -66,8 +69,15 @@ class SessionSource:
     def at_end(self) -> "SessionBatch":
         """Return every session after all of its events."""
         slots = torch.arange(len(self.sessions), device=self.model.device)
-        batch = SessionBatch(self, slots, self.lengths, self.first_states)
-        return replace(batch, state=batch.encode_last())
+        log, starts = self.histories, (self.first_states, self.user_states)
+        items, lengths = log.items[log.events(self.sessions)], log.session_lengths[self.sessions]
+        states = self.trace.states_of(self.sessions, items, lengths, starts)
+        return SessionBatch(self, slots, self.lengths, self.last_states(starts[0], states, lengths))
+
+    def last_states(self, first: Tensor, states: Tensor, lengths: np.ndarray) -> Tensor:
+        """Return the last of each session's `states`, or its `first` state if it is empty."""
+        rows = np.where(lengths, len(first) + lengths.cumsum() - 1, np.arange(len(first)))
+        return torch.cat([first, states]).index_select(0, self.model.tensor(rows))
 
     def lookup(self, batch: "SessionBatch", name: str) -> Tensor | None:
         """Return one of the strategy's inputs for `batch`, or None if it has no such input."""
@@ -211,12 +221,6 @@ class SessionBatch:
         items = histories.items[ranges(starts, lengths)]
         return items, self.source.trace.states_of(self.sessions, items, lengths, self.starts)
 
-    def encode_last(self) -> Tensor:
-        """Return the unperturbed state [rows, H] after each row's latest event."""
-        lengths = self.length.numpy(force=True)
-        rows = np.where(lengths, len(self) + lengths.cumsum() - 1, np.arange(len(self)))
-        return torch.cat([self.starts[0], self.encode()[1]])[self.source.model.tensor(rows)]
-
     def predicted_state(self) -> Tensor:
         """Return the state that each user's next session would start from, if this one ended."""
         network = self.source.model.network
@@ -232,10 +236,9 @@ class SessionBatch:
             taken = items[:, None].int().where(columns == self.length[:, None], taken)
         moved = replace(self, length=self.length + (items >= 0), items=taken)
         if isinstance(model.network, Recurrent):
-            known = items.clamp(0, model.n_items - 1)
-            stepped = model.network.step(known, self.state, self.starts[1])
-            return replace(moved, state=stepped.where((known == items)[:, None], self.state))
-        return replace(moved, state=moved.encode_last())
+            return replace(moved, state=model.step(items, self.state, self.starts[1]))
+        encoded = moved.starts[0], moved.encode()[1], moved.length.numpy(force=True)
+        return replace(moved, state=self.source.last_states(*encoded))
 
     def next_session(self, has_known_items: Tensor) -> "SessionBatch":
         """Return each user's next session, before its first event.

@@ -18,7 +18,7 @@ from hgru_gym.envs.dynamics import Draws, Dynamics
 from hgru_gym.envs.observations import actor_inputs
 from hgru_gym.envs.rewards import Outcome, compute_rewards
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.envs.strategies.perturbations import rank_states
+from hgru_gym.envs.strategies.perturbations import Perturbation, rank_states
 from hgru_gym.models.ranking import CUTOFF, require_finite
 from hgru_gym.models.trace import Trace
 from hgru_gym.sessions import SessionBatch
@@ -47,6 +47,7 @@ class Replay(Dynamics):
     ) -> None:
         super().__init__(trace, sessions, settings, **options)
         self.cutoff = max(cutoff, settings.deepest_rank)
+        self.carries = settings.carry and isinstance(self.strategy, Perturbation)
         log, tensor = self.histories, self.model.tensor
         counts = log.session_lengths[sessions] + 1
         slots, lengths = np.arange(len(sessions)).repeat(counts), ranges(0 * counts, counts)
@@ -95,21 +96,20 @@ class Replay(Dynamics):
     def advance(
         self, sessions: SessionBatch, action: Tensor, draws: Draws | None = None
     ) -> "ReplayStep":
-        after, passed = sessions, []
-        if self.settings.carry:
-            after = replace(sessions, state=self.strategy.next_state(sessions, action))
-        after = self._follow(after)
+        acted = sessions
+        if self.carries:
+            acted = replace(sessions, state=self.strategy.next_state(sessions, action))
+        passed, after = self._follow(acted, self.settings.interval)
         rows = torch.arange(len(sessions), device=action.device)
-        for _ in range(self.settings.interval - 1):
-            passed.append((rows, after))
-            after = self._follow(after)
+        groups = [(rows.repeat(self.settings.interval), SessionBatch.cat([acted, *passed]))]
         while after.users is not None and len(moving := rows[self._is_between(after)]):
             part = self._next_session(after.take(moving))
-            for _ in range(min(self.settings.first_step, int(self.lengths[part.slot].max()))):
-                passed.append((moving, part))
-                part = self._follow(part)
+            if count := min(self.settings.first_step, int(self.lengths[part.slot].max())):
+                passed, moved = self._follow(part, count)
+                groups.append((moving.repeat(count), SessionBatch.cat([part, *passed])))
+                part = moved
             after = after.put(moving, part)
-        return ReplayStep(self, sessions, action, passed, after, self._has_ended(after))
+        return ReplayStep(self, sessions, action, groups, after, self._has_ended(after))
 
     def try_actions(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
         """Return the next item's reward [rows, n] under each of `actions` [rows, n, action]."""
@@ -172,15 +172,26 @@ class Replay(Dynamics):
         same = (sessions.state == sessions["states"]).all(1, keepdim=True)
         return same if sessions.users is None else same & (user == logged).all(1, keepdim=True)
 
-    def _follow(self, sessions: SessionBatch) -> SessionBatch:
-        """Return the sessions after their next logged event, if they have one."""
-        goes_on = sessions.length < self.lengths[sessions.slot]
-        state = self._tables["states"].index_select(0, sessions.row + goes_on)
-        if self.settings.carry:
-            stepped = sessions.append(sessions["targets"].where(goes_on, -1)).state
-            users = sessions.starts[1], self.user_states[sessions.slot]
-            state = state.where(self._is_unperturbed(sessions, *users), stepped)
-        return replace(sessions, length=sessions.length + goes_on, state=state)
+    def _follow(
+        self, sessions: SessionBatch, count: int
+    ) -> tuple[list[SessionBatch], SessionBatch]:
+        """Append up to `count` logged events, and return the sessions on the way and at the end."""
+        slot, users = sessions.slot, sessions.users
+        steps = torch.arange(count + 1, device=slot.device)[:, None]
+        lengths = torch.minimum(sessions.length + steps, self.lengths[slot])
+        rows = self.first_rows[slot] + lengths
+        states = torch.embedding(self._tables["states"], rows[1:])
+        if self.carries:
+            user, stepped = sessions.starts[1], [sessions.state]
+            for items in self._tables["targets"][rows[:-1]].where(lengths.diff(dim=0) > 0, -1):
+                stepped.append(self.model.step(items, stepped[-1], user))
+            unperturbed = self._is_unperturbed(sessions, user, self.user_states[slot])
+            states = states.where(unperturbed, torch.stack(stepped[1:]))
+        *passed, after = (
+            SessionBatch(self, slot, length, state, users)
+            for length, state in zip(lengths[1:], states, strict=True)
+        )
+        return passed, after
 
     def _next_session(self, ended: SessionBatch) -> SessionBatch:
         assert ended.users is not None
@@ -200,24 +211,26 @@ class ReplayStep:
     Its *targets* are the item after each decision, and then those that came before the next one.
 
     Attributes:
-        passed: Groups of those later targets: the row of each, and its session just before it.
+        groups: Groups of targets: the row of each, and its session just before it, with the state
+            that was carried.
     """
 
     replay: Replay
     before: SessionBatch
     action: Tensor
-    passed: list[tuple[Tensor, SessionBatch]]
+    groups: list[tuple[Tensor, SessionBatch]]
     after: SessionBatch
     terminated: Tensor
 
     @cached_property
-    def _later(self) -> SessionBatch:
-        return SessionBatch.cat([sessions for _, sessions in self.passed])
+    def targets(self) -> SessionBatch:
+        """[targets] The session just before each target."""
+        return SessionBatch.cat([sessions for _, sessions in self.groups])
 
-    @cached_property
+    @property
     def rows(self) -> Tensor:
         """[targets] The table row before each target."""
-        return torch.cat([self.before.row, self._later.row]) if self.passed else self.before.row
+        return self.targets.row
 
     @cached_property
     def neutral_ranks(self) -> Tensor:
@@ -227,21 +240,20 @@ class ReplayStep:
     @cached_property
     def ranks(self) -> Tensor:
         """[targets] The ranks under the action. Padding has 0."""
-        replay, ranks, count = self.replay, self.neutral_ranks.clone(), len(self.before)
-        ranks[:count] = replay.strategy.ranks(self.before, self.action[:, None], replay.cutoff)[
-            :, 0
-        ]
-        if self.passed and replay.settings.carry:
-            states = self._later.state[:, None]
-            ranks[count:] = rank_states(self._later, states, replay.cutoff)[:, 0]
+        replay, ranks = self.replay, self.neutral_ranks.clone()
+        if replay.carries:
+            ranks = rank_states(self.targets, self.targets.state[:, None], replay.cutoff)[:, 0]
+        else:
+            acted = replay.strategy.ranks(self.before, self.action[:, None], replay.cutoff)
+            ranks[: len(acted)] = acted[:, 0]
         return ranks.mul_(self.neutral_ranks > 0)
 
     def slates(self, k: int) -> Tensor:
         """Return the top items [targets, k] before each target."""
         slates = [self.replay.strategy.slates(self.before, self.action[:, None], k)]
-        if self.passed:
-            zero = self.action.new_zeros(len(self._later), 1, self.action.shape[1])
-            slates.append(self.replay.strategy.slates(self._later, zero, k))
+        if len(later := self.targets.take(slice(len(self.before), None))):
+            zero = self.action.new_zeros(len(later), 1, self.action.shape[1])
+            slates.append(self.replay.strategy.slates(later, zero, k))
         return torch.cat(slates)[:, 0]
 
     @cached_property
@@ -255,11 +267,11 @@ class ReplayStep:
         rewards, count = self.target_rewards, len(self.before)
         if self.replay.settings.paired:
             rewards = rewards - self.replay.neutral_rewards(self.rows)
-        if not self.passed:
+        if len(rewards) == count:
             return rewards
         both = torch.stack([rewards, self.ranks > 0], 1)
-        owners = torch.cat([rows for rows, _ in self.passed])
-        totals, targets = both[:count].index_add(0, owners, both[count:]).T
+        owners = torch.cat([rows for rows, _ in self.groups])
+        totals, targets = both.new_zeros(count, 2).index_add_(0, owners, both).T
         return totals / targets.clamp(min=1)
 
     def info(self, top_k: int) -> dict[str, Tensor]:
@@ -269,11 +281,10 @@ class ReplayStep:
             real = self.ranks > 0
             info["targets"] = self.replay.at_rows(self.rows)["targets"].where(real, -1)
             info["slates"] = self.slates(top_k).where(real[:, None], -1)
-        shape = self.replay.settings.interval, len(self.before)
-        return {
-            name: values[: shape[0] * shape[1]].unflatten(0, shape).transpose(0, 1)
-            for name, values in info.items()
-        }
+        # Each group lists its targets step by step, with every row in each step.
+        own = torch.arange(len(self.groups[0][0]), device=self.action.device)
+        own = own.view(-1, len(self.before)).T
+        return {name: values[own] for name, values in info.items()}
 
 
 class Rollout(NamedTuple):

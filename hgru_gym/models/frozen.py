@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym.data.log import Log
-from hgru_gym.models.backbone import Backbone, backbone_class
+from hgru_gym.models.backbone import Backbone, Recurrent, backbone_class
 from hgru_gym.models.ranking import Catalogue
 from hgru_gym.models.rules import RuleTables
 from hgru_gym.models.settings import ModelSettings
@@ -84,6 +84,12 @@ class FrozenModel:
         if (make, log) not in self._derived:
             self._derived[make, log] = make(self, log)
         return self._derived[make, log]
+
+    def step(self, items: Tensor, states: Tensor, users: Tensor) -> Tensor:
+        """Return a recurrent model's states after `items`. An unknown item, or -1, changes none."""
+        assert isinstance(self.network, Recurrent)
+        known = items.clamp(0, self.n_items - 1)
+        return self.network.step(known, states, users).where((known == items)[:, None], states)
 
     def all_scores(self, states: Tensor, n_items: int) -> Tensor:
         """Return scores [rows, n_items], with minus infinity for the items it does not know."""

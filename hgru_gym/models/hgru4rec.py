@@ -12,7 +12,7 @@ from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import offsets
 from hgru_gym.errors import require
 from hgru_gym.models.backbone import Recurrent
-from hgru_gym.models.ops import Packing, run_gru
+from hgru_gym.models.ops import Packing, run_gru, run_single
 from hgru_gym.models.settings import ModelSettings
 
 
@@ -116,9 +116,8 @@ class HGRU4REC(Recurrent):
         self, items: np.ndarray, lengths: np.ndarray, first: Tensor, user: Tensor
     ) -> Tensor:
         tensor = partial(torch.as_tensor, device=first.device)
-        if len(lengths) == 1 and first.is_cpu and not self.feeds_user:
-            # Serving runs one session at a time, and packing it would take as long as running it.
-            return self.session_gru(self.embed(tensor(items), self.items), first)[0]
+        if len(lengths) == 1 and first.is_cpu and not (self.feeds_user or self.items.requires_grad):
+            return run_single(self.session_gru, self.embed(tensor(items), self.items), first)
         packing = Packing(lengths)
         events = packing.positions(offsets(lengths))
         order = tensor(packing.order)

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 from torch.nn.utils.rnn import PackedSequence
 
+from hgru_gym._support.compiled import compiled
 from hgru_gym.data.log import offsets
 
 _MAX_CUDNN_STEPS = 1 << 15  # cuDNN refuses a sequence of 65,536 steps
@@ -79,6 +80,35 @@ def run_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> 
     # Under autocast the recurrence keeps the weights' precision, as its rounding would add up.
     gates = gates[: len(inputs)].to(state_weight)
     return _Recurrence.apply(gates, first.to(gates), state_weight, state_bias, batch_sizes.tolist())
+
+
+def run_single(gru: nn.GRU, inputs: Tensor, first: Tensor) -> Tensor:
+    """Return the state after each of one sequence's `inputs`, on the CPU and with no gradient.
+
+    For a single row, torch's GRU spends most of its time starting its kernels. This saves a fifth
+    of a `recommend` call for a session of a dozen events.
+    """
+    gates = linear(inputs, gru.weight_ih_l0, gru.bias_ih_l0)
+    arrays = (part.numpy() for part in (gates, first[0], gru.weight_hh_l0, gru.bias_hh_l0))
+    return torch.from_numpy(_single_recurrence(*arrays))
+
+
+@compiled(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+def _single_recurrence(
+    gates: np.ndarray, state: np.ndarray, weight: np.ndarray, bias: np.ndarray
+) -> np.ndarray:
+    size, one = len(state), np.float32(1)
+    states, hidden = np.empty((len(gates), size), np.float32), np.empty_like(bias)
+    for step, new in enumerate(gates):
+        for row in range(3 * size):
+            total = bias[row]
+            for column in range(size):
+                total += weight[row, column] * state[column]
+            hidden[row] = total
+        opened = one / (one + np.exp(-new[: 2 * size] - hidden[: 2 * size]))
+        candidate = np.tanh(new[2 * size :] + opened[:size] * hidden[2 * size :])
+        states[step] = state = candidate + opened[size:] * (state - candidate)
+    return states
 
 
 def _run_cudnn(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> Tensor:

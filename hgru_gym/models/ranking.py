@@ -92,6 +92,9 @@ class Catalogue:
         of rows. An item beyond the catalogue scores -100.
         """
         if isinstance(items, slice):
+            if states.shape[:-1] == (1,) and states.is_cpu:
+                columns = self._transposed[:, items]
+                return torch.addmm(columns[-1], states, columns[:-1])
             return _append_one(states) @ self._weights[items].T
         weights = torch.embedding(self._weights, items.clamp(max=self._n_items - 1))
         unknown = (items >= self._n_items).unsqueeze(-2)
@@ -102,10 +105,9 @@ class Catalogue:
 
         With 232k items, allocating each block of rows would take longer than its product.
         """
-        if len(states) == 1 and states.is_cpu:
-            torch.addmm(self._transposed[-1], states, self._transposed[:-1], out=out)
-        else:
-            torch.mm(_append_one(states), self._weights.T, out=out)
+        if len(states) == 1:
+            return torch.softmax(self.scores(states), 1, out=out)
+        torch.mm(_append_one(states), self._weights.T, out=out)
         return torch.softmax(out, 1, out=out)
 
     def rank(self, states: Tensor, targets: Tensor, cutoff: int = CUTOFF) -> Tensor:

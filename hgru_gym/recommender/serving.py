@@ -279,7 +279,6 @@ class Recommender:
             known.added.setdefault(normalize_id(user, known.users), []).extend(encoded)
         self._warn(unknown, [])
 
-    @full_precision()
     def _add(self, user: str, item: str, time: int, session_id: str | None) -> None:
         with self._lock:
             # The index is built before the log gains an item, and before anything else changes.
@@ -319,7 +318,7 @@ class Recommender:
         ]
         counts += range(len(counts), len(sessions))
         history = UserHistory(
-            sessions, counts, int((log.session_splits[logged] != Split.TEST).sum())
+            sessions, counts, int(log.session_splits[logged].searchsorted(Split.TEST.value))
         )
         if len(logged) and (state := self._stored_states.get(logged[-1])) is not None:
             history.first = len(logged)

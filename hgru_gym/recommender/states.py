@@ -93,7 +93,9 @@ def follow_requests(
         for step in play(replay, actor_policy(agent)):
             ended = step.after.take(step.terminated)
             sessions = sessions.put(torch.searchsorted(slots, ended.slot), ended)
-    for history, first, stop in zip(histories, firsts, current + 1, strict=True):
+    for history, first, stop in zip(
+        histories, firsts.tolist(), (current + 1).tolist(), strict=True
+    ):
         if history.user_states is None or first + history.first + len(history.user_states) < stop:
             history.user_states = trace.user_states[first + history.first : stop].clone()
     return sessions

@@ -75,7 +75,7 @@ def test_lists_between_decisions_come_from_the_carried_state():
     replay = Replay(trace, sessions, env)
     for step in play(replay, wavy):
         perturbed = replay.strategy.next_state(step.before, step.action)
-        states = torch.cat([perturbed, *(later.state for _, later in step.passed)])
+        states = torch.cat([perturbed, step.targets.state[len(perturbed) :]])
         scores = trace.model.catalogue.scores(states[step.ranks > 0])
         lists += scores.topk(20).indices.tolist()
     own, neutral = score_policy(trace, sessions, env, wavy)
