@@ -46,11 +46,11 @@ def score_policy(
         shown.add(lists[replay.target_rows].numpy(force=True))
         # A reward's cut-off may be deeper still.
         parts.append((*(x.clamp(max=DEPTH + 1) for x in ranks), rewards))
-    own, neutral, opening, neutral_opening, rewards = (
+    own, neutral, opening, neutral_opening, all_rewards = (
         torch.cat(x).numpy(force=True) for x in zip(*parts, strict=True)
     )
     return (
-        Scores(own, opening, shown.figures(), rewards.T if rewarded else None),
+        Scores(own, opening, shown.figures(), all_rewards.T if rewarded else None),
         Scores(neutral, neutral_opening, plain.figures()),
     )
 

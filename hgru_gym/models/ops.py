@@ -88,8 +88,9 @@ def run_single(gru: nn.GRU, inputs: Tensor, first: Tensor) -> Tensor:
     For a single row, torch's GRU spends most of its time starting its kernels. This saves a fifth
     of a `recommend` call for a session of a dozen events.
     """
-    gates = linear(inputs, gru.weight_ih_l0, gru.bias_ih_l0)
-    arrays = (part.numpy() for part in (gates, first[0], gru.weight_hh_l0, gru.bias_hh_l0))
+    input_weight, state_weight, input_bias, state_bias = gru.parameters()
+    gates = linear(inputs, input_weight, input_bias)
+    arrays = (part.numpy() for part in (gates, first[0], state_weight, state_bias))
     return torch.from_numpy(_single_recurrence(*arrays))
 
 
