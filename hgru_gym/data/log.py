@@ -229,11 +229,6 @@ class Log(Histories):
     def n_items(self) -> int:  # type: ignore[override]
         return len(self.item_ids)
 
-    def label(self, item: int) -> str:
-        """Return an item's id, with its name if it has one. Escape this text before showing it."""
-        name = self.item_names[item] if self.item_names else ""
-        return f"{self.item_ids[item]} ({name})" if name else self.item_ids[item]
-
     @cached_property
     def user_id_array(self) -> np.ndarray:
         return np.array(self.user_ids, object)

@@ -67,7 +67,7 @@ def already_held(run: Run, log: Log, saved: pl.DataFrame) -> np.ndarray:
     settings = run.data_settings
     if log.event_times is None:
         return held
-    is_updated = run.is_update and log is run.log
+    is_updated = run.is_update and len(log.items) == len(run.log.items)
     until = _read_until(run) if is_updated else log.times.max()
     times = saved["time"].dt.epoch("us").to_numpy()
     if not len(rows := np.flatnonzero(times <= until)):

@@ -85,7 +85,7 @@ def test_the_sentence_names_a_baseline_that_is_ahead_whatever_the_verdict(agent)
 
 
 @pytest.mark.parametrize(
-    ("facts", "serves", "words"),
+    ("metadata", "serves", "words"),
     [
         ({"neutral": True, "constant": False}, "neutral", "the neutral policy, which is hgru4rec"),
         ({"neutral": False, "constant": True}, "constant", "the best constant action"),

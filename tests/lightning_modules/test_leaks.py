@@ -97,7 +97,7 @@ def test_no_rank_of_a_model_or_an_agent_depends_on_its_moment_or_later(agent, fi
         played = rollout(replays(trace, sessions, agent.env), actor_policy(actor))
         ranks[:, log.targets(sessions)] = torch.stack(played[:2]).numpy()
         ranks[:, log.session_offsets[sessions]] = references.opening_ranks(trace, sessions).numpy()
-        if agent.env.action_strategy.opens:
+        if agent.env.action_strategy.acts_before_first_item:
             ranks[0, log.session_offsets[sessions]] = played.opening.numpy()
         return ranks[:, targets]
 
