@@ -101,7 +101,7 @@ class Histories:
 
     @cached_property
     def session_lengths(self) -> np.ndarray:
-        return self.session_offsets[1:] - self.session_offsets[:-1]
+        return np.diff(self.session_offsets)
 
     @cached_property
     def target_offsets(self) -> np.ndarray:
@@ -110,11 +110,11 @@ class Histories:
 
     @cached_property
     def session_of_event(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.session_lengths), dtype=np.int32), self.session_lengths)
+        return np.arange(len(self.session_lengths), dtype=np.int32).repeat(self.session_lengths)
 
     @cached_property
     def session_users(self) -> np.ndarray:
-        return np.arange(self.n_users).repeat(self.user_offsets[1:] - self.user_offsets[:-1])
+        return np.arange(self.n_users).repeat(np.diff(self.user_offsets))
 
     @cached_property
     def session_numbers(self) -> np.ndarray:
@@ -229,6 +229,11 @@ class Log(Histories):
     def n_items(self) -> int:  # type: ignore[override]
         return len(self.item_ids)
 
+    def label(self, item: int) -> str:
+        """Return an item's id, with its name if it has one. Escape this text before showing it."""
+        name = self.item_names[item] if self.item_names else ""
+        return f"{self.item_ids[item]} ({name})" if name else self.item_ids[item]
+
     @cached_property
     def user_id_array(self) -> np.ndarray:
         return np.array(self.user_ids, object)
@@ -269,7 +274,7 @@ class Log(Histories):
     @cached_property
     def without_test(self) -> "Log":
         """This log without its test sessions."""
-        return self.keep_events(np.repeat(self.session_splits != Split.TEST, self.session_lengths))
+        return self.keep_events((self.session_splits != Split.TEST).repeat(self.session_lengths))
 
     def keep_events(self, kept: np.ndarray) -> "Log":
         """Return a log with only the events in the mask `kept`.
@@ -277,14 +282,15 @@ class Log(Histories):
         Sessions and users that are left empty are dropped. Items keep their numbers.
         """
         lengths = np.diff(offsets(kept)[self.session_offsets])
-        counts = np.diff(offsets(lengths > 0)[self.user_offsets])
+        has_events = lengths > 0
+        counts = np.diff(offsets(has_events)[self.user_offsets])
         return replace(
             self,
             items=self.items[kept],
-            session_offsets=offsets(lengths[lengths > 0]),
+            session_offsets=offsets(lengths[has_events]),
             user_offsets=offsets(counts[counts > 0]),
-            session_splits=self.session_splits[lengths > 0],
-            session_times=self.session_times[lengths > 0],
+            session_splits=self.session_splits[has_events],
+            session_times=self.session_times[has_events],
             user_ids=self.user_id_array[counts > 0].tolist(),
             **self._cut("event_", kept),
         )

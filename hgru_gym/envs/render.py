@@ -66,9 +66,4 @@ def _simulated(
 
 
 def _names(log: Log, items: Sequence[int]) -> str:
-    return ", ".join(printable(_label(log, item)) for item in items if item >= 0)
-
-
-def _label(log: Log, item: int) -> str:
-    name = log.item_names[item] if log.item_names else ""
-    return f"{log.item_ids[item]} ({name})" if name else log.item_ids[item]
+    return ", ".join(printable(log.label(item)) for item in items if item >= 0)

@@ -34,7 +34,7 @@ def test_a_catalogue_in_any_form(items, tmp_path):
         (tmp_path / "items.csv").write_text(items, "utf-8")
         items = tmp_path / "items.csv"
     log = details(items)
-    assert (log.item_ids, log.item_names) == (["7", "8", "9"], ["Café, 7", "", ""])
+    assert [log.label(item) for item in range(3)] == ["7 (Café, 7)", "8", "9"]
     assert log.item_categories == ["1", "2", ""]
     assert log.item_values.dtype == log.event_values.dtype == np.float32
     np.testing.assert_equal(log.item_values, [4, 0.5, np.nan])
@@ -44,6 +44,7 @@ def test_a_catalogue_in_any_form(items, tmp_path):
 def test_what_a_catalogue_lacks_stays_none():
     log = details(pl.DataFrame(ITEMS)["id", "genre"])
     assert log.item_names is log.item_values is None
+    assert log.label(0) == "7"
 
 
 @pytest.mark.parametrize(

@@ -161,8 +161,7 @@ def test_the_catalogue_follows_its_items():
     items = pl.DataFrame({"item": ["x", "y"], "name": ["Ex", "Why"], "price": [2.0, 3.0]})
     new = plain(("b", "q", 2000), ("b", "y", 2001))
     log = extended(plain_log(items=items), new, DataSettings()).log
-    named = [(log.item_ids[item], log.item_names[item]) for item in log.items[-2:]]
-    assert named == [("q", ""), ("y", "Why")]
+    assert [log.label(item) for item in log.items[-2:]] == ["q", "y (Why)"]
     np.testing.assert_array_equal(log.event_values[-2:], [np.nan, 3])
 
 
