@@ -17,7 +17,7 @@ from hgru_gym.agents.learners import DDPGLearner
 from hgru_gym.agents.networks import make_actor
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.envs.observations import observe
-from hgru_gym.envs.replay import rollout
+from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv
 from hgru_gym.errors import InputError

@@ -19,7 +19,8 @@ from timing import StepTimer, product_flops, seconds, show
 from hgru_gym import Recommender
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.envs.replay import Replay, rollout
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.settings import default_settings
 from hgru_gym.models.settings import ModelSettings
 from hgru_gym.models.trace import Trace

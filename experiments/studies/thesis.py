@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from hgru_gym.agents.stored import StoredAgent
-from hgru_gym.envs.replay import actor_policy, rollout
+from hgru_gym.envs.rollouts import actor_policy, rollout
 from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.results import gain_text
 from hgru_gym.evaluation.statistics import HEADLINE, means, paired

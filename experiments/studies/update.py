@@ -19,7 +19,7 @@ from hgru_gym.data.extending.new_log import read_new_log
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Log, Split
 from hgru_gym.data.reading.dates import DAY
-from hgru_gym.envs.replay import actor_policy, rollout
+from hgru_gym.envs.rollouts import actor_policy, rollout
 from hgru_gym.envs.tensor_env import replays
 from hgru_gym.models.trace import Trace
 from hgru_gym.runs.methods import AGENT, FINAL

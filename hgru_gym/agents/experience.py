@@ -13,7 +13,7 @@ from hgru_gym.agents.networks import Actor
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.envs.dynamics import Step
 from hgru_gym.envs.observations import actor_inputs
-from hgru_gym.envs.replay import play
+from hgru_gym.envs.rollouts import play
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv, replays
 from hgru_gym.sessions import SessionBatch
 

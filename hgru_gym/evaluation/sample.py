@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hgru_gym.agents.stored import StoredAgent, served
 from hgru_gym.envs.dynamics import Episodes
-from hgru_gym.envs.replay import Replay, actor_policy, play
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import actor_policy, play
 from hgru_gym.evaluation.statistics import means
 from hgru_gym.evaluation.targets import OPENING
 from hgru_gym.models.trace import Trace

@@ -13,7 +13,8 @@ from hgru_gym.agents.controls import CONTROLS, OWN_ENVS
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.agents.stored import StoredAgent, models_for, served
 from hgru_gym.data.log import NO_TIMES
-from hgru_gym.envs.replay import Policy, Replay, ReplayStep, actor_policy, rollout
+from hgru_gym.envs.replay import Replay, ReplayStep
+from hgru_gym.envs.rollouts import Policy, actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.tensor_env import EpisodePool, replays
 from hgru_gym.evaluation.exposure import Exposure

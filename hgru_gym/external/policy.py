@@ -9,7 +9,7 @@ from torch import Tensor
 from hgru_gym._support.devices import full_precision
 from hgru_gym.envs.observations import observe
 from hgru_gym.envs.options import EnvOptions
-from hgru_gym.envs.replay import Policy
+from hgru_gym.envs.rollouts import Policy
 from hgru_gym.envs.vector import checked_actions
 from hgru_gym.errors import InputError, require
 from hgru_gym.evaluation.rewards import compare_rewards

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from hgru_gym.agents.stored import StoredAgent, served
 from hgru_gym.data.log import Histories, Log, chunks, ranges
-from hgru_gym.envs.replay import Replay, actor_policy, play
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.models.backbone import Recurrent
 from hgru_gym.models.frozen import FrozenModel

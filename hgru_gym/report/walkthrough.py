@@ -10,7 +10,8 @@ from torch import Tensor
 
 from hgru_gym.data.log import Log
 from hgru_gym.envs.dynamics import Episodes
-from hgru_gym.envs.replay import Policy, Replay, actor_policy, play
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import Policy, actor_policy, play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.sample import Sample
 from hgru_gym.evaluation.slices import bins

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hgru_gym._support.seeding import uniforms
 from hgru_gym.envs.dynamics import Draws
-from hgru_gym.envs.replay import Policy
+from hgru_gym.envs.rollouts import Policy
 from hgru_gym.envs.simulator import SimulatedStep, Simulator
 from hgru_gym.envs.tensor_env import EpisodePool
 from hgru_gym.errors import require

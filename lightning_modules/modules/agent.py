@@ -22,7 +22,8 @@ from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.envs.dynamics import Episodes
 from hgru_gym.envs.observations import actor_inputs
-from hgru_gym.envs.replay import Policy, Replay, actor_policy, rollout
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import Policy, actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.tensor_env import EpisodePool, replays
 from hgru_gym.errors import require

@@ -10,7 +10,8 @@ import torch
 from hgru_gym import InputError, evaluate_policy
 from hgru_gym.envs import tensor_env
 from hgru_gym.envs.observations import observe
-from hgru_gym.envs.replay import Replay, rollout
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.strategies.rerankers import SIGNAL_GAIN, Boost
 from hgru_gym.envs.tensor_env import replays

@@ -13,7 +13,8 @@ from hgru_gym.agents.networks import make_actor
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.envs.observations import observe
-from hgru_gym.envs.replay import Replay, rollout
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.settings import EnvSettings, SimulatorSettings
 from hgru_gym.envs.strategies import STRATEGIES, Reranker, Slate
 from hgru_gym.envs.tensor_env import EpisodePool

@@ -9,7 +9,8 @@ from hgru_gym.envs import tensor_env
 from hgru_gym.envs.dynamics import Episodes
 from hgru_gym.envs.memory import READS
 from hgru_gym.envs.observations import observe
-from hgru_gym.envs.replay import Replay, rollout
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv, replays
 from hgru_gym.errors import InputError

@@ -12,8 +12,9 @@ import hgru_gym
 from hgru_gym.agents.normalizer import RewardNormalizer
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.envs.observations import observe
-from hgru_gym.envs.replay import Replay, rollout
+from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.rewards import Outcome, compute_rewards, require_usable
+from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.errors import InputError
 from hgru_gym.models.trace import Trace

@@ -13,7 +13,8 @@ from hgru_gym import Feedback, InputError, LoggedUser, User
 from hgru_gym._support.seeding import uniforms
 from hgru_gym.envs import tensor_env
 from hgru_gym.envs.observations import observe
-from hgru_gym.envs.replay import Replay, rollout
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.settings import EnvSettings, SimulatorSettings
 from hgru_gym.envs.strategies import STRATEGIES
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv

@@ -14,7 +14,8 @@ from hgru_gym import sessions as sessions_module
 from hgru_gym.envs import tensor_env
 from hgru_gym.envs.dynamics import Episodes
 from hgru_gym.envs.observations import observe
-from hgru_gym.envs.replay import Replay, play, rollout
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import play, rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv, replays
 from hgru_gym.models.trace import Trace

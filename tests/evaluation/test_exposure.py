@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from hgru_gym.envs.replay import Replay, play
+from hgru_gym.envs.replay import Replay
+from hgru_gym.envs.rollouts import play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.evaluation.exposure import Exposure
 from hgru_gym.evaluation.scoring import score_policy

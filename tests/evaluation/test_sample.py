@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hgru_gym.envs.observations import actor_inputs
-from hgru_gym.envs.replay import rollout
+from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.strategies import STRATEGIES
 from hgru_gym.evaluation import sample as sampling
 from hgru_gym.evaluation.sample import candidate_coverage, samples_of, signal_importance

@@ -12,7 +12,7 @@ from scipy.stats import binom
 from hgru_gym.agents.networks import make_actor
 from hgru_gym.data.prepare import prepare
 from hgru_gym.data.settings import DataSettings
-from hgru_gym.envs.replay import actor_policy, rollout
+from hgru_gym.envs.rollouts import actor_policy, rollout
 from hgru_gym.envs.tensor_env import replays
 from hgru_gym.models.trace import Trace
 from lightning_modules.baseline_search import METHODS, TUNED, fitter, run_baseline, search

@@ -13,7 +13,7 @@ from hgru_gym.agents.networks import make_actor
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.data.log import Split
-from hgru_gym.envs.replay import actor_policy, rollout
+from hgru_gym.envs.rollouts import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.stored import stored_ranks

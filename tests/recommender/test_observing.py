@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from hgru_gym import InputError, Recommender
-from hgru_gym.envs.replay import actor_policy, rollout
+from hgru_gym.envs.rollouts import actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings, default_settings
 from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.stored import stored_ranks
