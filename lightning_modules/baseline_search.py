@@ -49,7 +49,7 @@ def score_baselines(
     """
     run = scorer.run
     log = run.log
-    test = log.sessions("test")
+    test = run.test_sessions
     targets = log.targets(test)
     tuning = cache(partial(_tuning_history, log))
     training = cache(partial(History, log, log.sessions("train")))

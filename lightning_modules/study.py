@@ -107,7 +107,7 @@ def write_study(out: Path, runs: Sequence[Run], show_ids: bool = False) -> dict[
     log = runs[0].log
     singles = [run.read_json("results.json") for run in runs]
     ranks = {method: x for method, x in seed_ranks(runs).items() if len(x) == len(runs)}
-    targets = Targets.of(log, log.sessions("test"))
+    targets = Targets.of(log, runs[0].test_sessions)
     results = seed_results(runs, ranks, targets, singles[0]["served"])
     results["seeds"] = [run.read_json("config.json")["seed"] for run in runs]
     results["by_seed"] = {

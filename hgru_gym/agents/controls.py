@@ -72,7 +72,7 @@ def control_settings(name: str, agent: AgentSettings) -> AgentSettings:
     """
     if name == "blend":
         return AgentSettings(EnvSettings("boost"))
-    if agent.env.strategy == "slate":
+    if agent.env.action_strategy.scores_each_candidate:
         return replace(agent, env=replace(agent.env, strategy="boost", signals=None))
     return agent
 

@@ -104,8 +104,8 @@ class AgentSettings:
 
     def __post_init__(self) -> None:
         env = self.env
-        is_default = env.strategy == "slate" and env.signals is None and not env.simulated
-        if is_default and self.group_size == 1:
+        is_default = env.signals is None and not env.simulated
+        if is_default and env.action_strategy.scores_each_candidate and self.group_size == 1:
             env = replace(env, strategy="boost")
         object.__setattr__(self, "env", env.for_agent())
         require(
@@ -141,7 +141,7 @@ class AgentSettings:
             "The thesis's schedule makes passes over the log: leave it out in the simulator.",
         )
         require(
-            self.base is None or (self.env.simulated and self.env.strategy == "residual"),
+            self.base is None or (self.env.simulated and self.env.action_strategy.takes_base),
             "Only the residual strategy in the simulator adds to a base agent: leave `base` out.",
         )
         require(
@@ -159,7 +159,8 @@ class AgentSettings:
     @property
     def trains_ranker(self) -> bool:
         """Whether the ranker's own learner trains it, which needs replay and groups."""
-        return self.env.strategy == "slate" and not self.env.simulated and self.group_size > 1
+        is_ranker = self.env.action_strategy.scores_each_candidate
+        return is_ranker and not self.env.simulated and self.group_size > 1
 
     @property
     def supervised_epochs(self) -> int:

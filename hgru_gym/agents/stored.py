@@ -55,9 +55,7 @@ class StoredAgent:
 
     def act(self, sessions: SessionBatch) -> Tensor:
         """Return its actions, or zero where its training env would have had no decision due."""
-        earlier = sessions.source.histories.past_counts[sessions.sessions]
-        due = self.settings.env.is_due(sessions.length.numpy(force=True), earlier)
-        return self(actor_inputs(sessions)) * sessions.source.model.tensor(due[:, None])
+        return self(actor_inputs(sessions)) * self.env.is_due(sessions)
 
     def logits(self, sessions: SessionBatch) -> Tensor:
         """Return its scores of the candidates [rows, candidates], as log-probabilities would be."""

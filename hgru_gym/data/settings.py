@@ -78,6 +78,8 @@ class DataSettings:
         min_user_sessions: Then users with fewer sessions. Null is 1, or 5.
         split: Test on the sessions after one global time, or on each user's last session.
         test_share: Under the time split, the share of sessions that start after the cut.
+        max_test_targets: If `test` has more targets, a run scores an evenly spaced sample of its
+            users that has about this many. Null scores them all.
     """
 
     format: FormatName | None = None
@@ -117,6 +119,7 @@ class DataSettings:
     catalogue_embedding_column: str | int | None = None
     catalogue_available_column: str | int | None = None
     catalogue_attributes: tuple[str, ...] | None = None
+    max_test_targets: int | None = 250_000
 
     def __post_init__(self) -> None:
         require_choice("--format", self.format, (*get_args(FormatName), None))
@@ -124,7 +127,7 @@ class DataSettings:
         require_choice("--data.date_order", self.date_order, (*get_args(DateOrder), None))
         require_choice("--data.decimal_mark", self.decimal_mark, (*get_args(DecimalMark), None))
         require_choice("--data.split", self.split, get_args(SplitRule))
-        given = (name for name in FILTERS if getattr(self, name) is not None)
+        given = (name for name in (*FILTERS, "max_test_targets") if getattr(self, name) is not None)
         require_range(self, " ".join(given), 1, at="--data.")
         require_range(self, "idle_minutes", 0, at="--data.")
         require(0 < self.test_share < 1, "--data.test_share must be between 0 and 1.")

@@ -5,6 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
+from torch import Tensor
 
 from hgru_gym.data.log import Histories, Log
 from hgru_gym.envs.rewards import ACCURACY, REWARDS, SIMULATED, SLATE_SIZE, named
@@ -13,6 +14,7 @@ from hgru_gym.envs.users import UserSettings
 from hgru_gym.errors import require, require_choice, require_range
 from hgru_gym.models.backbone import Backbone, Recurrent
 from hgru_gym.models.ranking import CUTOFF
+from hgru_gym.sessions import SessionBatch
 from hgru_gym.signals.selection import FROM_MODEL
 
 SIMULATED_USER = "hgru_gym.SimulatedUser"
@@ -124,7 +126,7 @@ class EnvSettings(UserSettings):
     def action_strategy(self) -> Strategy:
         """The strategy that `strategy` names, with its options."""
         kind: Any = STRATEGIES[self.strategy]
-        by_default = self.strategy == "slate" and not self.simulated
+        by_default = kind.scores_each_candidate and not self.simulated
         signals = by_default if self.signals is None else self.signals
         return _build(kind, signals, bool(self.value_signal))
 
@@ -203,11 +205,12 @@ class EnvSettings(UserSettings):
         )
         return sessions
 
-    def is_due(self, lengths: np.ndarray, earlier_sessions: np.ndarray) -> np.ndarray:
-        """Return whether a decision is due after this many events, in a session that goes on."""
-        steps = lengths - self.first_step
-        on_time = (steps >= 0) & (steps % self.interval == 0)
-        return on_time & (earlier_sessions + 1 >= self.min_sessions)
+    def is_due(self, sessions: SessionBatch) -> Tensor:
+        """Return [rows, 1] whether a decision is due in each session, if it goes on."""
+        steps = sessions.length.numpy(force=True) - self.first_step
+        earlier = sessions.source.histories.past_counts[sessions.sessions]
+        due = (steps >= 0) & (steps % self.interval == 0) & (earlier + 1 >= self.min_sessions)
+        return sessions.source.model.tensor(due[:, None])
 
 
 @cache

@@ -132,8 +132,8 @@ class _ScoredRun:
         backbone = self.runs[0].backbone()
         if backbone["pretrained"]:
             warnings.warn(f"{self.label}: {PRETRAINED}", stacklevel=1)
-        log = self.runs[0].log
-        targets = (Targets.openings if subset == OPENING else Targets.of)(log, log.sessions("test"))
+        log, sessions = self.runs[0].log, self.runs[0].test_sessions
+        targets = (Targets.openings if subset == OPENING else Targets.of)(log, sessions)
         require_choice("subset", subset, dict.fromkeys([*targets.subsets, OPENING]))
         mask = targets.subsets[subset]
         ranks = seed_ranks(self.runs, OPENING if subset == OPENING else NEXT_ITEMS)

@@ -18,7 +18,7 @@ from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, Method
 
 _SPLIT_TEXTS = {
     "time": "Split by time: every test session starts after all training has ended, as it would "
-    "in service. All are scored, those of new users and new items too.",
+    "in service. Those of new users and new items are scored too.",
     "last-session": "Split by each user's last session: test sessions overlap training in time, "
     "and the filters saw them, so these figures flatter. --data.split time judges on the future.",
 }
@@ -89,12 +89,13 @@ def seed_results(
             values = list_metric(metadata[name], metric)
             results["test"][name]["all"][metric] = float(np.mean(values)) if values else None
     openings = {name: x for name, x in seed_ranks(runs, OPENING).items() if name in ranks}
-    _add_subsets(results, openings, Targets.openings(log, log.sessions("test")))
+    _add_subsets(results, openings, Targets.openings(log, runs[0].test_sessions))
     return results | {
         "best_baseline": gain_over_best_baseline(runs, ranks, served),
         "rewards": reward_results(runs, list(ranks), targets.users),
         "backbone": runs[0].backbone(),
         "split": "time" if log.is_forward else "last-session",
+        "all_test_targets": len(log.targets(log.sessions("test"))),
     }
 
 
@@ -131,6 +132,12 @@ def split_text(results: Mapping[str, Any]) -> str:
     """Return what the test figures can be trusted for, and the class of a custom backbone."""
     backbone = results.get("backbone", {})
     text = PRETRAINED if backbone.get("pretrained") else _SPLIT_TEXTS[results["split"]]
+    total = results["all_test_targets"]
+    if results["test"][results["served"]]["all"]["targets"] < total:
+        text += (
+            f" Of the {total:,} test targets, only those of an evenly spaced sample of users were "
+            "scored; --data.max_test_targets null scores them all."
+        )
     if (name := display_name(FINAL, backbone)) != FINAL:
         text += f" {name} and {ENVIRONMENT} are models of the class {backbone['class_path']}."
     return text

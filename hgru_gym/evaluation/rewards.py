@@ -75,7 +75,7 @@ def gain_over_best_baseline(
         return None
     run = runs[0]
     log = run.log
-    targets = log.targets(log.sessions("test"))
+    targets = log.targets(run.test_sessions)
     env = trained = _env_of(run, AGENT) if run.has(f"agents/{AGENT}") else None
     rewards = {name: _stored_rewards(runs, name) for name in (*baselines, served)}
     if env is None or (env.has_own_reward and any(one is None for one in rewards.values())):

@@ -69,7 +69,7 @@ class Scorer:
         self.run = run
         self.device = device
         self.say = say
-        self.sessions = run.log.sessions("test")
+        self.sessions = run.test_sessions
         self._stale: set[str] = set()
         self._traces: dict[str, Trace] = {}
         self._sampled: Replay | None = None
@@ -96,7 +96,7 @@ class Scorer:
                 given = (envs or {}).get(name, None if env.has_own_reward else env)
                 method = Method(model, name)
                 is_wanted = str(method) in (str(served(run, name)), *optional, *run.names("ranks"))
-                if env.strategy == "slate" and not is_wanted:
+                if env.action_strategy.scores_each_candidate and not is_wanted:
                     continue
                 if (
                     given is not None

@@ -58,9 +58,7 @@ class PolicyAgent:
 
     def act(self, sessions: SessionBatch) -> Tensor:
         """Return its actions, or zero where its env would have had no decision due."""
-        earlier = sessions.source.histories.past_counts[sessions.sessions]
-        due = self.env.is_due(sessions.length.numpy(force=True), earlier)
-        return self.decide(sessions) * sessions.source.model.tensor(due[:, None])
+        return self.decide(sessions) * self.env.is_due(sessions)
 
     def _predict(self, observations: Any) -> Any:
         if hasattr(self._policy, "predict"):
@@ -111,7 +109,7 @@ def evaluate_policy(
     entry = None if name is None else ExternalMethod(run, name, env.model, simulated)
     about = {"run": str(env.run), "synthetic": bool(run.read_json("data.json").get("synthetic"))}
     if not simulated:
-        return about | _replayed(agent.decide, env, entry)
+        return about | _replayed(agent.decide, env, run, entry)
     settings = {key: getattr(env.settings, key) for key in (*SIMULATOR_ONLY, *_DESCRIBED)}
     settings |= {"episodes": EPISODES if episodes is None else episodes, "seed": seed or 0}
     totals = {
@@ -125,10 +123,13 @@ def evaluate_policy(
     return about | {"simulated": True} | results
 
 
-def _replayed(act: Policy, env: EnvOptions, entry: ExternalMethod | None) -> dict[str, Any]:
+def _replayed(
+    act: Policy, env: EnvOptions, run: Run, entry: ExternalMethod | None
+) -> dict[str, Any]:
     split = env.split
     trace = env.trace()
-    log, sessions = trace.log, trace.log.sessions(split)
+    log = trace.log
+    sessions = run.test_sessions if split == "test" else log.sessions(split)
     env.settings.playable(log, split)  # raises if there is no decision to take
     own, neutral = score_policy(trace, sessions, env.settings, act, rewarded=True)
     assert own.opening is not None and neutral.opening is not None and own.rewards is not None

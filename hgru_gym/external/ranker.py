@@ -47,7 +47,7 @@ def evaluate_ranker(
     stored = Run(run)
     stored.require_held_out()
     entry = None if name is None else ExternalMethod(stored, name)
-    log, sessions = stored.log, stored.log.sessions("test")
+    log, sessions = stored.log, stored.test_sessions
     events = log.events(sessions) if openings else log.targets(sessions)
     asked, shown = (
         _RankerBaseline(log, ranker, events, chronological),

@@ -25,7 +25,7 @@ def write_outputs(run: Run, show_ids: bool = False) -> dict[str, Any]:
     """Write the three files from the stored ranks, and return the contents of `results.json`."""
     log = run.log
     ranks = stored_ranks(run)
-    targets = Targets.of(log, log.sessions("test"))
+    targets = Targets.of(log, run.test_sessions)
     results = seed_results([run], ranks, targets, str(served(run)))
     agents = replay_agents(run)
     results["agents"] = {name: agent_results(run.metadata(f"agents/{name}")) for name in agents}

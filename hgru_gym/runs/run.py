@@ -113,6 +113,19 @@ class Run:
                 return log
         raise _damaged(self.file("log"), "with ids.json, it is not the log that run.json names")
 
+    @cached_property
+    def test_sessions(self) -> np.ndarray:
+        """The test sessions that are scored: all, or on a large log those of a sample of users."""
+        log, sessions = self.log, self.log.sessions("test")
+        total = len(log.targets(sessions))
+        # A run from before this setting has stored the ranks of every target.
+        limit = self.manifest["data"].get("max_test_targets") or total
+        if total <= limit:
+            return sessions
+        scorable = np.unique(log.session_users[log.with_targets(sessions)])
+        places = scorable.searchsorted(log.session_users[sessions])
+        return sessions[places * limit % total < limit]
+
     @property
     def data_settings(self) -> DataSettings:
         """The settings that the log was prepared with."""

@@ -53,7 +53,9 @@ def plain_user(trace, user, acted, settings, most_open=15):
         first, read = starts[past] if number - past <= most_open else neutral[number][:2]
         state = first
         for seen, item in enumerate(items):
-            if session in acted and settings.is_due(seen, past):
+            since = seen - settings.first_step
+            is_due = since >= 0 and not since % settings.interval
+            if session in acted and is_due and past + 1 >= settings.min_sessions:
                 decisions.append((first, state, []))
                 action = action_at(session, seen)
                 if settings.strategy == "noise":

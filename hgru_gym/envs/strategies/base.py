@@ -36,6 +36,9 @@ class Strategy:
         one_sided: A negative action is neutral too.
         reads_past_states: It may read the model's states in the user's earlier sessions.
         acts_before_first_item: In replay, it also ranks a session's first item.
+        scores_each_candidate: An action is a score for each candidate, so its actor is the ranker.
+            In replay it then reads the signals by default.
+        takes_base: It can add to the scores of another agent.
         group: How many actions an agent tries on each decision by default.
         deepest_cutoff: The largest cutoff of a reward, and the largest slate.
         num_candidates: How many items it can reorder, or 0 if it ranks them all.
@@ -53,6 +56,8 @@ class Strategy:
     needs_recurrent = False
     reads_past_states = True
     acts_before_first_item = False
+    scores_each_candidate = False
+    takes_base = False
     group = 1
     deepest_cutoff: float = math.inf
     num_candidates = 0

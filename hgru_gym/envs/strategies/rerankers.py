@@ -79,6 +79,10 @@ class Reranker(Strategy):
             del inputs["features"]
         return inputs
 
+    def reorders(self, actions: Tensor) -> Tensor:
+        """Return [..., 1] which `actions` [..., action] depart from the model's own ranking."""
+        return actions.abs().amax(-1, keepdim=True) != 0  # several times faster than `any`
+
     def scored_candidates(self, sessions: SessionBatch, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Return the candidates [rows, 1, candidates] and their scores. Padding scores -inf."""
         items = sessions["candidates"][:, None]
@@ -88,7 +92,7 @@ class Reranker(Strategy):
         items, scores = self.scored_candidates(sessions, actions)
         # The zero action keeps the model's order even where its probabilities underflow and tie.
         places = scores.topk(k).indices.where(
-            actions.any(2, keepdim=True), torch.arange(k, device=items.device)
+            self.reorders(actions), torch.arange(k, device=items.device)
         )
         return items.long().take_along_dim(places, 2)
 
@@ -100,7 +104,7 @@ class Reranker(Strategy):
         # Padding is scattered into one extra column, which is then dropped.
         scores = torch.cat([neutral - neutral.amax(1, True) + lowest - 1, lowest], 1)
         scores.scatter_(1, items.long() % scores.shape[1], own)
-        return scores[:, :-1].where(action.any(1, True), neutral)
+        return scores[:, :-1].where(self.reorders(action), neutral)
 
     def ranks(self, sessions: SessionBatch, actions: Tensor, cutoff: int) -> Tensor:
         scores, held, place = self._locate_targets(sessions, actions)
@@ -113,7 +117,7 @@ class Reranker(Strategy):
             others[rows] = neutral[rows] + _count_overtaking(sessions.take(rows))
         ranks = ranks.long().where(held[:, None], others[:, None]).clamp_(max=cutoff + 1)
         # Rounding could tie two log-probabilities whose scores differ.
-        return ranks.where(actions.any(2), neutral[:, None])
+        return ranks.where(self.reorders(actions)[..., 0], neutral[:, None])
 
     def cross_entropy(self, sessions: SessionBatch, action: Tensor) -> Tensor:
         scores, held, place = self._locate_targets(sessions, action[:, None])
@@ -183,6 +187,7 @@ class Slate(Reranker):
     """
 
     extended = True
+    scores_each_candidate = True
     value_signal = True
 
     def __init__(self, signals: bool = False) -> None:
@@ -220,6 +225,8 @@ class Item(Slate):
 
     On tensors, an action has one component: the candidate's index.
     """
+
+    scores_each_candidate = False
 
     def action_size(self, hidden_size: int) -> int:
         return 1

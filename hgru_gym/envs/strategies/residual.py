@@ -46,6 +46,7 @@ class Residual(Reranker):
         "high_value": "that term, if it is positive",
         "mixture": "how much likelier it is under the signals' mixture",
     }
+    takes_base = True
     # Each is log(1 + x).
     features = dict.fromkeys(
         ("misses", "length", "past_sessions", "past_length", "doubt", "expected_value"),
@@ -101,22 +102,14 @@ class Residual(Reranker):
         }
 
     def score(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
-        weights = actions[..., : len(self.actions)]
-        return torch.baddbmm(sessions["logp"][:, None], weights, sessions["terms"], alpha=GAIN)
+        return torch.baddbmm(sessions["logp"][:, None], actions, sessions["terms"], alpha=GAIN)
 
-    def slates(self, sessions: SessionBatch, actions: Tensor, k: int) -> Tensor:
-        return super().slates(sessions, self._with_base(actions), k)
-
-    def scores(self, sessions: SessionBatch, action: Tensor) -> Tensor:
-        return super().scores(sessions, self._with_base(action))
+    def reorders(self, actions: Tensor) -> Tensor:
+        return super().reorders(actions) | (self.base is not None)
 
     def explain(self, sessions: SessionBatch, action: Tensor, item: int) -> dict[str, float]:
         terms = (sessions["terms"][0] * (sessions["candidates"][0] == item)).sum(1)
         return dict(zip(self.actions, (GAIN * action[0] * terms).tolist(), strict=True))
-
-    def _with_base(self, actions: Tensor) -> Tensor:
-        """Append the base's weight of 1, since a zero action would give the model's own ranking."""
-        return torch.nn.functional.pad(actions, (0, 1), value=1) if self.base else actions
 
 
 class CachedResidual(Residual):
