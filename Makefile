@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DATA ?= ../shared/data
 
 .DEFAULT_GOAL := help
-.PHONY: help setup run test format demo results bench bench-scale bench-serve
+.PHONY: help setup run test docs format demo results bench bench-scale bench-serve
 .PHONY: test-serving test-postgres test-gpu test-libraries
 
 help: ## List the targets
@@ -21,11 +21,14 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 run: setup ## Do the main job on the synthetic demo log, into runs/demo
 	$(BIN)/hgru run --out runs/demo
 
-test: setup ## Lint, check types and run the tests
+test: setup docs ## Build the site, lint, check types and run the tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE POLARS_MAX_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+docs: setup ## Build the manual into site/, and fail on a broken link
+	$(BIN)/mkdocs build --strict
 
 format: setup ## Format the code, and fix what ruff can
 	$(BIN)/ruff check --fix .

@@ -20,7 +20,21 @@ if TYPE_CHECKING:
 
 
 class Run(runs.Run):
-    """A run folder: its results, its recommender, and its updates."""
+    """A run folder, which holds a prepared log, the trained weights and the test results.
+
+    Args:
+        path: A folder that `train` or an `hgru` command wrote.
+
+    Examples:
+        ```python
+        import hgru_gym
+
+        run = hgru_gym.Run("runs/shop")
+        print(run.results().filter(subset="all"))
+        print(run.events("valid").head())
+        print(run.recommender().recommend(user="user-1", items=["item-1"], k=5))
+        ```
+    """
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -57,7 +71,19 @@ class Run(runs.Run):
         )
 
     def remove_method(self, name: str) -> None:
-        """Remove a method that `evaluate_policy` or `evaluate_ranker` added to the results."""
+        """Remove a method that `evaluate_policy` or `evaluate_ranker` added to the results.
+
+        Examples:
+            ```python
+            import hgru_gym
+
+            run = hgru_gym.Run("runs/shop")
+            hgru_gym.evaluate_ranker(
+                lambda queries, k: [["item-1"] for _ in queries], run=run, name="constant"
+            )
+            run.remove_method("constant")
+            ```
+        """
         from hgru_gym.external.entry import remove
 
         remove(self, name)
@@ -92,6 +118,14 @@ class Run(runs.Run):
             accelerator: `cpu`, `cuda`, or `auto` for a GPU if there is one.
             quiet: Print nothing.
             overwrite: Replace a run that is in `out`.
+
+        Examples:
+            ```python
+            import hgru_gym
+
+            updated = hgru_gym.Run("runs/shop").update("clicks.csv", out="runs/shop-2")
+            updated.recommender().recommend(user="user-1", items=["item-1"], k=5)
+            ```
         """
         if out is None:
             raise InputError("An update leaves this run as it is: give a new folder as `out`.")
@@ -134,6 +168,14 @@ def train(
         accelerator: `cpu`, `cuda`, or `auto` for a GPU if there is one.
         quiet: Print nothing.
         overwrite: Replace a run that is in `out`.
+
+    Examples:
+        ```python
+        import hgru_gym
+
+        run = hgru_gym.train("clicks.csv", "runs/clicks", agent={"env": {"reward": "hit"}})
+        print(run.results().filter(subset="all"))
+        ```
     """
     require(not isinstance(methods, str), f"methods is a list of names, such as [{methods!r}].")
     from lightning_modules import calls  # imported late, as it brings Lightning

@@ -6,7 +6,18 @@ from numbers import Real
 
 
 class InputError(ValueError):
-    """Bad input. The message is one line that names the cause and the fix."""
+    """Bad input. The message is one line that names the cause and the fix.
+
+    Examples:
+        ```python
+        import hgru_gym
+
+        try:
+            hgru_gym.Run("runs/missing")
+        except hgru_gym.InputError as error:
+            print(error)
+        ```
+    """
 
 
 def require(condition: bool, message: str, error: type[InputError] = InputError) -> None:
