@@ -92,10 +92,7 @@ class Catalogue:
         of rows. An item beyond the catalogue scores -100.
         """
         if isinstance(items, slice):
-            if states.shape[:-1] == (1,) and states.is_cpu:
-                columns = self._transposed[:, items]
-                return torch.addmm(columns[-1], states, columns[:-1])
-            return _append_one(states) @ self._weights[items].T
+            return _append_one(states) @ self._weights_for(states)[items].T
         weights = torch.embedding(self._weights, items.clamp(max=self._n_items - 1))
         unknown = (items >= self._n_items).unsqueeze(-2)
         return (_append_one(states) @ weights.mT).masked_fill_(unknown, _UNKNOWN_SCORE)
@@ -118,17 +115,31 @@ class Catalogue:
         ranks = torch.cat([rank(*block, cutoff) for block in blocks])
         return ranks.where(targets == known, cutoff + 1)
 
-    @full_precision()
     def top_k(self, states: Tensor, k: int) -> Tensor:
         """Return the top `k` items [rows, k] for `states` [rows, H], padded with -1."""
-        found = min(k, self._n_items)
-        blocks = self._split(states)
         if states.is_cpu:
             require_finite(states)
-            parts = [self._search.top_k(_append_one(x.to(self._weights)), found) for x in blocks]
-        else:
-            parts = [self.scores(block).topk(found).indices for block in blocks]
-        return pad(torch.cat(parts), (0, k - found), value=-1)
+        return self.top_scores(states, k)[0]
+
+    @full_precision()
+    def top_scores(self, states: Tensor, k: int, exact: bool = False) -> tuple[Tensor, ...]:
+        """Return `top_k`, those items' scores, and the log-normaliser [rows, 1] of the softmax.
+
+        Padding scores minus infinity. The items and their scores are always exact. For a large
+        catalogue the CPU estimates the normaliser, unless that must be `exact` too.
+        """
+        if states.is_cpu:
+            states = _append_one(states.detach().to(self._weights))
+            found = self._search.top_k(states, k, exact, self._weights_for(states))
+            return tuple(map(torch.from_numpy, found))
+        parts = []
+        for block in self._split(states):
+            scores = self.scores(block)
+            top, items = scores.topk(min(k, self._n_items))
+            parts.append((items, top, scores.logsumexp(1, keepdim=True)))
+        items, top, totals = map(torch.cat, zip(*parts, strict=True))
+        padding = 0, k - items.shape[1]
+        return pad(items, padding, value=-1), pad(top, padding, value=-torch.inf), totals
 
     def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
         size = _SCREENED_ROWS if rows.is_cpu else max(1, MAX_DEVICE_SCORES // self._n_items)
@@ -139,19 +150,18 @@ class Catalogue:
 
     @full_precision()
     def _rank_by_screens(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
-        states = _append_one(states.to(self._weights))
-        target_weights = self._weights.index_select(0, targets)
-        target_scores = (states * target_weights).sum(1)
-        require_finite(target_scores - self._search.margins(states))
-        return self._search.rank(states, target_weights, target_scores, cutoff)
+        return self._search.rank(_append_one(states.to(self._weights)), targets, cutoff)
+
+    def _weights_for(self, states: Tensor) -> Tensor:
+        return self._by_column if len(states) == 1 and states.is_cpu else self._weights
 
     @cached_property
-    def _transposed(self) -> Tensor:
+    def _by_column(self) -> Tensor:
         """The weights in a layout that halves the time of a single state's product.
 
         That saves a quarter of a `recommend` call at 50k items.
         """
-        return self._weights.T.contiguous()
+        return self._weights.T.contiguous().T
 
     @cached_property
     def _search(self) -> "ScreenedSearch":

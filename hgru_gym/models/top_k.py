@@ -1,35 +1,40 @@
-"""Exact ranks and top-k lists on the CPU, from compiled kernels.
+"""Exact ranks and top-k lists on the CPU, from tiled products and compiled kernels."""
 
-The kernels and their constants share this file because numba's disk cache watches no other.
-"""
-
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym.models.ranking import require_finite
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_TILE_SCORES = 1 << 18  # a tile of this size is still in the CPU's cache when it is scanned
-_BLOCK_ROWS = 512
-_HEAD_ITEMS = 512  # the most popular items settle most misses, so they are scored in full
-_BAND_GROWTH = 6
-_KEPT_SHARES = (1 / 8, 1 / 4, 2 / 5, 3 / 5)  # each narrow screen's share of the principal axes
-_PROBED_ITEMS = 256  # the screens are tried on this many items, to choose one for each row
-_COMPARISON_COST = 8  # an exact comparison costs as much as this many scores of a full product
+_TILE_SCORES = 1 << 19  # a tile of this size is still in the CPU's cache when it is scanned
+_BLOCK_ROWS = 128
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_ONEDNN_ROWS = 32  # oneDNN compiles code for each shape, so it only gets multiples of this
+_HEAD_ITEMS = 512  # the most popular items settle most misses, so ranking scores them in full
+_BAND_GROWTH = 4
+_AXES_PER_KEPT = 7  # the screen keeps one in this many principal axes
 _AXES_SAMPLE = 8192  # the principal axes are estimated from about this many items
-_RUN = 64  # a kernel skips this many bounds at once if none reaches the threshold
+_PROBED_ITEMS = 256  # the screen is tried on this many items of each band
+_MAX_PASSING = 0.05  # if a greater share of them pass it, the full product is cheaper
+_MAX_DENSE_ITEMS = 1 << 15  # up to this catalogue size, a top-k search scores every item
+_DENSE_HEAD_ITEMS = 4096  # in a larger catalogue, it scores these in full
+_TAIL_SAMPLE = 4096  # and this many of the others, to estimate the softmax's normaliser
+_LANES_PER_ITEM = 4
 
 
 class ScreenedSearch:
     """Searches `weights` [items, H + 1], whose last column is the bias, for high scores.
 
-    A screen is a narrow product that bounds each score from above. In the embeddings' principal
+    The screen is a narrow product that bounds each score from above. In the embeddings' principal
     axes, a score is at most the bias, plus the product over the first few axes, plus the product
     of the two norms over the others. Only an item whose bound reaches a row's threshold is scored,
     in float64, so the results depend on neither the screen nor the batch.
@@ -39,63 +44,74 @@ class ScreenedSearch:
 
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights
-        self._hidden_size = weights.shape[1] - 1
         # Rotating and rounding move a score by less than this, per unit of the state's norm.
-        self._rounding = (self._hidden_size + 2) ** 1.5 * 2.0**-21 * weights.norm(dim=1).max()
+        self._rounding = (weights.shape[1] + 1) ** 1.5 * 2.0**-21 * weights.norm(dim=1).max().item()
 
-    def margins(self, states: Tensor) -> Tensor:
-        """Return how far below its exact score each row's bound may fall by rounding."""
-        return states.norm(dim=1) * self._rounding
-
-    def rank(
-        self, states: Tensor, target_weights: Tensor, target_scores: Tensor, cutoff: int
-    ) -> Tensor:
+    def rank(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
         """Return how many items score at least as high as each target, up to `cutoff + 1`."""
-        return self._search(states, target_weights, target_scores, 0, cutoff)[0]
+        baselines = self._weights.index_select(0, targets)
+        scan = _Scan(self._weights, states, baselines, self._rounding, 0, cutoff)
+        require_finite(torch.from_numpy(scan.thresholds).add_((states * baselines).sum(1)))
+        # Screening a small job would cost more than it saves.
+        head = max(_HEAD_ITEMS, _TILE_SCORES // (len(states) + 1))
+        for tile in _tiles(scan.rows, states, self._weights[:head]):
+            scan.add(*tile)
+        self._screen(scan, states, head)
+        return torch.from_numpy(scan.counts)
 
-    def top_k(self, states: Tensor, k: int) -> Tensor:
-        """Return each row's top `k` items. Ties go to the lower item."""
-        lowest = states.new_full((len(states),), -torch.inf)
-        return self._search(states, torch.zeros_like(states), lowest, k, 0)[1]
+    def top_k(self, states: Tensor, k: int, exact: bool, weights: Tensor) -> tuple[np.ndarray, ...]:
+        """Return the fields of `Catalogue.top_scores`. `weights` may have another memory layout."""
+        scan = _Scan(self._weights, states, torch.zeros_like(states), self._rounding, k, 0)
+        head = len(weights) if exact or len(weights) <= _MAX_DENSE_ITEMS else _DENSE_HEAD_ITEMS
+        totals = np.full(len(states), -np.inf)
+        for scores, start, rows in _tiles(scan.rows, states, weights[:head]):
+            if not start:
+                scan.thresholds[rows] += _reached_by(scores, k)
+            scan.add(scores, start, rows)
+            totals[rows] = np.logaddexp(totals[rows], _log_total(scores))
+        if head < len(weights):
+            self._screen(scan, states, head)
+            sample, corrections = self._tail_sample
+            for scores, _, rows in _tiles(scan.rows, states, sample):
+                totals[rows] = np.logaddexp(totals[rows], _log_total(scores))
+            # Relative to the top score, nothing overflows.
+            best = scan.scores[:, 0]
+            corrected = corrections[scan.items] * np.exp(scan.scores - best[:, None])
+            totals = best + np.log(np.exp(totals - best) + corrected.sum(1))
+        return scan.items, scan.scores, totals[:, None]
 
-    def _search(
-        self, states: Tensor, baselines: Tensor, lowest: Tensor, k: int, cutoff: int
-    ) -> tuple[Tensor, Tensor]:
-        """Scan all items that may score `lowest` or more, and return `_scan_tile`'s results."""
-        margins = self.margins(states)
-        thresholds = (lowest - margins).numpy()
-        counts = np.zeros(len(states), np.int64)
-        items = np.zeros((len(states), k), np.int64)
-        scores = np.full(items.shape, -np.inf)
-        inputs = (x.contiguous().numpy() for x in (self._weights, states, baselines, margins))
-        scan_tile = partial(_scan_tile, *inputs, thresholds, counts, cutoff, items, scores)
+    @cached_property
+    def _tail_sample(self) -> tuple[Tensor, np.ndarray]:
+        """A stratified sample of the weights after the head, and a correction for each item.
 
-        def scan_band(rows: np.ndarray, queries: Tensor, screen: Tensor, band: slice) -> None:
-            for first in range(0, len(rows), _BLOCK_ROWS):
-                active = rows[first : first + _BLOCK_ROWS]
-                block = queries[first : first + _BLOCK_ROWS]
-                start = band.start
-                while start < band.stop and len(active):
-                    tile = screen[start : band.stop][: _TILE_SCORES // len(active) // _RUN * _RUN]
-                    scan_tile((block @ tile.T).numpy(), start, active)
-                    start += len(tile)
-                    unfinished = thresholds[active] < np.inf
-                    if not unfinished.all():
-                        active = active[unfinished]
-                        block = block[unfinished]
+        Strata grow as items get rarer, and a sampled item's bias makes it count for its stratum.
+        Adding an item as many times as its correction says makes it count exactly once.
+        """
+        edges = np.geomspace(_DENSE_HEAD_ITEMS, len(self._weights), _TAIL_SAMPLE).round()
+        edges = np.unique(edges.astype(int))
+        sizes = np.diff(edges)
+        items = edges[:-1] + sizes // 2
+        sample = self._weights[items]
+        sample[:, -1] += torch.from_numpy(np.log(sizes))
+        corrections = 1.0 * (np.arange(len(self._weights)) >= _DENSE_HEAD_ITEMS)
+        corrections[items] -= sizes
+        return sample, corrections
 
-        n_items = len(self._weights)
-        # Choosing screens for a small job would cost more than it saves.
-        stop = n_items if len(states) * n_items < _TILE_SCORES else _band_end(0, n_items)
-        scan_band(np.arange(len(states)), states, self._weights, slice(0, stop))
-        while stop < n_items and len(rows := np.flatnonzero(thresholds < np.inf)):
-            band = slice(stop, stop := _band_end(stop, n_items))
-            projected = self._project(states[rows])
-            chosen = self._cheapest_screens(projected, band, torch.from_numpy(thresholds[rows]))
-            for number, screen in enumerate(self._screens):
-                group = chosen.numpy() == number
-                scan_band(rows[group], projected[number][group], screen, band)
-        return torch.from_numpy(counts), torch.from_numpy(items)
+    def _screen(self, scan: "_Scan", states: Tensor, start: int) -> None:
+        """Scan the items from `start` on, through the screen for the rows where that is cheaper.
+
+        Rarer items have shorter embeddings, so that choice is made anew for each band of items.
+        """
+        while start < len(self._weights) and len(rows := np.flatnonzero(scan.thresholds < np.inf)):
+            band = slice(start, _BAND_GROWTH * start)
+            queries, screen = self._project(states[rows]), self._projected[band]
+            probed = linear(queries, screen[:: len(screen) // _PROBED_ITEMS + 1]).numpy()
+            narrow = (probed >= scan.thresholds[rows, None]).mean(1) < _MAX_PASSING
+            for tile in _tiles(rows[narrow], queries[narrow], screen, start):
+                scan.add(*tile)
+            for tile in _tiles(rows[~narrow], states[rows[~narrow]], self._weights[band], start):
+                scan.add(*tile)
+            start = band.stop
 
     @cached_property
     def _axes(self) -> Tensor:
@@ -104,36 +120,72 @@ class ScreenedSearch:
         return torch.linalg.eigh(sample.T @ sample).eigenvectors.flip(1).to(self._weights)
 
     @cached_property
-    def _screens(self) -> list[Tensor]:
+    def _projected(self) -> Tensor:
         return self._project(self._weights)
 
-    def _project(self, vectors: Tensor) -> list[Tensor]:
-        """Return states or items as each screen sees them. The last screen is the exact score."""
-        rotated = vectors[:, :-1] @ self._axes
-        narrow = [
-            torch.column_stack([rotated[:, :kept], rotated[:, kept:].norm(dim=1), vectors[:, -1]])
-            for kept in (int(share * self._hidden_size) for share in _KEPT_SHARES)
-        ]
-        return [*narrow, vectors]
-
-    def _cheapest_screens(self, projected: list[Tensor], band: slice, thresholds: Tensor) -> Tensor:
-        """Return, for each row, the screen whose product and comparisons cost least in `band`."""
-        stride = (band.stop - band.start) // _PROBED_ITEMS
-        costs = [
-            (queries @ screen[band][::stride].T).ge_(thresholds[:, None]).mean(1) * _COMPARISON_COST
-            + queries.shape[1] / self._hidden_size
-            for queries, screen in zip(projected[:-1], self._screens, strict=False)
-        ]
-        return torch.stack([*costs, torch.ones_like(thresholds)]).min(0).indices
+    def _project(self, vectors: Tensor) -> Tensor:
+        """Return states or items as the screen sees them."""
+        kept, rest = (vectors[:, :-1] @ self._axes).tensor_split(
+            [len(self._axes) // _AXES_PER_KEPT], 1
+        )
+        return torch.column_stack([kept, rest.norm(dim=1), vectors[:, -1]])
 
 
-def _band_end(start: int, n_items: int) -> int:
-    """Return where the band of items that begins at `start` ends.
+class _Scan:
+    """A search in progress, which holds the arrays that `_scan_tile` updates.
 
-    Rarer items have shorter embeddings, so each band gets its own choice of screens.
+    Each of `thresholds` starts at minus the row's allowance for rounding.
     """
-    end = max(_HEAD_ITEMS, _BAND_GROWTH * start)
-    return end if 3 * end <= n_items else n_items
+
+    def __init__(
+        self,
+        weights: Tensor,
+        states: Tensor,
+        baselines: Tensor,
+        rounding: float,
+        k: int,
+        cutoff: int,
+    ) -> None:
+        margins = torch.linalg.vector_norm(states, dim=1).numpy() * rounding
+        self.rows = np.arange(len(states))
+        self.thresholds = -margins
+        self.counts = np.zeros(len(states), np.int64)
+        self.items = np.full((len(states), k), -1)
+        self.scores = np.full(self.items.shape, -np.inf)
+        inputs = weights.numpy(), states.contiguous().numpy(), baselines.numpy(), margins
+        outputs = self.thresholds, self.counts, cutoff, self.items, self.scores
+        self.add = partial(_scan_tile, *inputs, *outputs)
+
+
+def _tiles(
+    rows: np.ndarray, queries: Tensor, weights: Tensor, offset: int = 0
+) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
+    """Yield each tile of `queries @ weights.T`, with `offset` plus its first item, and its rows."""
+    for first in range(0, len(rows), _BLOCK_ROWS):
+        block = queries[first : first + _BLOCK_ROWS]
+        width = _TILE_SCORES // len(block)
+        # On AMD's processors, oneDNN's product takes half the time of the default one.
+        if _HAS_ONEDNN and not len(block) % _ONEDNN_ROWS and block.dtype == torch.float32:
+            block = block.to_mkldnn()
+        for start in range(0, len(weights), width):
+            tile = linear(block, weights[start : start + width]).to_dense()
+            yield tile.numpy(), offset + start, rows[first : first + _BLOCK_ROWS]
+
+
+def _log_total(scores: np.ndarray) -> np.ndarray:
+    """Return each row's logsumexp, in a third of the time of torch's. It overwrites `scores`."""
+    first, shared = scores[:, 0].astype(float), torch.from_numpy(scores)
+    torch.log_softmax(shared, 1, out=shared)
+    return first - scores[:, 0]
+
+
+def _reached_by(scores: np.ndarray, k: int) -> np.ndarray | float:
+    """Return a value that `k` scores of each row reach, and few others do."""
+    lanes = _LANES_PER_ITEM * k
+    if lanes > scores.shape[1]:
+        return -np.inf
+    peaks = torch.from_numpy(scores).unfold(1, lanes, lanes).amax(1)
+    return np.partition(peaks.numpy(), -k)[:, -k]
 
 
 @compiled(nogil=True, fastmath={"reassoc", "contract"})
@@ -157,28 +209,39 @@ def _scan_tile(
     the last of them. Otherwise `counts` tallies the items that match or beat the baseline, and a
     row that passes `cutoff` is finished: its threshold becomes infinite.
     """
+    # Listing the items that reach a threshold takes few branches: one for each word of flags.
+    words = np.zeros(bounds.shape[1] // 8 + 1, np.uint64)
+    flags, listed = words.view(np.uint8), np.empty(8 * len(words), np.uint32)
     for place, row in enumerate(rows):
-        for start in range(0, bounds.shape[1], _RUN):
-            if counts[row] > cutoff:
-                break
-            run = bounds[place, start : start + _RUN]
-            if not reaches(run, thresholds[row]):
+        least, count = thresholds[row], np.uint64(0)
+        for index in range(bounds.shape[1]):
+            flags[index] = bounds[place, index] >= least
+        for word in range(len(words)):
+            if words[word]:
+                for bit in range(8):
+                    listed[count] = at = np.uint32(8 * word + bit)
+                    count += flags[at]
+        state, baseline, top_items, top_scores = (
+            states[row],
+            baselines[row],
+            items[row],
+            scores[row],
+        )
+        for at in listed[:count]:
+            if bounds[place, at] < thresholds[row]:
                 continue
-            for index in range(len(run)):
-                if run[index] >= thresholds[row]:
-                    item = first_item + start + index
-                    # Subtracting first makes an item with the baseline's weights tie exactly.
-                    score = 0.0
-                    for axis in range(weights.shape[1]):
-                        gap = np.float64(weights[item, axis]) - baselines[row, axis]
-                        score += gap * states[row, axis]
-                    if items.size:
-                        _insert(items[row], scores[row], item, score)
-                        thresholds[row] = scores[row, -1] - margins[row]
-                    elif score >= 0:
-                        counts[row] += 1
-                        if counts[row] > cutoff:
-                            thresholds[row] = np.inf
+            # Subtracting first makes an item with the baseline's weights tie exactly.
+            item, score = np.uint32(first_item + at), 0.0
+            for axis in range(len(state)):
+                score += (np.float64(weights[item, axis]) - baseline[axis]) * state[axis]
+            if len(top_items):
+                _insert(top_items, top_scores, item, score)
+                thresholds[row] = max(least, top_scores[-1] - margins[row])
+            elif score >= 0:
+                counts[row] += 1
+                if counts[row] > cutoff:
+                    thresholds[row] = np.inf
+                    break
 
 
 def top_k_sparse(scores: "csr_array", k: int) -> np.ndarray:
@@ -200,12 +263,13 @@ def _top_k_sparse(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, k: 
 @compiled(nogil=True, inline="always")
 def _insert(items: np.ndarray, scores: np.ndarray, item: int, score: float) -> None:
     """Insert `item` into a sorted top-k list if it belongs there. Ties go to the lower item."""
-    for place in range(len(items) - 1, -1, -1):
-        if score < scores[place] or (score == scores[place] and item >= items[place]):
-            break
-        if place + 1 < len(items):
-            items[place + 1] = items[place]
-            scores[place + 1] = scores[place]
+    place = 0
+    for other in range(len(items)):
+        place += (scores[other] > score) | ((scores[other] == score) & (items[other] < item))
+    for lower in range(len(items) - 1, place, -1):
+        items[np.uint64(lower)] = items[np.uint64(lower - 1)]
+        scores[np.uint64(lower)] = scores[np.uint64(lower - 1)]
+    if place < len(items):
         items[place] = item
         scores[place] = score
 

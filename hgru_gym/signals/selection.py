@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
 
 from hgru_gym._support.compiled import compiled
 from hgru_gym.models.top_k import reaches
@@ -39,18 +36,6 @@ def select_candidates(
     packed, own = _pack_mixture(probs, leaders, *parts, weights, scratch(n_items)[1])
     items, mixed = _largest(packed, CANDIDATES - own.shape[1])
     return np.concatenate([leaders[:, :FROM_MODEL], items], 1), np.concatenate([own, mixed], 1)
-
-
-def top_items(probs: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the `FROM_MODEL` most probable items of each row, and their probabilities.
-
-    A smaller catalogue is padded with -1. On the CPU this takes half the time of `topk`.
-    """
-    if not probs.is_cpu:
-        values, items = pad(probs, (0, max(FROM_MODEL - probs.shape[1], 0))).topk(FROM_MODEL)
-        return items.where(items < probs.shape[1], -1).int(), values
-    found = _largest(_pack_likely(probs.numpy()), FROM_MODEL)
-    return torch.from_numpy(found[0]), torch.from_numpy(found[1])
 
 
 def _largest(packed: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

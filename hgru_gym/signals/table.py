@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hgru_gym._support.compiled import compiled
 from hgru_gym._support.devices import shared_out
 from hgru_gym.data.log import Log
 from hgru_gym.models.frozen import FrozenModel
-from hgru_gym.models.ranking import MAX_DEVICE_SCORES
 from hgru_gym.sessions import SessionBatch
 from hgru_gym.signals import families
 from hgru_gym.signals.content import (
@@ -31,7 +29,7 @@ from hgru_gym.signals.families import (
     stream_of,
 )
 from hgru_gym.signals.kernels import LAG_DECAY
-from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL, select_candidates, top_items
+from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL, select_candidates
 
 FAMILIES = (families.Past, families.Session, families.Crowd, families.Live)
 # The meaning of each signal, by name. Each lies in [0, 2].
@@ -79,10 +77,10 @@ def generate_candidates(
     if signals:
         generator = model.derived(CandidateGenerator, sessions.source.crowd_log)
         return generator.generate(sessions, extended)
-    size = _block_rows(model) if sessions.state.is_cpu else MAX_DEVICE_SCORES // model.n_items + 1
-    blocks = _probabilities(model, sessions.state, range(0, len(sessions), size), size)
-    items, probs = map(torch.cat, zip(*(top_items(probs) for _, probs in blocks), strict=True))
-    return Candidates(items, probs.clamp(min=_MIN_PROB).log(), items[:, None][:, :0], probs[:, :0])
+    items, scores, log_totals = model.catalogue.top_scores(sessions.state, FROM_MODEL)
+    logp = (scores - log_totals).float().clamp_(min=math.log(_MIN_PROB))
+    items = items.int()
+    return Candidates(items, logp, items[:, None][:, :0], logp[:, :0])
 
 
 def _block_rows(model: FrozenModel) -> int:

@@ -10,8 +10,9 @@ from tests import references
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    """So that a few hundred items go through every screen, tile and block."""
+    """So that a few hundred items go through the screen and every tile and block."""
     sizes = {"_TILE_SCORES": 1024, "_BLOCK_ROWS": 16, "_HEAD_ITEMS": 16, "_PROBED_ITEMS": 16}
+    sizes |= {"_ONEDNN_ROWS": 16, "_MAX_DENSE_ITEMS": 1000, "_DENSE_HEAD_ITEMS": 512}
     for name, size in sizes.items():
         monkeypatch.setattr(top_k, name, size)
     monkeypatch.setattr(ranking, "_SCREENED_ROWS", 37)
@@ -50,16 +51,12 @@ def test_twins_and_last_bit_rivals_rank_the_same_at_any_batch_size(seed):
         assert torch.cat([catalogue.rank(*part) for part in parts]).tolist() == expected
 
 
-@pytest.mark.parametrize("screen", range(len(top_k._KEPT_SHARES) + 1))
+@pytest.mark.parametrize("screen", [False, True])
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 @pytest.mark.parametrize("axes", [3, 40])
-def test_each_screen_keeps_every_rival(screen, scale, axes, monkeypatch):
+def test_the_screen_and_the_full_product_keep_every_rival(screen, scale, axes, monkeypatch):
     # With few axes a bound is the score itself, so only the allowance for rounding keeps twins.
-    monkeypatch.setattr(
-        top_k.ScreenedSearch,
-        "_cheapest_screens",
-        lambda _, projected, band, low: torch.full(low.shape, screen),
-    )
+    monkeypatch.setattr(top_k, "_MAX_PASSING", 2 * screen)
     torch.manual_seed(screen)
     basis = torch.randn(axes, 40) * 0.8 ** torch.arange(axes)[:, None]
     weights, bias = (
@@ -125,3 +122,29 @@ def test_the_best_items_are_those_of_a_stable_sort(items, rows):
     expected = exact.argsort(dim=1, descending=True, stable=True)[:, :20].tolist()
     found = Catalogue(weights[:, :16], weights[:, 16]).top_k(states, 20).tolist()
     assert found == [row + [-1] * (20 - len(row)) for row in expected]
+
+
+@pytest.mark.parametrize(
+    ("items", "exact", "error"),
+    [(7, False, 1e-5), (900, False, 1e-5), (9000, True, 1e-5), (9000, False, 0.03)],
+)
+def test_top_scores_give_the_softmax_whatever_the_batch(items, exact, error, monkeypatch):
+    monkeypatch.setattr(top_k, "_TILE_SCORES", 1 << 14)
+    generator = torch.Generator().manual_seed(items)
+    weights = torch.randn(items, 16, generator=generator) * 0.7 ** torch.arange(16)
+    bias, states = -torch.arange(1.0, items + 1).log(), torch.randn(35, 16, generator=generator)
+    bias[-10:] += 6  # rare items that are among the best, whether or not they are sampled
+    scores = states.double() @ weights.double().T + bias
+    catalogue, k = Catalogue(weights, bias), min(items, 48)
+    found, top, totals = catalogue.top_scores(states, 48, exact)
+    torch.testing.assert_close((top[:, :k], found[:, :k]), tuple(scores.topk(k)))
+    assert (found[:, k:] == -1).all() and top[:, k:].isneginf().all()
+    assert (totals[:, 0] - scores.logsumexp(1)).abs().max() < error
+    alone = catalogue.top_scores(states[:1], 48, exact)
+    torch.testing.assert_close(alone, (found[:1], top[:1], totals[:1]), rtol=0, atol=1e-5)
+
+
+def test_top_scores_read_no_value_on_an_accelerator():
+    catalogue = Catalogue(torch.empty(9, 4, device="meta"), torch.empty(9, device="meta"))
+    found = catalogue.top_scores(torch.empty(5, 4, device="meta"), 32)
+    assert [part.shape for part in found] == [(5, 32), (5, 32), (5, 1)]
