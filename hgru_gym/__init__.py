@@ -37,6 +37,7 @@ for _id, _options in {
         entry_point="hgru_gym.envs.single:HGRU4RECEnv",
         vector_entry_point="hgru_gym.envs.vector:HGRU4RECVectorEnv",
         kwargs=_options,
+        disable_env_checker=True,  # it takes tensors for faults; the tests run the full checker
     )
 
 

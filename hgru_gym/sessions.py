@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,21 @@ class SessionSource:
     def first_rows(self) -> Tensor:
         """Each session's first row, in a table that lists every prefix of every session."""
         return (self.lengths + 1).cumsum(0) - self.lengths - 1
+
+    @cached_property
+    def next_items(self) -> Tensor:
+        """The item that follows each row of that table, or -1 after a session's last."""
+        log = self.histories
+        ends = log.session_lengths[self.sessions].cumsum()
+        return self.model.tensor(np.insert(log.items[log.events(self.sessions)], ends, -1))
+
+    @cached_property
+    def history_sizes(self) -> Tensor:
+        """[slots, 2] The number of sessions in each session's history, and their mean length."""
+        firsts, stops = self.histories.past(self.sessions)
+        events = self.histories.session_offsets[stops] - self.histories.session_offsets[firsts]
+        counts = stops - firsts
+        return self.model.tensor(np.column_stack([counts, events / np.maximum(counts, 1)])).float()
 
     @cached_property
     def crowd_log(self) -> Log:
@@ -220,6 +235,16 @@ class SessionBatch:
         histories, starts, stops = self.current
         return histories.latest_items(starts, stops, count)
 
+    def recent_items(self, count: int) -> Tensor:
+        """Return `latest_items` as a tensor, without waiting for the device."""
+        places = self.length[:, None] - torch.arange(1, count + 1, device=self.slot.device)
+        if self.items is None:
+            first_rows = self.source.first_rows[self.slot, None]
+            items = self.source.next_items[first_rows + places.clamp(min=0)]
+        else:
+            items = self.items.gather(1, places.clamp(min=0))
+        return items.masked_fill_(places < 0, -1)
+
     def encode(self) -> tuple[np.ndarray, Tensor]:
         """Return the rows' items end to end, and the unperturbed state after each of them."""
         histories, starts, stops = self.current
@@ -273,11 +298,7 @@ class SessionBatch:
 
     def where(self, mask: Tensor, other: "SessionBatch") -> "SessionBatch":
         """Return this batch's rows where `mask` is true, and those of `other` elsewhere."""
-
-        def choose(ours: Tensor, theirs: Tensor) -> Tensor:
-            return ours.where(mask.view(-1, *[1] * (ours.ndim - 1)), theirs)
-
-        return _combine(choose, self, other)
+        return _combine(partial(choose_rows, mask), self, other)
 
     @staticmethod
     def cat(batches: Sequence["SessionBatch"]) -> "SessionBatch":
@@ -286,6 +307,11 @@ class SessionBatch:
 
 
 _FIELDS = [field.name for field in fields(SessionBatch)[1:]]
+
+
+def choose_rows(mask: Tensor, ours: Tensor, theirs: Tensor) -> Tensor:
+    """Return the rows of `ours` where `mask` [rows] is true, and those of `theirs` elsewhere."""
+    return ours.where(mask.view(-1, *[1] * (ours.ndim - 1)), theirs)
 
 
 def _combine(function: Callable[..., Tensor], *batches: SessionBatch) -> SessionBatch:

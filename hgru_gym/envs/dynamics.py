@@ -121,6 +121,9 @@ class Dynamics(SessionSource):
         places = ranges(np.zeros_like(counts), counts)
         self.first_slots = self.model.tensor(self.episodes.firsts)
         self.places = self.model.tensor(places)  # how many sessions precede each in its episode
+        self.episode_of = self.model.tensor(np.arange(len(counts)).repeat(counts))
+        # [2, slots] Each session's user, and its own index in the log.
+        self.origins = self.model.tensor(np.stack([trace.log.session_users[sessions], sessions]))
         self.has_next = self.model.tensor(places + 1 < counts.repeat(counts))
 
     def first_users(self, slot: Tensor) -> Tensor | None:
@@ -135,8 +138,8 @@ class Dynamics(SessionSource):
         """Take an action [rows, action], and run each episode to its next decision or its end."""
         raise NotImplementedError
 
-    def blank_info(self, top_k: int) -> dict[str, np.ndarray]:
-        """Return one row of `Step.info`, as it is after a reset."""
+    def blank_info(self, top_k: int) -> dict[str, Tensor]:
+        """Return one row [1, ...] of `Step.info`, as it is after a reset."""
         raise NotImplementedError
 
     def decision_info(self, sessions: SessionBatch) -> dict[str, Tensor]:

@@ -40,6 +40,7 @@ class EnvOptions:
     model: str = ENVIRONMENT
     observation: str = "all"
     device: str = "cpu"
+    array: str = "numpy"  # or `torch`: tensors go in and come out, on `device`
     render_mode: str | None = None
     user_ids: bool = True  # if off, `info["user"]` is a number, for libraries that take no text
     top_k: int = 0  # if above zero, replay's infos hold the targets and this many top items
@@ -71,6 +72,7 @@ class EnvOptions:
         require_choice("split", self.split, ("agent", "valid", "test"))
         require_choice("model", self.model, (ENVIRONMENT, FINAL))
         require_choice("observation", self.observation, ("all", "features"))
+        require_choice("array", self.array, ("numpy", "torch"))
         require_choice("value of user_ids", self.user_ids, (True, False))
         if self.render_mode not in (None, "ansi"):
             raise OptionError(f"Unknown render_mode {self.render_mode!r}: use 'ansi' or None.")
@@ -84,6 +86,11 @@ class EnvOptions:
         )
         require(isinstance(self.top_k, Integral), "top_k must be a whole number.")
         require_range(self, "top_k", 0, strategy.deepest_cutoff)
+
+    @property
+    def is_torch(self) -> bool:
+        """Whether the env gives tensors."""
+        return self.array == "torch"
 
     def keywords(self) -> dict[str, Any]:
         """Return the keywords that would make the env again."""

@@ -142,10 +142,12 @@ class Replay(Dynamics):
         zero = self.model.zeros(rows.numel(), 1, self.action_size)
         return self.strategy.slates(self.at_rows(rows.flatten()), zero, k)[:, 0]
 
-    def blank_info(self, top_k: int) -> dict[str, np.ndarray]:
-        ranks = np.zeros(self.settings.interval, np.int64)
-        items = {"targets": ranks - 1, "slates": np.full((len(ranks), top_k), -1)}
-        return {"ranks": ranks, "neutral_ranks": ranks} | (items if top_k else {})
+    def blank_info(self, top_k: int) -> dict[str, Tensor]:
+        ranks = self.lengths.new_zeros(1, self.settings.interval)
+        info = {"ranks": ranks, "neutral_ranks": ranks}
+        if top_k:
+            info |= {"targets": ranks - 1, "slates": ranks.new_full((*ranks.shape, top_k), -1)}
+        return info
 
     @cached_property
     def _neutral_rewards(self) -> Tensor:

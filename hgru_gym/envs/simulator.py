@@ -11,7 +11,7 @@ from hgru_gym.envs.dynamics import Draws, Dynamics
 from hgru_gym.envs.rewards import NamedFunction, Outcome, compute_rewards, import_given
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.strategies import Strategy
-from hgru_gym.envs.users import MAX_EVENTS, Feedback, User
+from hgru_gym.envs.users import MAX_EVENTS, Feedback, LoggedUser, SimulatedUser, User
 from hgru_gym.errors import require
 from hgru_gym.models.trace import Trace
 from hgru_gym.sessions import SessionBatch
@@ -172,9 +172,9 @@ class Simulator(Dynamics):
         )
         return torch.cat([counts, summary.float()], 1)
 
-    def blank_info(self, top_k: int) -> dict[str, np.ndarray]:
-        slate = np.full(self.slate_size, -1)
-        return {"slate": slate, "target": np.array(-1), "clicked": np.array(False)}
+    def blank_info(self, top_k: int) -> dict[str, Tensor]:
+        slate = self.lengths.new_full((1, self.slate_size), -1)
+        return {"slate": slate, "target": slate[:, 0], "clicked": slate[:, 0] >= 0}
 
     def decision_info(self, sessions: SessionBatch) -> dict[str, Tensor]:
         if (candidates := sessions.get("candidates")) is None:
@@ -205,6 +205,8 @@ class Simulator(Dynamics):
         return self._open(ended.next_session(is_known.any(1)), skipped)
 
     def _checked(self, feedback: Feedback, sessions: SessionBatch, slate: Tensor) -> Feedback:
+        if type(self.user) in (LoggedUser, SimulatedUser):  # the checks would wait for the device
+            return feedback
         name, shape = type(self.user).__name__, slate.shape[:1]
         require(
             isinstance(feedback, Feedback)

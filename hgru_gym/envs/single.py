@@ -4,12 +4,14 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.vector import AutoresetMode
 
-from hgru_gym.envs.vector import METADATA, HGRU4RECVectorEnv, Info
+from hgru_gym.envs.arrays import Info
+from hgru_gym.envs.vector import METADATA, HGRU4RECVectorEnv
 
 
-class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
+class HGRU4RECEnv(gym.Env):
     """A frozen HGRU4REC, whose ranking the actions change, and a user who takes the next item.
 
     In replay the user takes the logged items. With a `user` argument, as in `HGRU4REC-Sim-v1`,
@@ -49,6 +51,8 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     def __init__(self, **options: Any) -> None:
         self._envs = HGRU4RECVectorEnv(1, AutoresetMode.DISABLED, None, **options)
         self.options = self._envs.options
+        self.metadata = METADATA | {"torch": self.options.is_torch}
+        self.device = self._envs.device
         self.render_mode = self._envs.render_mode
         self.action_space = self._envs.single_action_space
         self.observation_space = self._envs.single_observation_space
@@ -60,19 +64,21 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
         return self._envs.item_ids
 
     @property
-    def neutral_action(self) -> np.ndarray:
+    def user_ids(self) -> list[str]:
+        """The log's id of each user index."""
+        return self._envs.user_ids
+
+    @property
+    def neutral_action(self) -> Any:
         """The action that gives the frozen model's ranking."""
         return self._envs.neutral_action[0]
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, Info]:
-        observations, info = self._envs.reset_envs(self, np.ones(1, bool), [seed], options or {})
-        return observations[0], _only_row(info)
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        mask = torch.ones(1, dtype=torch.bool, device=self.device)
+        return self._only_row(*self._envs.reset_envs(self, mask, seed, options or {}))
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
-        observations, rewards, terminated, _, info, _ = self._envs.step_envs(action)
-        return observations[0], float(rewards[0]), bool(terminated[0]), False, _only_row(info)
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Info]:
+        return self._only_row(*self._envs.step_envs(action)[:-1])
 
     def render(self) -> Any:
         return self._envs.render()[0] if self.render_mode else None
@@ -80,6 +86,11 @@ class HGRU4RECEnv(gym.Env[np.ndarray, np.ndarray]):
     def close(self) -> None:
         self._envs.close()
 
+    def _only_row(self, *results: Any) -> Any:
+        *arrays, info = self._envs.convert(*results)
+        return *map(_first, arrays), {key: _first(value) for key, value in info.items()}
 
-def _only_row(info: Info) -> Info:
-    return {key: value.item() if value.ndim == 1 else value[0] for key, value in info.items()}
+
+def _first(values: Any) -> Any:
+    """Return the first row. NumPy's scalars become Python's, and torch's stay on their device."""
+    return values.item() if isinstance(values, np.ndarray) and values.ndim == 1 else values[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ from hgru_gym.sessions import SessionBatch
 
 REPLAY_BYTES = 1 << 30
 MAX_SIMULATED_SESSIONS = 20_000
-_MAX_STEPS_AHEAD = 2000  # a single env should not wait for a full replay
+_EAGER_EVENTS = 100_000  # a pool of up to this many events is prepared whole, at once
+_MAX_STEPS_AHEAD, _WINDOW_GROWTH = 2000, 4
 
 
 def replay_events(settings: EnvSettings, hidden_size: int) -> int:
@@ -42,7 +43,8 @@ class EpisodePool:
     """The episodes that envs draw from. In the simulator, a `strategy` replaces the settings' own.
 
     Attributes:
-        dynamics: Those of all the episodes, or None if they do not fit in one replay.
+        fits: Whether the dynamics of all the episodes fit in memory at once.
+        num_windowed: How many episodes its envs have prepared in windows.
     """
 
     def __init__(
@@ -58,11 +60,10 @@ class EpisodePool:
         self.budget = replay_events(settings, trace.model.hidden_size)
         decisions = self.episodes.total(settings.decisions(trace.log, sessions))
         self.decisions = trace.model.tensor(decisions)
-        self.dynamics: Dynamics | None = None
-        if settings.simulated:
-            self.dynamics = Simulator(trace, sessions, settings, strategy)
-        elif self.episodes.events.sum() <= self.budget or len(self.episodes) == 1:
-            self.dynamics = Replay(trace, sessions, settings)
+        self._strategy = strategy
+        self.num_windowed = 0
+        self.events = self.episodes.events.sum()
+        self.fits = settings.simulated or self.events <= self.budget or len(self.episodes) == 1
 
     @classmethod
     def of(
@@ -81,6 +82,17 @@ class EpisodePool:
         log, budget = trace.log, replay_events(settings, trace.model.hidden_size)
         sessions = Episodes.playable(log, split, settings).thin(budget)
         return cls(trace, next(Episodes(log, sessions, settings).chunks(budget)), settings)
+
+    @cached_property
+    def dynamics(self) -> Dynamics:
+        """The dynamics of all the episodes, for a pool that `fits`."""
+        return self.dynamics_of(self.episodes.sessions)
+
+    def dynamics_of(self, sessions: np.ndarray) -> Dynamics:
+        """Return the dynamics of some of the episodes' sessions."""
+        if self.settings.simulated:
+            return Simulator(self.trace, sessions, self.settings, self._strategy)
+        return Replay(self.trace, sessions, self.settings)
 
     @property
     def replay(self) -> Replay:
@@ -102,43 +114,52 @@ class EpisodePool:
 class TensorEnv:
     """Envs over a pool. An env's episodes and random numbers depend on its seed alone.
 
-    If the pool is too large for one replay, the envs keep a replay of the episodes that they will
-    draw next, and replace it when it runs out.
+    If the pool is too large to prepare whole, the envs prepare a *window* of the episodes that they
+    will draw next, and replace it when it runs out. `lazy` envs start on any large pool in that
+    way, so that the first step comes soon, and their windows grow until the whole is worth it.
 
     Attributes:
         sessions: Each env's session in progress, from the first `reset` on.
         numbers: How many episodes each env has started since it was seeded, less one.
-        chosen: Episodes that replace the envs' draws, or -1 for an env that draws its own.
     """
 
     sessions: SessionBatch
+    dynamics: Dynamics
 
-    def __init__(self, pool: EpisodePool, num_envs: int) -> None:
+    def __init__(self, pool: EpisodePool, num_envs: int, lazy: bool = False) -> None:
         self.pool = pool
         self.seeds = torch.zeros(num_envs, dtype=torch.long, device=pool.trace.model.device)
-        self.numbers = torch.full_like(self.seeds, -1)
-        self.chosen: Tensor | None = None
-        self._window = self.seeds[:0]
-        if pool.dynamics is not None:
-            self.dynamics = pool.dynamics
+        self.numbers = self.seeds - 1
+        self._window: Tensor | None = self.seeds[:0]
+        self._steps_ahead = 0
+        # An accelerator is quick to prepare all episodes, and windows would make it wait.
+        if pool.fits and not (lazy and pool.events > _EAGER_EVENTS and self.seeds.is_cpu):
+            self._prepare(None)
 
     def seed(self, seeds: Tensor, mask: Tensor) -> None:
         """Seed the envs of a mask."""
         self.seeds = torch.where(mask, seeds, self.seeds)
         self.numbers = self.numbers.masked_fill(mask, -1)
 
-    def reset(self, mask: Tensor) -> None:
-        """Start the next episode in the envs of a mask."""
+    def reset(self, mask: Tensor, chosen: Tensor | None = None) -> None:
+        """Start the next episode in the envs of a mask, or any that is `chosen` and is not -1."""
         self.numbers = self.numbers + mask
+        episodes = self.pool.draw(self.seeds, self.numbers)
+        if chosen is not None:
+            episodes = episodes.where(chosen < 0, chosen)
         if not hasattr(self, "sessions"):
-            self.sessions = self._begin()
-            return
-        # The replay may be replaced now, which moves the other envs' sessions to other slots.
-        places, kept = self.dynamics.places[self.sessions.slot], self.sessions.tensors()
-        del self.sessions
-        fresh = self._begin()
-        kept["slot"] = fresh.slot + places
-        self.sessions = fresh.where(mask, replace(fresh, **kept))
+            self.sessions = self._begin(episodes)
+        elif self._window is None:
+            self.sessions = self._begin(episodes).where(mask, self.sessions)
+        else:
+            # The window may be replaced now, which moves the other envs' sessions to other slots.
+            places, kept = self.dynamics.places[self.sessions.slot], self.sessions.tensors()
+            episodes = episodes.where(mask, self._episodes())
+            del self.sessions
+            fresh = self._begin(episodes)
+            self.sessions = fresh.where(
+                mask, replace(fresh, **kept | {"slot": fresh.slot + places})
+            )
 
     def step(self, actions: Tensor) -> tuple[Step, Tensor]:
         """Return the step and its rewards. If the reward fails, the envs stay where they are."""
@@ -151,51 +172,56 @@ class TensorEnv:
     def state_dict(self) -> dict[str, Tensor]:
         """Return the envs' position, as checkpoints store it."""
         saved = self.sessions.tensors()
-        saved["played"], saved["seen"] = (
-            self.dynamics.places[saved.pop("slot")],
-            saved.pop("length"),
-        )
-        return saved | {"seeds": self.seeds, "numbers": self.numbers, "window": self._window}
+        saved["played"] = self.dynamics.places[saved.pop("slot")]
+        saved["seen"] = saved.pop("length")
+        return saved | {"seeds": self.seeds, "numbers": self.numbers, "episodes": self._episodes()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Restore the position that `state_dict` returned."""
+        """Restore the position that `state_dict` returned, in this release or an earlier one."""
         saved: dict[str, Any] = {key: value.to(self.seeds.device) for key, value in state.items()}
+        saved.pop("window", None)
         self.seeds = saved.pop("seeds")
         self.numbers = saved.pop("numbers")
-        if len(window := saved.pop("window")):
-            self._load_window(window)
-        fresh = self._begin()
+        fresh = self._begin(saved.pop("episodes", self.pool.draw(self.seeds, self.numbers)))
         slot = fresh.slot + saved.pop("played", 0)
         self.sessions = replace(fresh, slot=slot, length=saved.pop("seen"), **saved)
 
-    def _begin(self) -> SessionBatch:
-        """Return the start of each env's current episode."""
-        episodes = self.pool.draw(self.seeds, self.numbers)
-        if self.chosen is not None:
-            episodes = episodes.where(self.chosen < 0, self.chosen)
-        if self.pool.dynamics is None:
-            if not torch.isin(episodes, self._window).all():
-                self._load_window(self._upcoming(episodes))
+    def _episodes(self) -> Tensor:
+        """Return each env's episode, as an index into the pool's."""
+        episodes = self.dynamics.episode_of[self.sessions.slot]
+        return episodes if self._window is None else self._window[episodes]
+
+    def _begin(self, episodes: Tensor) -> SessionBatch:
+        """Return the start of some of the pool's episodes, one for each env."""
+        if self._window is not None and not torch.isin(episodes, self._window).all():
+            window = self._upcoming(episodes)
+            self.pool.num_windowed += len(window)
+            is_worth_it = self.pool.fits and 2 * self.pool.num_windowed > len(self.pool.episodes)
+            self._prepare(None if is_worth_it else window)
+        if self._window is not None:
             episodes = torch.searchsorted(self._window, episodes)
         return self.dynamics.begin(self.dynamics.first_slots[episodes])
 
     def _upcoming(self, current: Tensor) -> Tensor:
         """Return episodes for the same number of steps in each env, so all run out together."""
-        pool = self.pool
-        steps = pool.budget // (2 * len(current)) // pool.settings.interval
-        steps = int(np.clip(steps, 1, _MAX_STEPS_AHEAD))
-        if not self.numbers.any() or (self.chosen is not None and (self.chosen >= 0).all()):
-            steps = 1  # a caller who seeds or chooses every episode would never use more
+        pool, steps = self.pool, self._steps_ahead
+        if not self.numbers.any():
+            steps = 0  # a caller who seeds every episode would never use more
+        most = max(1, pool.budget // (2 * len(current)) // pool.settings.interval)
+        self._steps_ahead = min(_WINDOW_GROWTH * (steps + 1), _MAX_STEPS_AHEAD, most)
         numbers = self.numbers[:, None] + torch.arange(steps + 1, device=current.device)
         upcoming = pool.draw(self.seeds[:, None], numbers)
         upcoming[:, 0] = current
         decisions = pool.decisions[upcoming]
         decisions[:, 0] = 0
-        return upcoming[decisions.cumsum(1) - decisions < steps].unique()
+        return upcoming[decisions.cumsum(1) - decisions < max(steps, 1)].unique()
 
-    def _load_window(self, window: Tensor) -> None:
+    def _prepare(self, window: Tensor | None) -> None:
+        """Replace the dynamics by those of a window, or for None by those of the whole pool."""
         pool = self.pool
         self._window = window
         vars(self).pop("dynamics", None)  # frees the old tables before the new ones are built
-        sessions = pool.episodes.take(window.numpy(force=True))
-        self.dynamics = Replay(pool.trace, sessions, pool.settings)
+        if window is None:
+            self.dynamics = pool.dynamics
+        else:
+            self.dynamics = pool.dynamics_of(pool.episodes.take(window.numpy(force=True)))

@@ -1,10 +1,12 @@
 """Users, who respond to a slate."""
 
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hgru_gym.errors import require, require_range
@@ -106,10 +108,9 @@ class LoggedUser(User):
         return (hidden >= 0).sum(1, keepdim=True).float().log1p()
 
     def start(self, sessions: SessionBatch) -> Tensor:
-        log, logged = sessions.source.log, sessions.sessions
-        events = log.session_offsets[logged, None] + np.arange(1, MAX_EVENTS)
-        inside = events < log.session_offsets[logged + 1, None]
-        return sessions.source.model.tensor(np.where(inside, log.items[events * inside], -1))
+        source, slot = sessions.source, sessions.slot[:, None]
+        lengths = torch.arange(1, MAX_EVENTS, device=slot.device).minimum(source.lengths[slot])
+        return source.next_items[source.first_rows[slot] + lengths]
 
     def respond(self, sessions: SessionBatch, slate: Tensor, draws: Tensor) -> Feedback:
         item = _next_wanted(sessions)
@@ -122,14 +123,21 @@ class SimulatedUser(LoggedUser):
     def respond(self, sessions: SessionBatch, slate: Tensor, draws: Tensor) -> Feedback:
         assert sessions.hidden is not None and sessions.unclicked is not None
         size = slate.shape[1]
-        attention = self.settings.attention or 1 / np.log2(2 + np.arange(size))
-        looked = draws[:, :size] < draws.new_tensor(attention[:size])
+        looked = draws[:, :size] < attention_weights(size, slate.device, self.settings.attention)
         wanted = (slate.int()[:, :, None] == sessions.hidden[:, None]).any(2) & (slate >= 0)
         clicked, position = (looked & wanted).max(1, keepdim=True)
         gives_up = draws[:, size] < self.settings.impatience * (sessions.unclicked + 1)
         found = _next_wanted(sessions).masked_fill(gives_up, -1)
         item = slate.gather(1, position)[:, 0].where(clicked[:, 0], found)
         return _take(sessions, item, clicked[:, 0])
+
+
+@cache  # copying to an accelerator would wait for it
+def attention_weights(size: int, device: torch.device, given: tuple | None = None) -> Tensor:
+    """Return the probability of looking at each position p: as `given`, or 1 / log2(1 + p)."""
+    with torch.inference_mode(False):
+        weights = given[:size] if given else 1 / np.log2(2 + np.arange(size))
+        return torch.tensor(weights, dtype=torch.float32, device=device)
 
 
 def _next_wanted(sessions: SessionBatch) -> Tensor:

@@ -1,61 +1,39 @@
-"""The Gymnasium vector env: checked NumPy inputs and outputs over a `TensorEnv`."""
+"""The Gymnasium vector env: seeding, autoreset and infos over a `TensorEnv`."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property
-from importlib.util import find_spec
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Env, spaces
+from gymnasium import Env
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from hgru_gym._support.devices import full_precision
+from hgru_gym.envs.arrays import Info, checked_actions, numpy_info, register_conversions, with_masks
 from hgru_gym.envs.dynamics import Step
 from hgru_gym.envs.observations import observation_layout, observe
 from hgru_gym.envs.options import EnvOptions
 from hgru_gym.envs.render import render_row
 from hgru_gym.envs.rewards import require_usable
 from hgru_gym.envs.tensor_env import TensorEnv
-from hgru_gym.errors import InputError, require, require_choice
-from hgru_gym.sessions import SessionBatch
+from hgru_gym.errors import require, require_choice
+from hgru_gym.sessions import SessionBatch, choose_rows
 
-Info = dict[str, Any]
 METADATA = {"render_modes": ["ansi"], "render_fps": 4}
 _SET_BY_USER = -1  # Gymnasium's `np_random_seed` once `np_random` has been assigned
 
 
-def checked_actions(space: spaces.Space, actions: Any, *rows: int) -> np.ndarray:
-    """Return actions of `space` as float32 [rows, action], with a box's clipped to its bounds."""
-    shape = (*rows, *(space.shape or ()))
-    try:
-        values = np.asarray(actions, dtype=np.float64)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"Actions must be a NumPy array of shape {shape}: {error}") from error
-    require(
-        values.shape == shape,
-        f"Actions have shape {values.shape}: give shape {shape}, as `action_space.sample()` does.",
-    )
-    require(
-        bool(np.isfinite(values).all()),
-        "An action holds NaN or infinity: give finite values, and check if the policy diverged.",
-    )
-    if not isinstance(space, spaces.Discrete):
-        return values.clip(-1, 1).astype(np.float32)
-    require(
-        bool(np.isin(values, range(space.n)).all()),
-        f"An action must be a whole number from 0 to {space.n - 1}: a candidate's place.",
-    )
-    return values[..., None].astype(np.float32)
-
-
-class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
+class HGRU4RECVectorEnv(VectorEnv):
     """`num_envs` of `HGRU4RECEnv`, stepped as one batch. It gives what `SyncVectorEnv` would.
 
-    A call that is refused changes nothing.
+    It computes on tensors, and converts its results last unless `array` is `torch`. A call that is
+    refused changes nothing.
     """
 
     def __init__(
@@ -73,24 +51,25 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         )
         if not isinstance(autoreset_mode, AutoresetMode):
             require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
-        _register_conversions()
+        register_conversions()
         self.num_envs = num_envs
         self.autoreset_mode = AutoresetMode(autoreset_mode)
-        self.metadata = {**METADATA, "autoreset_mode": self.autoreset_mode}
         self.options = given = EnvOptions.parse(**options)
+        self.metadata = {**METADATA, "autoreset_mode": self.autoreset_mode, "torch": given.is_torch}
         self.render_mode = given.render_mode
         self._identity = given.identity()
-        self._step_limit = limit or np.inf
-        self._steps = np.zeros(num_envs, np.int64)
-        self._chosen = np.full(num_envs, -1)
+        self._step_limit = limit or 2**62
         self._started = np.zeros(num_envs, bool)
-        self._ended = np.zeros(num_envs, bool)
-        self._position: dict[str, np.ndarray] = {}  # of the envs, while they are not loaded
+        self._position: dict[str, Any] = {}  # of the envs, while they are not loaded
         self._last_step: Step | None = None
 
         trace, strategy = self._env.pool.trace, given.settings.action_strategy
         require_usable(given.settings.reward, trace.log)
         self._top_k = min(given.top_k, trace.model.n_items)
+        self._steps = torch.zeros_like(self._env.seeds)
+        self._ended = self._steps > 0  # and not yet reset
+        # Whether looking at a value costs nothing, or is paid for anyway.
+        self._may_sync = not given.is_torch or self.device.type == "cpu"
         self.single_observation_space, self.observation_slices = observation_layout(
             strategy, trace.model.network, given.observation, given.settings.simulated
         )
@@ -99,92 +78,103 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     @property
+    def device(self) -> torch.device:
+        """Where the model runs, and where the tensors of `array="torch"` are."""
+        return self._env.seeds.device
+
+    @property
     def item_ids(self) -> list[str]:
         """The log's id of each item index."""
         return self._env.pool.trace.log.item_ids
 
     @property
-    def neutral_action(self) -> np.ndarray:
+    def user_ids(self) -> list[str]:
+        """The log's id of each user index."""
+        return self._env.pool.trace.log.user_ids
+
+    @property
+    def neutral_action(self) -> Any:
         """The actions that give the frozen model's ranking."""
-        return np.zeros(self.action_space.shape or (), self.action_space.dtype)
+        zeros = np.zeros(self.action_space.shape or (), self.action_space.dtype)
+        return self._tensor(zeros) if self.options.is_torch else zeros
 
     def reset(
         self,
         *,
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
-    ) -> tuple[np.ndarray, Info]:
+    ) -> tuple[Any, Info]:
         options = dict(options or {})
-        mask = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
+        mask = self._tensor(options.pop("reset_mask", np.ones(self.num_envs, bool)))
         require(
-            mask.shape == (self.num_envs,) and mask.dtype == bool,
+            mask.shape == (self.num_envs,) and mask.dtype == torch.bool,
             f"reset_mask must be a boolean array of shape ({self.num_envs},).",
         )
-        observations, info = self.reset_envs(self, mask, self._seeds(seed), options)
-        return observations, _masked(info, mask)
+        observations, info = self.reset_envs(self, mask, seed, options)
+        return self.convert(observations, _masked(info, mask))
 
     @full_precision()
     def reset_envs(
-        self, owner: Env | VectorEnv, mask: np.ndarray, seeds: list[int | None], options: Info
-    ) -> tuple[np.ndarray, Info]:
-        """Reset the envs of a mask, and return infos with no masks.
-
-        An env with no seed takes its first from `owner.np_random`, or every one if that was set.
-        """
-        episodes = self._chosen_episodes(options, mask)
-        base: Any = Env if isinstance(owner, Env) else VectorEnv
-        base.reset(owner, seed=next((seed for seed in seeds if seed is not None), None))
-        due = mask & (~self._started | (owner.np_random_seed == _SET_BY_USER))
-        values = np.zeros(self.num_envs, np.int64)
-        for row, seed in enumerate(seeds):
-            if seed is not None:
-                values[row], due[row] = seed % 2**63, mask[row]
-            elif due[row]:
-                values[row] = owner.np_random.integers(2**63)
-        if due.any():
-            self._env.seed(self._tensor(values), self._tensor(due))
-        self._restart(mask, episodes)
+        self, owner: Env | VectorEnv, mask: Tensor, seed: Any, options: Info
+    ) -> tuple[Tensor, Info]:
+        """Reset the envs of a mask, and return tensors. The infos have no masks."""
+        chosen = self._chosen_episodes(options, mask) if options else None
+        if seed is not None or not self._started.all() or owner.np_random_seed == _SET_BY_USER:
+            self._seed(owner, mask, self._seeds(seed))
+        self._restart(mask, chosen)
         observations, info = self._observe(self._env.sessions)
-        return observations, self._blank_info() | info
+        blanks = {key: blank.repeat_interleave(self.num_envs, 0) for key, blank in self._blanks()}
+        return observations, self._locate(self._env.sessions) | blanks | info
 
-    def step(
-        self, actions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         *results, info, final = self.step_envs(actions, self.num_envs)
-        return *results, _masked(info, np.ones(self.num_envs, bool)) | final  # type: ignore[return-value]
+        return self.convert(*results, with_masks(info, torch.ones_like(results[-1])) | final)
 
     @full_precision()
     def step_envs(self, actions: Any, *rows: int) -> tuple[Any, ...]:
-        """Step every env with `actions` of these `rows`, and return infos with no masks.
+        """Step every env with `actions` of these `rows`, and return tensors.
 
-        The infos of the episodes that were reset in the same step come last.
+        The infos have no masks. After them come those of the episodes that ended and were reset.
         """
-        self._require_running(ended_ok=self.autoreset_mode is AutoresetMode.NEXT_STEP)
-        actions = checked_actions(self.single_action_space, actions, *rows)
-        step, rewards = self._env.step(self._tensor(actions).view(self.num_envs, -1))
-        info = self._locate(step.before) | _arrays(step.info(self._top_k))
-        restarting, final = self._ended, {}
+        env, mode = self._env, self.autoreset_mode
+        self._require_running(ended_ok=mode is not AutoresetMode.DISABLED)
+        actions = checked_actions(self.single_action_space, actions, *rows).to(self.device)
+        idle = self._ended  # for these envs, the step is no transition
+        step, rewards = env.step(actions.nan_to_num())
         self._last_step = step
         self._steps = self._steps + 1
-        terminated = step.terminated.numpy(force=True) & ~restarting
-        truncated = (self._steps >= self._step_limit) & ~restarting
-        earned = np.where(restarting, 0, rewards.numpy(force=True)).astype(np.float64)
-        self._ended = terminated | truncated
-        if self.autoreset_mode is AutoresetMode.SAME_STEP and self._ended.any():
-            restarting, final = self._ended, self._final_info(info, self._ended)
-        if restarting.any():
+        rewards = rewards.where(actions[:, 0].isfinite(), torch.nan).masked_fill_(idle, 0)
+        terminated = step.terminated & ~idle
+        truncated = (self._steps >= self._step_limit) & ~idle
+        self._ended = idle | terminated | truncated
+        info, final = self._locate(step.before) | step.info(self._top_k), {}
+
+        restarting = self._ended if mode is AutoresetMode.SAME_STEP else idle
+        may_restart = not self._may_sync or bool(restarting.any())
+        if mode is AutoresetMode.SAME_STEP and (may_restart or self.options.is_torch):
+            final = self._final_info(info, restarting)
+        if may_restart and mode is not AutoresetMode.DISABLED:
             self._restart(restarting)
-            for key, blank in self._blank_info().items():
-                info[key][restarting] = blank[restarting]
-        observations, upcoming = self._observe(self._env.sessions)
-        return observations, earned, terminated, truncated, info | upcoming, final
+            fresh = self._locate(env.sessions) | dict(self._blanks())
+            info = {key: choose_rows(restarting, fresh[key], info[key]) for key in info}
+        observations, upcoming = self._observe(env.sessions)
+        rewards = rewards if self.options.is_torch else rewards.double()
+        return observations, rewards, terminated, truncated, info | upcoming, final
+
+    def convert(self, *results: Any) -> Any:
+        """Return some tensors and then the infos, as the kind of `array` that was asked for."""
+        if self.options.is_torch:
+            return results
+        *tensors, info = results
+        ids = self._env.pool.trace.log.user_id_array if self.options.user_ids else None
+        return *(one.numpy(force=True) for one in tensors), numpy_info(info, ids)
 
     @full_precision()
     def render(self) -> Any:
         if not self.render_mode:
             return None
         self._require_running(ended_ok=True)
-        steps = (self._last_step if count else None for count in self._steps)
+        steps = (self._last_step if count else None for count in self._steps.tolist())
         return tuple(render_row(self._env.sessions, step, row) for row, step in enumerate(steps))
 
     def close(self, **kwargs: Any) -> None:
@@ -196,12 +186,13 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     def __getstate__(self) -> dict[str, Any]:
         """Return the options and the position. Weights and states are loaded from the run."""
         state: dict[str, Any] = vars(self) | {"_last_step": None}
-        if (env := state.pop("_env", None)) is not None and self._started.any():
-            state["_position"] = _arrays(env.state_dict())
+        env = state.pop("_env", None)
+        if env is not None and self._started.any() and not env.seeds.is_meta:
+            state["_position"] = tree_map_only(Tensor, Tensor.cpu, env.state_dict())
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _register_conversions()
+        register_conversions()
         self.__dict__ = state
         _ = self._env  # raises now if the run has been replaced
 
@@ -213,60 +204,51 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             f"The run at {self.options.run} is no longer the one that this env was made from: "
             "restore that run, or make a new env.",
         )
-        env = TensorEnv(self.options.pool(), self.num_envs)
+        env = TensorEnv(self.options.pool(), self.num_envs, lazy=True)
         if self._position:
-            env.chosen = torch.tensor(self._chosen, device=env.seeds.device)
-            env.load_state_dict({key: torch.tensor(x) for key, x in self._position.items()})
+            env.load_state_dict(self._position)
         return env
 
-    def _tensor(self, values: np.ndarray) -> torch.Tensor:
-        return torch.as_tensor(values, device=self._env.seeds.device)
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
 
     def _require_running(self, ended_ok: bool) -> None:
         if not self._started.all():
             raise ResetNeeded("Call `reset()` before `step()` or `render()`.")
-        if not ended_ok and self._ended.any():
+        if not ended_ok and self._may_sync and self._ended.any():
             raise ResetNeeded(
                 "The episode has ended: call `reset()`, in a vector env with "
                 "`options={'reset_mask': terminated | truncated}`."
             )
 
-    def _restart(self, mask: np.ndarray, episodes: np.ndarray | int = -1) -> None:
-        self._chosen = np.where(mask, episodes, self._chosen)
-        self._env.chosen = self._tensor(self._chosen) if self._chosen.max() >= 0 else None
-        self._env.reset(self._tensor(mask))
-        self._started = self._started | mask
+    def _restart(self, mask: Tensor, chosen: Tensor | None = None) -> None:
+        self._env.reset(mask, chosen)
+        self._steps = self._steps.masked_fill(mask, 0)
         self._ended = self._ended & ~mask
-        self._steps = self._steps * ~mask
 
-    def _observe(self, sessions: SessionBatch) -> tuple[np.ndarray, Info]:
+    def _observe(self, sessions: SessionBatch) -> tuple[Tensor, Info]:
         """Return the observations, and the info that describes the next decision."""
-        observations = observe(sessions, self.options.observation).numpy(force=True)
-        return observations, _arrays(self._env.dynamics.decision_info(sessions))
+        observations = observe(sessions, self.options.observation)
+        return observations, self._env.dynamics.decision_info(sessions)
 
     def _locate(self, sessions: SessionBatch) -> Info:
-        log = sessions.source.log
-        users = log.session_users[sessions.sessions]
-        return {
-            "user": log.user_id_array[users] if self.options.user_ids else users,
-            "session": sessions.sessions.copy(),
-            "position": sessions.length.numpy(force=True) + 1,
-        }
+        user, session = self._env.dynamics.origins.index_select(1, sessions.slot)
+        return {"user": user, "session": session, "position": sessions.length + 1}
 
-    def _blank_info(self) -> Info:
-        blanks = self._env.dynamics.blank_info(self._top_k).items()
-        rows = {key: blank[None].repeat(self.num_envs, 0) for key, blank in blanks}
-        return self._locate(self._env.sessions) | rows
+    def _blanks(self) -> Any:
+        return self._env.dynamics.blank_info(self._top_k).items()
 
-    def _final_info(self, info: Info, ended: np.ndarray) -> Info:
-        rows = np.flatnonzero(ended)
-        observations, upcoming = self._observe(self._env.sessions.take(self._tensor(rows)))
-        last = np.full(self.num_envs, None, object)
-        last[rows] = np.fromiter(observations, object, len(rows))
-        # This gives each ended env its own row. The other envs' rows are then masked.
-        info = info | {key: values[ended.cumsum() - 1] for key, values in upcoming.items()}
-        final = {"final_obs": last, "final_info": _masked(info, ended)}
-        return final | {f"_{key}": ended.copy() for key in final}
+    def _final_info(self, info: Info, ended: Tensor) -> Info:
+        """Return `final_obs` and `final_info`. Envs that have not `ended` have zeros there."""
+        sessions, places = self._env.sessions, slice(None)
+        if self._may_sync:  # then only those envs are observed, or any one if there is none
+            rows = ended.nonzero()[:, 0]
+            sessions = sessions.take(rows if len(rows) else slice(1))
+            places = (ended.cumsum(0) - 1).clamp_(min=0)  # type: ignore[assignment]
+        observations, upcoming = self._observe(sessions)
+        info = info | {key: values[places] for key, values in upcoming.items()}
+        final = _masked({"final_obs": observations[places]}, ended)
+        return final | with_masks({"final_info": _masked(info, ended)}, ended)
 
     def _seeds(self, seed: Any) -> list[int | None]:
         if seed is None:
@@ -279,15 +261,33 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         )
         return [None if one is None else int(one) for one in seeds]
 
-    def _chosen_episodes(self, options: Info, mask: np.ndarray) -> np.ndarray:
+    def _seed(self, owner: Env | VectorEnv, mask: Tensor, seeds: list[int | None]) -> None:
+        """Seed the envs of a mask.
+
+        An env with no seed takes its first from `owner.np_random`, or every one if that was set.
+        """
+        base: Any = Env if isinstance(owner, Env) else VectorEnv
+        base.reset(owner, seed=next((seed for seed in seeds if seed is not None), None))
+        resets = np.ones_like(self._started) if mask.is_meta else mask.numpy(force=True)
+        due = resets & (~self._started | (owner.np_random_seed == _SET_BY_USER))
+        values = np.zeros(self.num_envs, np.int64)
+        for row, seed in enumerate(seeds):
+            if seed is not None:
+                values[row], due[row] = seed % 2**63, resets[row]
+            elif due[row]:
+                values[row] = owner.np_random.integers(2**63)
+        self._env.seed(self._tensor(values), self._tensor(due))
+        self._started = self._started | resets
+
+    def _chosen_episodes(self, options: Info, mask: Tensor) -> Tensor:
         """Return the episode that the options of a reset ask for in each env, or -1 for any."""
         unknown = [name for name in options if name != "session"]
         require(not unknown, f"reset takes the option 'session', and not {unknown}.")
-        asked, chosen = np.asarray(options.get("session"), object), np.full(self.num_envs, -1)
+        asked = np.asarray(tree_map_only(Tensor, Tensor.tolist, options["session"]), object)
         require(asked.shape in ((), mask.shape), f"Give one session, or a list of {self.num_envs}.")
-        episodes = self._env.pool.episodes
-        for row, session in enumerate(np.broadcast_to(asked, mask.shape)):
-            if mask[row] and session is not None:
+        episodes, chosen = self._env.pool.episodes, np.full(self.num_envs, -1)
+        for row in np.flatnonzero(mask.numpy(force=True)):
+            if (session := np.broadcast_to(asked, mask.shape)[row]) is not None:
                 number = int(session) if isinstance(session, Integral) else -1
                 place = np.searchsorted(episodes.sessions, number)
                 require(
@@ -296,40 +296,10 @@ class HGRU4RECVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
                     f"its `info['session']` has held, such as {episodes.sessions[0]}.",
                 )
                 chosen[row] = episodes.containing(place)
-        return chosen
+        return self._tensor(chosen)
 
 
-def _arrays(tensors: dict[str, torch.Tensor]) -> dict[str, np.ndarray]:
-    return {key: value.numpy(force=True).copy() for key, value in tensors.items()}
-
-
-def _masked(info: Info, mask: np.ndarray) -> Info:
-    """Return infos in Gymnasium's form: blank outside the mask, with a `_key` mask for each key."""
-    masked = {}
-    for key, values in info.items():
-        masked[key], masked[f"_{key}"] = values.copy(), mask.copy()
-        masked[key][~mask] = None if values.dtype == object else 0
-    return masked
-
-
-@cache
-def _register_conversions() -> None:
-    """Let ids and `final_obs` through Gymnasium's array wrappers, such as `NumpyToTorch`.
-
-    Those garble text, and raise on object arrays. The conversions are registered for the plain
-    types, because `SyncVectorEnv` builds its own object arrays.
-    """
-    if find_spec("array_api_compat") is None:  # Gymnasium's extra, without which they do not load
-        return
-    from gymnasium.wrappers.array_conversion import array_conversion
-
-    convert_numbers = array_conversion.dispatch(np.ndarray)
-
-    def convert_array(array: np.ndarray, xp: Any, device: Any = None) -> Any:
-        if array.dtype != object:
-            return convert_numbers(array, xp, device)
-        parts = (array_conversion(part, xp, device) for part in array)
-        return np.fromiter(parts, object, len(array))
-
-    array_conversion.register(np.ndarray, convert_array)
-    array_conversion.register(str, lambda text, xp, device=None: text)
+def _masked(info: Info, mask: Tensor) -> Info:
+    """Return infos with their masks, and with zeros outside the mask."""
+    zeroed = {key: choose_rows(mask, x, x.new_zeros(())) for key, x in info.items()}
+    return with_masks(zeroed, mask)

@@ -6,11 +6,11 @@ import gymnasium as gym
 from torch import Tensor
 
 from hgru_gym._support.devices import full_precision
+from hgru_gym.envs.arrays import checked_actions
 from hgru_gym.envs.observations import observe
 from hgru_gym.envs.options import EnvOptions
 from hgru_gym.envs.rollouts import Policy
 from hgru_gym.envs.settings import SIMULATOR_ONLY
-from hgru_gym.envs.vector import checked_actions
 from hgru_gym.errors import InputError, require
 from hgru_gym.evaluation.rewards import compare_rewards
 from hgru_gym.evaluation.scoring import score_policy
@@ -50,11 +50,13 @@ class PolicyAgent:
     def decide(self, sessions: SessionBatch) -> Tensor:
         """Return the policy's actions, from the observations that its env would give."""
         model = sessions.source.model
-        observations = observe(sessions, self.options.observation).numpy(force=True)
+        observations = observe(sessions, self.options.observation)
         with self._wrapped.around(self._predict) as whole:
-            actions = whole(observations)
+            actions = whole(
+                observations if self.options.is_torch else observations.numpy(force=True)
+            )
         space = self.strategy.action_space(model.hidden_size)
-        return model.tensor(checked_actions(space, actions, len(sessions)))
+        return checked_actions(space, actions, len(sessions)).to(model.device)
 
     def act(self, sessions: SessionBatch) -> Tensor:
         """Return its actions, or zero where its env would have had no decision due."""
@@ -64,7 +66,8 @@ class PolicyAgent:
         if hasattr(self._policy, "predict"):
             return self._policy.predict(observations, deterministic=True)[0]
         actions = self._policy(observations)
-        return actions.numpy(force=True) if isinstance(actions, Tensor) else actions
+        to_numpy = isinstance(actions, Tensor) and not self.options.is_torch
+        return actions.numpy(force=True) if to_numpy else actions
 
 
 @full_precision()

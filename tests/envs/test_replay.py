@@ -141,8 +141,7 @@ def test_a_split_too_large_for_one_replay_plays_the_same_episodes(strategy, monk
     whole = EpisodePool.of(trace, "agent", default_settings(strategy))
     monkeypatch.setattr(tensor_env, "replay_events", lambda *_: 90)
     partial = EpisodePool.of(trace, "agent", default_settings(strategy))
-    assert whole.dynamics is not None
-    assert partial.dynamics is None
+    assert whole.fits and not partial.fits
     everyone, both = (
         torch.ones(4, dtype=torch.bool),
         [TensorEnv(pool, 4) for pool in (whole, partial)],

@@ -34,8 +34,7 @@ def started(trace, settings, episodes, split="train"):
     """An env for each of `episodes`, whose seed is that number too."""
     env, chosen = TensorEnv(EpisodePool.of(trace, split, settings), len(episodes)), episodes
     env.seed(chosen, chosen >= 0)
-    env.chosen = chosen
-    env.reset(chosen >= 0)
+    env.reset(chosen >= 0, chosen)
     return env
 
 

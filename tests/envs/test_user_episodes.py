@@ -144,7 +144,7 @@ def test_a_split_too_large_for_one_replay_plays_the_same_users(monkeypatch):
     whole = EpisodePool.of(trace, "train", USER)
     monkeypatch.setattr(tensor_env, "replay_events", lambda *_: 90)
     parts = EpisodePool.of(trace, "train", USER)
-    assert whole.dynamics is not None and parts.dynamics is None
+    assert whole.fits and not parts.fits
     everyone, both = (
         torch.ones(4, dtype=torch.bool),
         [TensorEnv(pool, 4) for pool in (whole, parts)],

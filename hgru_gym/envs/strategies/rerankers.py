@@ -211,9 +211,9 @@ class Slate(Reranker):
 
     def read(self, sessions: SessionBatch) -> dict[str, Tensor]:
         inputs = super().read(sessions)
-        items, latest = inputs["candidates"], sessions.latest_items(_RECENT_ITEMS)
-        is_recent = count_matches(items, sessions.source.model.tensor(latest)) > 0
-        columns = is_recent.byte() * LEVELS, value_levels(sessions, items) * (items >= 0)
+        items = inputs["candidates"]
+        recent = is_recent(sessions, items).byte() * LEVELS
+        columns = recent, value_levels(sessions, items) * (items >= 0)
         return inputs | {"slate_columns": torch.stack(columns, 1)}
 
     def score(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
@@ -286,6 +286,11 @@ def count_matches(candidates: Tensor, items: Tensor, weights: Tensor | float = 1
     places = torch.searchsorted(ordered, items).clamp_(max=ordered.shape[1] - 1)
     matches = ((ordered.gather(1, places) == items) & (items >= 0)).float() * weights
     return matches.new_zeros(ordered.shape).scatter_add_(1, order.gather(1, places), matches)
+
+
+def is_recent(sessions: SessionBatch, candidates: Tensor) -> Tensor:
+    """Return whether each candidate is among its session's latest items."""
+    return count_matches(candidates, sessions.recent_items(_RECENT_ITEMS)) > 0
 
 
 def value_levels(sessions: SessionBatch, candidates: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,13 +11,14 @@ from hgru_gym.envs.strategies.rerankers import (
     LOGP_UNIT,
     Reranker,
     count_matches,
+    is_recent,
     value_levels,
 )
+from hgru_gym.envs.users import attention_weights
 from hgru_gym.sessions import SessionBatch
 from hgru_gym.signals.table import HIGHEST_SIGNAL, LEVELS
 
 GAIN = 4
-_RECENT_ITEMS = 64
 _MAX_EXPOSURE = 2
 _MAX_CACHED = 250_000  # about 400 MB
 _HIGHEST_FEATURE = 14.0
@@ -83,12 +83,11 @@ class Residual(Reranker):
         shown = (
             torch.zeros_like(logp) if sessions.slates is None else exposure(items, sessions.slates)
         )
-        latest = sessions.source.model.tensor(sessions.latest_items(_RECENT_ITEMS))
         log_value = LOG_VALUE_UNIT * (value_levels(sessions, items).float() / LEVELS - 1)
         terms = [
             shown.clamp(max=_MAX_EXPOSURE),
             shown > 0,
-            count_matches(items, latest) > 0,
+            is_recent(sessions, items),
             log_value / 2,
             log_value.clamp(min=0) / 2,
             (mixture - logp) / GAIN,
@@ -138,20 +137,15 @@ class CachedResidual(Residual):
 def exposure(candidates: Tensor, slates: Tensor) -> Tensor:
     """Return how much each candidate was shown. Position p of a slate counts 1 / log2(1 + p)."""
     _, steps, size = slates.shape
-    positions = torch.arange(2, size + 2, dtype=torch.float32, device=slates.device)
-    return count_matches(candidates, slates.flatten(1), (1 / positions.log2()).repeat(steps))
+    weights = attention_weights(size, slates.device).repeat(steps)
+    return count_matches(candidates, slates.flatten(1), weights)
 
 
 def _features(sessions: SessionBatch, probs: Tensor, values: Tensor) -> Tensor:
-    histories, tensor = sessions.source.histories, sessions.source.model.tensor
-    firsts = histories.user_offsets[histories.session_users[sessions.sessions]]
-    counts = histories.past_counts[sessions.sessions]
-    events = histories.session_offsets[firsts + counts] - histories.session_offsets[firsts]
     features = [
         torch.zeros_like(sessions.length) if sessions.misses is None else sessions.misses,
         sessions.length,
-        tensor(counts),
-        tensor(events / np.maximum(counts, 1)),
+        *sessions.source.history_sizes[sessions.slot].T,
         1 / probs.amax(1),
         (probs * values).sum(1),
     ]
