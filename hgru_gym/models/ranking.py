@@ -150,7 +150,9 @@ class Catalogue:
 
     @full_precision()
     def _rank_by_screens(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
-        return self._search.rank(_append_one(states.to(self._weights)), targets, cutoff)
+        states = _append_one(states.to(self._weights))
+        require_finite(states.norm(dim=1) * self._search.max_norm)  # this bounds every score
+        return self._search.rank(states, targets, cutoff)
 
     def _weights_for(self, states: Tensor) -> Tensor:
         return self._by_column if len(states) == 1 and states.is_cpu else self._weights

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hgru_gym._support.compiled import compiled
-from hgru_gym.models.ranking import require_finite
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -44,14 +43,15 @@ class ScreenedSearch:
 
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights
+        self.max_norm = weights.norm(dim=1).max().item()
         # Rotating and rounding move a score by less than this, per unit of the state's norm.
-        self._rounding = (weights.shape[1] + 1) ** 1.5 * 2.0**-21 * weights.norm(dim=1).max().item()
+        self._rounding = (weights.shape[1] + 1) ** 1.5 * 2.0**-21 * self.max_norm
 
     def rank(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
         """Return how many items score at least as high as each target, up to `cutoff + 1`."""
         baselines = self._weights.index_select(0, targets)
         scan = _Scan(self._weights, states, baselines, self._rounding, 0, cutoff)
-        require_finite(torch.from_numpy(scan.thresholds).add_((states * baselines).sum(1)))
+        scan.thresholds += (states * baselines).sum(1).numpy()
         # Screening a small job would cost more than it saves.
         head = max(_HEAD_ITEMS, _TILE_SCORES // (len(states) + 1))
         for tile in _tiles(scan.rows, states, self._weights[:head]):
