@@ -23,7 +23,7 @@ from hgru_gym.envs.tensor_env import EpisodePool, TensorEnv
 from hgru_gym.errors import InputError
 from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.models.hgru4rec_batches import UserParallelBatches
-from hgru_gym.models.hgru4rec_training import GradientStep, decay_and_step
+from hgru_gym.models.hgru4rec_training import GradientStep
 from hgru_gym.models.ranking import Catalogue
 from hgru_gym.models.settings import ModelSettings
 from hgru_gym.models.trace import Trace
@@ -91,8 +91,9 @@ def test_training_makes_no_tensor_on_the_default_device(loss):
     before, adagrad = network.items.clone(), network.make_optimizer()
     with torch.device("meta"):
         batches = UserParallelBatches(trace.log, trace.log.sessions("train"), network.settings, 0)
-        GradientStep(network, lanes, torch.Generator())(batches.get(0, 0, lanes.device))
-        decay_and_step(network, adagrad.step)
+        backward = GradientStep(network, lanes, torch.Generator())
+        backward(batches.get(0, 0, lanes.device))
+        backward.update(adagrad)
     assert not network.items.equal(before)
 
 
@@ -240,8 +241,9 @@ def test_the_gpu_trains_as_the_cpu_does_with_no_host_sync(graphs, shape):
         optimizer = network.make_optimizer()
         for step in range(12):
             loss = backward(batches.get(0, step, device, graphed))
-            decay_and_step(network, optimizer.step)
-            yield [loss.clone(), *(weight.grad.clone() for weight in network.parameters())]
+            taken = [loss.clone(), *(weight.grad.clone() for weight in network.parameters())]
+            backward.update(optimizer)
+            yield taken
 
     for steps in map(train, ("cpu", "cuda")):
         taken = [next(steps) for _ in range(6)]

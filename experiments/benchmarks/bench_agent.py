@@ -15,9 +15,9 @@ from lightning_modules.modules.agent import DDPGModule
 from lightning_modules.presets import thesis_agent
 
 ROWS, ROUNDS, BATCH, WIDTH = 100, 8, 100, 256
-# Env: its strategy, what the actors see, and our actor's width. The memory actor is the peer's own
+# Env: its strategy, what the actors see, and our actor's width. The boost actor is the peer's own
 # MLP, and at 336 the thesis's gated actor has as many weights as that.
-CASES = {"HGRU4REC-v0": ("noise", "all", 336), "HGRU4REC-Memory-v0": ("memory", "features", WIDTH)}
+CASES = {"HGRU4REC-v0": ("noise", "all", 336), "HGRU4REC-Boost-v0": ("boost", "features", WIDTH)}
 
 
 def bench_agent(run: Run, fitter: Fitter, flops: float, graphs: bool | None) -> None:

@@ -12,7 +12,7 @@ from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import offsets
 from hgru_gym.errors import require
 from hgru_gym.models.backbone import Recurrent
-from hgru_gym.models.ops import Packing, run_gru, run_single
+from hgru_gym.models.ops import Packing, run_gru, run_on_cpu, run_single
 from hgru_gym.models.settings import ModelSettings
 
 
@@ -97,7 +97,11 @@ class HGRU4REC(Recurrent):
         return torch.gru_cell(inputs, state, *self.session_gru.parameters())
 
     def end_session(self, state: Tensor, user: Tensor) -> Tensor:
-        return self.user_gru(state, user) if self.settings.hierarchical else user
+        if not self.settings.hierarchical:
+            return user
+        if state.is_cpu:
+            return run_on_cpu(self.user_gru, state, [len(state)], user)
+        return self.user_gru(state, user)
 
     def start_session(self, user: Tensor) -> Tensor:
         if self.settings.hierarchical:

@@ -1,6 +1,6 @@
 """HGRU4REC's training step: truncated backpropagation along lanes, and row-sparse Adagrad."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -35,13 +35,13 @@ def forward_lanes(
     def dropout(values: Tensor, rate: float) -> Tensor:
         if not rate:
             return values
-        draws = lanes.new_empty(values.shape).uniform_(generator=generator)
-        return values * draws.ge_(rate).div_(1 - rate)
+        return values * _kept(values, rate, generator).mul_(1 / (1 - rate))
 
     state, user = (lanes[batch.lanes] * batch.same_user[:, None]).unbind(1)
-    user = torch.where(batch.new_session, model.end_session(state, user), user)
-    noisy_user = dropout(user, settings.user_dropout)
-    first = dropout(model.start_session(noisy_user), settings.init_dropout)
+    with full_precision():  # these products are too small to repay a cast
+        user = torch.where(batch.new_session, model.end_session(state, user), user)
+        noisy_user = dropout(user, settings.user_dropout)
+        first = dropout(model.start_session(noisy_user), settings.init_dropout)
     states = model.run_packed(
         dropout(model.embed(batch.inputs, rows), settings.embedding_dropout),
         batch.batch_sizes,
@@ -51,6 +51,15 @@ def forward_lanes(
     )
     lanes[batch.lanes] = torch.stack([states.detach()[batch.lasts], user.detach()], dim=1).to(lanes)
     return dropout(states.index_select(0, batch.scored), settings.session_dropout)
+
+
+def _kept(values: Tensor, rate: float, generator: torch.Generator) -> Tensor:
+    """Return a dropout mask. The CPU's generator is slow, so each of its draws serves four values."""
+    if not values.is_cpu:
+        return values.new_empty(values.shape).uniform_(generator=generator).ge_(rate)
+    words = values.new_empty(values.numel() // 4 + 1, dtype=torch.int64)
+    draws = words.random_(-(2**63), None, generator=generator).view(torch.uint16)
+    return draws[: values.numel()].view(values.shape).float().ge_(rate * 2**16)
 
 
 class GradientStep:
@@ -89,13 +98,18 @@ class GradientStep:
         return loss
 
     def update(self, optimizer: Any) -> None:
-        """Apply the latest gradients, with weight decay, through an Adagrad `optimizer`."""
+        """Apply the gradients and clear them. An Adagrad `optimizer` holds the sums of squares.
+
+        torch's own sparse step refuses weight decay, has no fixed shapes, and is slow.
+        """
+        self._sums = [optimizer.state[weight]["sum"] for weight in (self._items, *self._layers)]
         if self._padded_step is None:
-            return decay_and_step(self._model, optimizer.step)
-        # torch's sparse step has no fixed shapes, and on an H100 it takes half of a training step.
-        self._sums = [optimizer.state[weight]["sum"] for weight in self._model.parameters()]
-        self._graphed_adagrad(*self._padded_step)
-        self._model.zero_grad()
+            rows, *grads = (weight.grad for weight in (self._items, *self._layers))
+            self._adagrad(rows.indices()[0], None, rows.values(), grads)
+        else:
+            self._graphed_adagrad(*self._padded_step)
+        for weight in (self._items, *self._layers):
+            weight.grad = None
         optimizer.step()  # with no gradients left, this only counts the step
 
     def _gradients(self, batch: Batch) -> tuple[Tensor, ...]:
@@ -120,19 +134,37 @@ class GradientStep:
 
     @torch.no_grad()
     def _adagrad(
-        self, rows: Tensor, n_rows: Tensor, row_grad: Tensor, layer_grads: list[Tensor]
+        self, rows: Tensor, n_rows: Tensor | None, row_grad: Tensor, layer_grads: list[Tensor]
     ) -> None:
-        """Do what `decay_and_step` does, with fixed shapes. Rows after `n_rows` are padding."""
+        """Step the layers and the item table's `rows`, of which any after `n_rows` are padding."""
         settings = self._model.settings
-        row_sums, *layer_sums = self._sums
-        mask = torch.arange(len(rows), device=rows.device)[:, None] < n_rows
-        grad = row_grad.add(self._items[rows], alpha=settings.weight_decay) * mask
-        row_sums.index_add_(0, rows, grad.square())
-        self._items.index_add_(0, rows, grad / row_sums[rows].sqrt(), alpha=-settings.learning_rate)
-        rate = settings.learning_rate * settings.layer_share
-        for weight, grad, sums in zip(self._layers, layer_grads, layer_sums, strict=True):
-            grad = grad.add(weight, alpha=settings.weight_decay)
-            weight.addcdiv_(grad, sums.addcmul_(grad, grad).sqrt(), value=-rate)
+        item_sums, *layer_sums = self._sums
+        if n_rows is not None:  # the padding repeats the last row's update
+            real = torch.arange(len(rows), device=rows.device).minimum(n_rows - 1)
+            rows = rows[real]
+            row_grad = row_grad[real]
+        touched = self._items.index_select(0, rows)
+        row_sums = item_sums.index_select(0, rows)
+        rate = settings.learning_rate
+        _adagrad_step([touched], [row_grad], [row_sums], rate, settings.weight_decay)
+        rate *= settings.layer_share
+        _adagrad_step(self._layers, layer_grads, layer_sums, rate, settings.weight_decay)
+        self._items.index_copy_(0, rows, touched)
+        item_sums.index_copy_(0, rows, row_sums)
+
+
+def _adagrad_step(
+    weights: Sequence[Tensor], grads: list[Tensor], sums: list[Tensor], rate: float, decay: float
+) -> None:
+    if weights[0].is_cpu:
+        grads = [grad.contiguous() for grad in grads]
+        steps = [weights[0].new_ones(())] * len(weights)
+        options = {"lr_decay": 0, "eps": 0, "maximize": False}
+        torch._fused_adagrad_(weights, grads, sums, steps, lr=rate, weight_decay=decay, **options)
+        return
+    for weight, grad, total in zip(weights, grads, sums, strict=True):
+        grad = grad.add(weight, alpha=decay)
+        weight.addcdiv_(grad, total.addcmul_(grad, grad).sqrt(), value=-rate)
 
 
 class LaneTraining(Training):
@@ -206,24 +238,6 @@ class LaneTraining(Training):
         item_sums.addr_(shares, item_sums.sum(0), alpha=to_whole_pass - 1)
         item_sums[n_known:] = new_item_sums
         self.network.zero_grad()
-
-
-@torch.no_grad()
-def decay_and_step(model: HGRU4REC, step: Callable[[], object]) -> None:
-    """Add weight decay to the gradients of the touched rows, and call an optimiser's `step`.
-
-    torch's Adagrad refuses weight decay with a sparse gradient.
-    """
-    for weight in model.parameters():
-        grad: Any = weight.grad
-        if grad.is_sparse:
-            touched = weight.index_select(0, grad.indices()[0])
-            grad.values().add_(touched, alpha=model.settings.weight_decay)
-        else:
-            grad.add_(weight, alpha=model.settings.weight_decay)
-    # Adagrad builds its sparse tensors on the default device.
-    with torch.sparse.check_sparse_tensor_invariants(False), model.items.device:
-        step()
 
 
 def sparse_rows(rows: Tensor, values: Tensor, shape: torch.Size, distinct: bool) -> Tensor:

@@ -1,5 +1,7 @@
 """Negative sampling, and the five sampled losses. All targets of a step share their negatives."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from hgru_gym.models.ops import as_operand, uses_bfloat16
 from hgru_gym.models.settings import ModelSettings
 
 _MASKED = -1e30  # finite, so that a row with no negative left gives no NaN
+_LEAST_PROB = 1e-37  # it bounds the loss that is reported, and not its gradient
 
 
 class NegativeSampler:
@@ -39,9 +42,11 @@ class NegativeSampler:
 
 def distinct_rows(negatives: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the distinct items of a step, `negatives` first, and the index of each of `items`."""
-    rows = np.append(negatives, np.setdiff1d(items, negatives))
-    order = rows.argsort()
-    return rows, order[rows[order].searchsorted(items)]
+    rows, indices = np.unique(np.append(negatives, items), return_inverse=True)
+    is_other = np.ones(len(rows), bool)
+    is_other[indices[: len(negatives)]] = False
+    order = is_other.argsort(kind="stable")
+    return rows[order], order.argsort()[indices[len(negatives) :]]
 
 
 def sampled_loss(
@@ -64,19 +69,17 @@ def sampled_loss(
         expected: [negatives] How often it is drawn on average.
         mask: [targets] 0 for the targets that are padding.
     """
-    target_outputs = outputs.index_select(0, targets)
-    positive = (states * target_outputs[:, :-1]).sum(1) + target_outputs[:, -1]
+    states = pad(states, (0, 1), value=1)  # so that one product adds the biases too
+    positive = (states * outputs.index_select(0, targets)).sum(1)
     negatives = outputs[: len(counts)]
-    weight = negatives[:, :-1]
-    bias = negatives[:, -1]
     if settings.loss == "cross-entropy":
         # This is the log-Q correction. The target is in the sum for certain, so it needs none.
-        bias = bias + (counts / expected).log().clamp(min=_MASKED)
-        losses = _cross_entropy(states, weight, bias, positive, targets)
+        correction = (counts / expected).log().clamp(min=_MASKED)
+        losses = _CrossEntropy.apply(states, negatives, positive, correction, targets)
     else:
         bfloat16 = uses_bfloat16(states)
-        negative = linear(as_operand(states, bfloat16), as_operand(weight, bfloat16))
-        negative = negative[: len(states), : len(weight)] + bias
+        negative = linear(as_operand(states, bfloat16), as_operand(negatives, bfloat16))
+        negative = negative[: len(states), : len(counts)].to(positive)
         if settings.tanh_scores:
             positive = positive.tanh()
             negative = negative.tanh()
@@ -102,22 +105,33 @@ def _pairwise_loss(
     return penalty - (log_weights + log_wins).logsumexp(1)
 
 
-def _cross_entropy(
-    states: Tensor, weight: Tensor, bias: Tensor, positive: Tensor, targets: Tensor
-) -> Tensor:
-    """Return each target's sampled softmax loss.
+class _CrossEntropy(torch.autograd.Function):
+    """Each target's sampled softmax loss, whose gradient by the scores is the softmax itself.
 
     The targets' scores are written into a spare column, as concatenating would copy all the others.
     """
-    bfloat16 = uses_bfloat16(states)
-    spare = len(weight)
-    weight = as_operand(weight, bfloat16, spare=1)
-    bias = pad(bias, (0, len(weight) - spare), value=_MASKED)
-    scores = linear(as_operand(states, bfloat16), weight, bias)
-    with torch.no_grad():  # a masked score's gradient is zero already
-        unpadded = scores[: len(states)]
-        unpadded.scatter_(1, targets.clamp(max=spare)[:, None], _MASKED)
-        unpadded[:, spare] = positive
-    losses = -scores.log_softmax(1)[: len(states), spare].to(positive)
-    # This adds zero, but gives `positive` the gradient that the spare column cannot pass on.
-    return losses + (positive - positive.detach()) * losses.detach().neg().expm1()
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, positive: Tensor, bias: Tensor, targets: Tensor
+    ) -> Tensor:
+        bfloat16 = uses_bfloat16(states)
+        ctx.spare = spare = len(weight)
+        states = as_operand(states, bfloat16)
+        weight = as_operand(weight, bfloat16, spare=1)
+        scores = linear(states, weight, pad(bias, (0, len(weight) - spare), value=_MASKED))
+        rows = torch.arange(len(targets), device=targets.device)
+        scores.index_put_((rows, targets.clamp(max=spare)), scores.new_full((), _MASKED))
+        scores[: len(targets), spare] = positive
+        probs = scores.softmax(1)
+        target_probs = probs[: len(targets), spare].to(positive)
+        ctx.save_for_backward(states, weight, probs, target_probs)
+        return -target_probs.clamp(min=_LEAST_PROB).log()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, probs, target_probs = ctx.saved_tensors
+        scales = pad(grad, (0, len(states) - len(grad))).to(states)[:, None]
+        states_grad = (probs @ weight).mul_(scales)[: len(grad)]
+        weight_grad = (probs.T @ (states * scales))[: ctx.spare]
+        return states_grad, weight_grad, grad * (target_probs - 1), None, None

@@ -2,9 +2,8 @@
 
 Two fast paths serve training on the CPU:
 
-- torch differentiates each step of a GRU on its own. `_Recurrence` keeps only the sequential part
-  in the time loop, and takes gate derivatives and weight gradients in bulk. With torch's own
-  backward pass, a default training step on Online Retail takes 1.1 to 1.2 times the CPU time.
+- torch runs and differentiates each operation of each GRU step on its own. `_Recurrence` takes one
+  product and one compiled kernel a step, in each direction, and the weights' gradients in bulk.
 - Where the CPU has instructions for it, the large products are taken in bfloat16. Weights, the
   recurrence and all scoring stay in float32. On a Zen 5 core this saves 18% of a step at H = 100.
 """
@@ -25,6 +24,13 @@ from hgru_gym.data.log import offsets
 _MAX_CUDNN_STEPS = 1 << 15  # cuDNN refuses a sequence of 65,536 steps
 # oneDNN compiles a kernel for each new shape, which takes longer than running it.
 _BFLOAT16_ROW_MULTIPLE = 32
+_HALF = np.float32(0.5)
+# tanh(x) / x as a ratio of polynomials in x squared, highest power first. It is a minimax fit up
+# to the limit, beyond which tanh rounds to 1.
+_TANH_LIMIT = np.float32(9)
+_TANH_ABOVE = np.array([1.34198304e-08, 2.06612705e-05, 0.00349899664, 0.133839808, 1], np.float32)
+_TANH_BELOW = np.array([7.8047334e-07, 0.000329103924, 0.0258902086, 0.467173023, 1], np.float32)
+_kernel = compiled(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 def has_bfloat16() -> bool:
@@ -73,13 +79,18 @@ class Packing:
 
 def run_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> Tensor:
     """Return the state [events, H] after each packed input, starting from `first` [slots, H]."""
-    if not inputs.is_cpu:
-        return _run_cudnn(gru, inputs, batch_sizes, first)
+    if inputs.is_cpu:
+        return run_on_cpu(gru, inputs, batch_sizes.tolist(), first)
+    return _run_cudnn(gru, inputs, batch_sizes, first)
+
+
+def run_on_cpu(gru: nn.Module, inputs: Tensor, sizes: list[int], first: Tensor) -> Tensor:
+    """Do what `run_gru` does, with the weights of an `nn.GRU` or an `nn.GRUCell`."""
     input_weight, state_weight, input_bias, state_bias = gru.parameters()
     gates = linear(as_operand(inputs, uses_bfloat16(inputs)), input_weight, input_bias)
     # Under autocast the recurrence keeps the weights' precision, as its rounding would add up.
-    gates = gates[: len(inputs)].to(state_weight)
-    return _Recurrence.apply(gates, first.to(gates), state_weight, state_bias, batch_sizes.tolist())
+    gates = gates.to(state_weight)
+    return _Recurrence.apply(gates, first.to(gates), state_weight, state_bias, sizes)
 
 
 def run_single(gru: nn.GRU, inputs: Tensor, first: Tensor) -> Tensor:
@@ -90,25 +101,25 @@ def run_single(gru: nn.GRU, inputs: Tensor, first: Tensor) -> Tensor:
     """
     input_weight, state_weight, input_bias, state_bias = gru.parameters()
     gates = linear(inputs, input_weight, input_bias)
-    arrays = (part.numpy() for part in (gates, first[0], state_weight, state_bias))
+    arrays = (part.numpy() for part in (gates, first.clone(), state_weight, state_bias))
     return torch.from_numpy(_single_recurrence(*arrays))
 
 
-@compiled(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+@_kernel
 def _single_recurrence(
-    gates: np.ndarray, state: np.ndarray, weight: np.ndarray, bias: np.ndarray
+    from_input: np.ndarray, state: np.ndarray, weight: np.ndarray, bias: np.ndarray
 ) -> np.ndarray:
-    size, one = len(state), np.float32(1)
-    states, hidden = np.empty((len(gates), size), np.float32), np.empty_like(bias)
-    for step, new in enumerate(gates):
+    size = state.shape[1]
+    states = np.empty((len(from_input), size), np.float32)
+    previous = np.empty_like(states)
+    from_state = np.empty_like(from_input)
+    for step in range(len(states)):
         for row in range(3 * size):
             total = bias[row]
             for column in range(size):
-                total += weight[row, column] * state[column]
-            hidden[row] = total
-        opened = one / (one + np.exp(-new[: 2 * size] - hidden[: 2 * size]))
-        candidate = np.tanh(new[2 * size :] + opened[:size] * hidden[2 * size :])
-        states[step] = state = candidate + opened[size:] * (state - candidate)
+                total += weight[row, column] * state[0, column]
+            from_state[step, row] = total
+        _forward_step(step, 1, from_input, from_state, state, previous, states)
     return states
 
 
@@ -147,66 +158,123 @@ def _without_tf32() -> Iterator[None]:
 
 
 class _Recurrence(torch.autograd.Function):
-    """The recurrent half of a GRU, given `from_input` = W_i x + b_i for every packed event.
+    """The recurrent half of a GRU, given `gates` = W_i x + b_i for every packed event.
 
-    In the notation of `torch.nn.GRU`, `resets` are r, `updates` are z, `candidates` are n, and
-    `hidden` is W_hn h + b_hn.
+    It overwrites `gates` with r, z and n, in the notation of `torch.nn.GRU`. Any rows after the
+    events are padding.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, from_input: Tensor, first: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]
+        ctx: Any, gates: Tensor, first: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]
     ) -> Tensor:
-        size = first.shape[1]
-        from_state = bias.repeat(len(from_input), 1)
-        gates = from_state[:, : 2 * size].add_(from_input[:, : 2 * size])
-        candidates = from_input[:, 2 * size :].clone()
-        states = torch.empty_like(candidates)
+        from_state = bias.expand(sum(sizes), -1).clone()
+        state = first.clone(memory_format=torch.contiguous_format)
+        previous, states = (first.new_empty(sum(sizes), first.shape[1]) for _ in range(2))
+        arrays = [x.detach().numpy() for x in (gates, from_state, state, previous, states)]
         transposed = weight.T.contiguous()
-        columns = (from_state, gates, *from_state.chunk(3, 1), candidates, states)
-        state = first
-        previous = []
-        for total, gate, reset, update, hidden, candidate, out in zip(
-            *(column.split(sizes) for column in columns), strict=True
-        ):
-            state = state[: len(out)]
-            previous.append(state)
-            total.addmm_(state, transposed)
-            gate.sigmoid_()
-            candidate.addcmul_(reset, hidden).tanh_()
-            state = torch.lerp(candidate, state, update, out=out)
-        if any(ctx.needs_input_grad):
-            ctx.save_for_backward(from_state, candidates, torch.cat(previous), weight)
-            ctx.sizes = sizes
-            ctx.bfloat16 = uses_bfloat16(first)
+        start = 0
+        for size, total in zip(sizes, from_state.split(sizes), strict=True):
+            total.addmm_(state[:size], transposed)
+            _forward_step(start, size, *arrays)
+            start += size
+        ctx.save_for_backward(gates, from_state, previous, weight)
+        ctx.sizes = sizes
+        ctx.bfloat16 = uses_bfloat16(first)
         return states
 
     @staticmethod
-    def backward(ctx: Any, state_grad: Tensor) -> tuple[Tensor | None, ...]:
-        from_state, candidates, previous, weight = ctx.saved_tensors
-        sizes = ctx.sizes
-        resets, updates, hidden = from_state.chunk(3, 1)
+    def backward(ctx: Any, states_grad: Tensor) -> tuple[Tensor | None, ...]:
+        gates, from_state, previous, weight = ctx.saved_tensors
+        gates_grad = torch.empty_like(gates)
+        gates_grad[len(from_state) :] = 0
+        from_state_grad = torch.empty_like(from_state)
+        state_grad = torch.zeros_like(previous[: ctx.sizes[0]])
+        given = (gates, from_state, previous, states_grad.contiguous())
+        arrays = [x.detach().numpy() for x in (*given, state_grad, gates_grad, from_state_grad)]
+        start = len(from_state)
+        for grad in reversed(from_state_grad.split(ctx.sizes)):
+            size = len(grad)
+            start -= size
+            _backward_step(start, size, *arrays)
+            state_grad[:size].addmm_(grad, weight)
+        weight_grad = as_operand(from_state_grad, ctx.bfloat16).T @ as_operand(
+            previous, ctx.bfloat16
+        )
+        return gates_grad, state_grad, weight_grad.to(weight), from_state_grad.sum(0), None
 
-        # The new state's derivative by each gate's input, for all events at once.
-        renewals = 1 - updates
-        by_candidate = torch.ops.aten.tanh_backward(renewals, candidates)
-        gate_grad = torch.empty_like(from_state)
-        by_reset, by_update, by_hidden = gate_grad.chunk(3, 1)
-        torch.mul(by_candidate, resets, out=by_hidden)
-        torch.mul(by_hidden, hidden, out=by_reset).addcmul_(by_reset, resets, value=-1)
-        torch.sub(previous, candidates, out=by_update).mul_(updates).mul_(renewals)
 
-        # The time loop multiplies in each state's gradient, and passes it to the step before.
-        first_grad = torch.zeros_like(previous[: sizes[0]])
-        state_grad = state_grad.clone()
-        grads = state_grad.split(sizes)
-        columns = (grads, gate_grad.split(sizes), updates.split(sizes), (first_grad, *grads[:-1]))
-        for grad, gate, update, earlier_grad in reversed(list(zip(*columns, strict=True))):
-            gate.view(len(gate), 3, -1).mul_(grad[:, None])
-            earlier_grad[: len(grad)].addcmul_(grad, update).addmm_(gate, weight)
+@_kernel
+def _forward_step(
+    start: int,
+    rows: int,
+    gates: np.ndarray,
+    from_state: np.ndarray,
+    state: np.ndarray,
+    previous: np.ndarray,
+    states: np.ndarray,
+) -> None:
+    """Advance the first `rows` of `state` by the events from `start`, and record both states."""
+    size = state.shape[1]
+    for row in range(rows):
+        event = start + row
+        gate = gates[event]
+        hidden = from_state[event]
+        for i in range(2 * size):
+            gate[i] = _HALF + _HALF * _tanh(_HALF * (gate[i] + hidden[i]))
+        new = gate[2 * size :]
+        for i in range(size):
+            new[i] = _tanh(new[i] + gate[i] * hidden[2 * size + i])
+        for i in range(size):
+            previous[event, i] = old = state[row, i]
+            states[event, i] = state[row, i] = new[i] + gate[size + i] * (old - new[i])
 
-        weight_grad = as_operand(gate_grad, ctx.bfloat16).T @ as_operand(previous, ctx.bfloat16)
-        bias_grad = gate_grad.sum(0)
-        # The input's share of the candidate does not pass through the reset gate.
-        torch.mul(by_candidate, state_grad, out=by_hidden)
-        return gate_grad, first_grad, weight_grad.to(weight), bias_grad, None
+
+@_kernel
+def _backward_step(
+    start: int,
+    rows: int,
+    gates: np.ndarray,
+    from_state: np.ndarray,
+    previous: np.ndarray,
+    states_grad: np.ndarray,
+    state_grad: np.ndarray,
+    gates_grad: np.ndarray,
+    from_state_grad: np.ndarray,
+) -> None:
+    """Backpropagate through `_forward_step`. `state_grad` comes from the step after it."""
+    size = state_grad.shape[1]
+    for row in range(rows):
+        event = start + row
+        gate = gates[event]
+        by_gate = gates_grad[event]
+        by_hidden = from_state_grad[event]
+        for i in range(size):
+            update = gate[size + i]
+            new = gate[2 * size + i]
+            grad = state_grad[row, i] + states_grad[event, i]
+            state_grad[row, i] = grad * update
+            grad -= grad * update
+            by_gate[size + i] = grad * update * (previous[event, i] - new)
+            by_gate[2 * size + i] = grad - grad * new * new
+        for i in range(size):
+            by_hidden[2 * size + i] = grad = by_gate[2 * size + i] * gate[i]
+            by_gate[i] = (grad - grad * gate[i]) * from_state[event, 2 * size + i]
+        for i in range(2 * size):
+            by_hidden[i] = by_gate[i]
+
+
+@_kernel
+def _tanh(x: np.float32) -> np.float32:
+    """Return tanh to float32's precision, in a form that vectorises, which libm's does not."""
+    x = _clip(x, _TANH_LIMIT)
+    above = below = np.float32(0)
+    for i in range(len(_TANH_ABOVE)):
+        above = above * (x * x) + _TANH_ABOVE[i]
+        below = below * (x * x) + _TANH_BELOW[i]
+    return _clip(x * above / below, np.float32(1))
+
+
+@_kernel
+def _clip(x: np.float32, limit: np.float32) -> np.float32:
+    return limit if x > limit else -limit if x < -limit else x  # NaN stays NaN

@@ -50,8 +50,9 @@ class Training:
         raise NotImplementedError
 
     def update(self, optimizer: Any) -> None:
-        """Apply the gradients."""
+        """Apply the gradients, and clear them."""
         optimizer.step()
+        self.network.zero_grad()
 
     def prepare_warm_start(
         self,

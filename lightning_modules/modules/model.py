@@ -185,7 +185,6 @@ class HGRU4RECModule(StageModule):
             with torch.autocast("cuda", enabled=False) if self.on_gpu else nullcontext():
                 self._loss += self._backward(self.current_epoch, batch_idx)
             self.scheme.update(self.optimizers())
-            self.network.zero_grad()
         if self.trainer.is_last_batch:
             self._update_average()
 

@@ -7,7 +7,7 @@ import torch
 from hgru_gym.models import hgru4rec_training as training
 from hgru_gym.models.hgru4rec import HGRU4REC
 from hgru_gym.models.hgru4rec_batches import UserParallelBatches
-from hgru_gym.models.hgru4rec_training import GradientStep, decay_and_step, sparse_rows
+from hgru_gym.models.hgru4rec_training import GradientStep, sparse_rows
 from hgru_gym.models.losses import NegativeSampler
 from hgru_gym.models.settings import ModelSettings
 from tests.support import NO_DROPOUT, log_of, random_users
@@ -60,7 +60,7 @@ def test_a_step_is_dense_adagrad_on_the_rows_that_it_touches():
             twin.grad = torch.randn_like(weight)
             weight.grad = twin.grad.clone()
         ours.items.grad = sparse_rows(rows, ours.items.grad[rows], (6, 3), True)
-        decay_and_step(ours, adagrad.step)
+        GradientStep(ours, None, None).update(adagrad)
         plain.step()
     theirs.items.data[[1, 2, 5]] = start[[1, 2, 5]]
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
@@ -76,10 +76,10 @@ def test_a_step_trains_every_layer_and_only_the_rows_it_touches(bf16):
     adagrad = network.make_optimizer()
     for step in range(4):
         batch = batches.get(0, step, "cpu")
+        backward = GradientStep(network, lanes, torch.Generator().manual_seed(step))
         with torch.autocast("cpu", enabled=bf16):
-            GradientStep(network, lanes, torch.Generator().manual_seed(step))(batch)
-        decay_and_step(network, adagrad.step)
-        adagrad.zero_grad()
+            backward(batch)
+        backward.update(adagrad)
         touched |= set(batch.rows.tolist())
     assert all((value != before[name]).any() for name, value in network.state_dict().items())
     assert set((network.items != before["items"]).any(1).nonzero()[:, 0].tolist()) == touched
@@ -122,17 +122,18 @@ def test_the_update_of_a_padded_step_is_adagrads():
         for step in range(4):
             backward(batches.get(0, step, "cpu", pad))
             backward.update(adagrad)
-            assert (network.items.grad is None) == pad  # so torch's own step had nothing to do
+            assert network.items.grad is None  # so torch's own step had nothing to do
         results.append([[weight, adagrad.state[weight]["sum"]] for weight in network.parameters()])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 def test_a_step_with_no_batch_has_zero_gradients_and_touches_no_item():
     network = HGRU4REC(5, ModelSettings(hidden_size=4))
-    GradientStep(network, torch.zeros(1, 2, 4), None)(None)
+    backward = GradientStep(network, torch.zeros(1, 2, 4), None)
+    backward(None)
     assert not any(weight.grad.to_dense().any() for weight in network.parameters())
     items = network.items.clone()
-    decay_and_step(network, network.make_optimizer().step)
+    backward.update(network.make_optimizer())
     assert network.items.equal(items)
 
 

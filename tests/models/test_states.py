@@ -121,3 +121,10 @@ def test_one_session_alone_gets_the_states_that_it_gets_among_others(settings):
     together = network.run_sessions(items, np.array([25, 5]), first, user)
     alone = network.run_sessions(items[:25], np.array([25]), first[:1], user[:1])
     torch.testing.assert_close(alone, together[:25])
+
+
+@pytest.mark.parametrize("value", [0, 1e-6, 0.3, -2.5, 8.7, -9.5, 1e30, -np.inf, np.nan])
+def test_the_compiled_tanh_is_numpys_and_stays_within_its_bounds(value):
+    found = ops._tanh(np.float32(value))
+    np.testing.assert_allclose(found, np.tanh(value), rtol=5e-7)
+    assert not abs(found) > 1
