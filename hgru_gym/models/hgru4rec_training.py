@@ -54,7 +54,7 @@ def forward_lanes(
 
 
 def _kept(values: Tensor, rate: float, generator: torch.Generator) -> Tensor:
-    """Return a dropout mask. The CPU's generator is slow, so each of its draws serves four values."""
+    """Return a dropout mask. The CPU's generator is slow, so each draw serves four values."""
     if not values.is_cpu:
         return values.new_empty(values.shape).uniform_(generator=generator).ge_(rate)
     words = values.new_empty(values.numel() // 4 + 1, dtype=torch.int64)
