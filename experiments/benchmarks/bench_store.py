@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 
 from hgru_gym import Recommender
-from hgru_gym.recommender.store import META, EventStore
+from hgru_gym.recommender.store import EventStore
 from hgru_gym.runs import DEMO_RUN, Run
 
 # SQL makes the rows, which is ten times faster than `observe_batch`. A visit has 8 events.
@@ -30,12 +30,11 @@ FROM numbers
 def fill(path: Path, run: Run, count: int) -> None:
     """Add events to a store until it has `count`."""
     log = run.log
-    with closing(EventStore(path)) as store, store.engine.begin() as connection:
-        execute = connection.exec_driver_sql
-        execute("CREATE TEMP TABLE items (item)")
-        execute("INSERT INTO items VALUES (?)", [(item,) for item in log.item_ids])
-        execute(FILL, (store.head()[0] + 1, count, log.n_items, int(log.times.max())))
-        connection.execute(META.update().values(position=count))
+    with closing(EventStore(path)) as store, store.transaction():
+        store.query("CREATE TEMP TABLE items (item)")
+        store.insert("items", [(item,) for item in log.item_ids])
+        store.query(FILL, store.head()[0] + 1, count, log.n_items, int(log.times.max()))
+        store.query("UPDATE hgru_meta SET position = ?", count)
 
 
 def measure(path: Path, run: Path) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from hgru_gym.agents.stored import StoredAgent, served
 from hgru_gym.errors import InputError, require
-from hgru_gym.models.frozen import FrozenModel
+from hgru_gym.recommender.states import SessionEncoder
 from hgru_gym.runs import Run
 
 
@@ -14,35 +14,36 @@ class NamedAgents:
     An agent has `env`, `strategy` and `act`, as a `StoredAgent` and a `PolicyAgent` do.
 
     Args:
-        model: The model that the run serves, which is already loaded.
+        default: The encoder of the model that the run serves, which is already loaded.
     """
 
-    def __init__(self, run: Run | None, model: FrozenModel) -> None:
-        self.loaded: dict[str, tuple[FrozenModel, Any]] = {}
+    def __init__(self, run: Run | None, default: SessionEncoder) -> None:
+        self.loaded: dict[str, tuple[SessionEncoder, Any]] = {}
+        self.default = default
         self._run = run
-        self._default = model
-        self._models = {served(run).base: model} if run else {}
+        self._encoders = {served(run).base: default} if run else {}
 
     def names(self) -> list[str]:
         """Return the names that `find` takes."""
         return sorted({*self.loaded, *(self._run.names("agents") if self._run else ())})
 
-    def find(self, agent: Any) -> tuple[FrozenModel, Any]:
-        """Return the model and the agent for a name, or for a `PolicyAgent`."""
+    def find(self, agent: Any) -> tuple[SessionEncoder, Any]:
+        """Return the model's encoder and the agent for a name, or for a `PolicyAgent`."""
         if not isinstance(agent, str):
             require(
                 hasattr(agent, "act") and hasattr(agent, "model"),
                 "agent is True, False, an agent's name or a `hgru_gym.PolicyAgent`.",
             )
-            return self._model(agent.model), agent
+            return self._encoder(agent.model), agent
         if agent not in self.loaded:
             if self._run is None or agent not in self.names():
                 raise InputError(f"There is no agent {agent!r:.60}: choose from {self.names()}.")
-            stored = StoredAgent.load(self._run, agent, self._default.device)
-            self.loaded[agent] = self._model(served(self._run, agent).base), stored
+            stored = StoredAgent.load(self._run, agent, self.default.model.device)
+            self.loaded[agent] = self._encoder(served(self._run, agent).base), stored
         return self.loaded[agent]
 
-    def _model(self, name: str) -> FrozenModel:
-        if self._run and name not in self._models:
-            self._models[name] = self._run.load_model(name, self._default.device)
-        return self._models.get(name, self._default)
+    def _encoder(self, model: str) -> SessionEncoder:
+        if self._run and model not in self._encoders:
+            loaded = self._run.load_model(model, self.default.model.device)
+            self._encoders[model] = SessionEncoder(loaded)
+        return self._encoders.get(model, self.default)

@@ -37,11 +37,12 @@ class VisitorLimit:
         """Return whether an event is within its visitor's bounds, and count it if so."""
         day, counts = time // _DAY, self._counts
         keys = ("user", user, day), ("item", item), ("both", user, day, item)
-        of_user, of_item, of_both = (counts[key] for key in keys)
+        of_user, of_item, of_both = [counts.get(key, 0) for key in keys]
         if of_user >= MAX_VISITOR_EVENTS or of_both >= FREE_REPEATS + (of_item - of_both) // 2:
             return False
         self._window.append(keys)
-        counts.update(keys)
+        for key in keys:
+            counts[key] += 1
         for key in self._window.popleft() if len(self._window) > WINDOW else ():
             counts[key] -= 1
             if not counts[key]:

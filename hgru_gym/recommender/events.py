@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from numbers import Number
 from typing import Any
 
@@ -24,7 +25,7 @@ from hgru_gym.recommender.queries import (
     microseconds,
     normalize_id,
 )
-from hgru_gym.recommender.store import EVENTS, FORGOTTEN, ITEMS, EventStore, Row
+from hgru_gym.recommender.store import EventStore, StoredEvent
 from hgru_gym.recommender.visits import Visit, add_to_visits
 from hgru_gym.signals.stream import grown
 
@@ -51,6 +52,7 @@ class KnownEvents:
         forgotten: The `user_digest` of each user whom the store or the run has forgotten.
         position: The store has been read up to here.
         now: A time just after the latest event.
+        first_times: When each item became known, by an event or `update_items`. Padding follows.
     """
 
     def __init__(self, log: Log, rules: EventRules, store: EventStore, bounds_log: bool) -> None:
@@ -59,11 +61,12 @@ class KnownEvents:
         self.store = store
         self.users = {user: index for index, user in enumerate(log.user_ids)}
         self.items = {item: index for index, item in enumerate(log.item_ids)}
-        self.added: dict[str, list[np.ndarray]] = {}
+        self.added: dict[Any, list[np.ndarray]] = {}
         self.merges_choices = log.is_forward and bool(log.type_names)
         self._bounds_log = bounds_log
         self._num_listed = log.n_items
         self._log_end = 0 if log.event_times is None else int(log.times.max())
+        store.refused |= rules.forgotten
         self.forgotten = set(rules.forgotten)
         self._rewind()
 
@@ -73,15 +76,11 @@ class KnownEvents:
         self.now = self._log_end + 1
         self.crowd = CrowdFeed(self.log, self._bounds_log)
         self._latest_past_time = self._log_end
-        self._visits: dict[str, list[Visit]] = {}
+        self._visits = OrderedDict[str, list[Visit]]()
         self._sole_visitors: dict[int, str] = {}  # of the items that are known from one alone
-        self._first_times = np.full(self.log.n_items, _NEVER)
+        self.first_times = np.full(self.log.n_items, _NEVER)
         if self.log.event_times is not None:
-            np.minimum.at(self._first_times, self.log.items, self.log.times)
-
-    def first_times(self) -> np.ndarray:
-        """Return when each item became known, by its first event or by `update_items`."""
-        return self._first_times[: self.log.n_items]
+            np.minimum.at(self.first_times, self.log.items, self.log.times)
 
     def is_live(self, clock: int) -> bool:
         """Return whether events are current, rather than those of an old log that is replayed."""
@@ -119,7 +118,7 @@ class KnownEvents:
         """Encode each of `sessions`, and leave out those that have no known item."""
         return [one for one in (self.encode(items, unknown) for items in sessions) if len(one)]
 
-    def as_row(self, event: Event, repeats: Counter) -> dict[str, Any]:
+    def as_row(self, event: Event, repeats: Counter) -> StoredEvent:
         """Return an event as a row of the store, or raise an error that names its fault.
 
         `repeats` counts the events that came with it. Among those, equal ones are true repeats.
@@ -136,32 +135,27 @@ class KnownEvents:
         time = current_time() if event.time is None else microseconds(event.time)
         event_id = None if is_missing(event.id) else _storable_text(event.id) or None
         value = _checked_value(event.value)
-        clean = Event._make((user, item, time, session, kind, value, event_id))
-        key = event_key(user, str(item), time, session, kind, event_id, repeats[clean], value)
-        repeats[clean] += event_id is None
-        return clean._asdict() | {"key": key}
+        fields = user, item, time, session, kind, value, event_id
+        key = event_key(user, str(item), time, session, kind, event_id, repeats[fields], value)
+        repeats[fields] += event_id is None
+        return StoredEvent._make((0, *fields, key))
 
-    def write(self, rows: Sequence[dict[str, Any]]) -> list[bool]:
+    def write(self, events: Sequence[StoredEvent]) -> list[bool]:
         """Store some rows of `as_row`, and return which of them were new."""
-        rows = [row | {"user": None} if self.is_forgotten(row["user"]) else row for row in rows]
-        positions = self.store.add_events(rows) if rows else []
+        positions = self.store.add_events(events)
         if max(filter(None, positions), default=0) > self.position + _MAX_LAG:
             self.catch_up()
-        return [position is not None for position in positions]
+        return list(map(bool, positions))
 
-    def in_log(
-        self, users: Sequence[str], items: Sequence[str], times: Sequence[int]
-    ) -> np.ndarray:
-        """Return which events the log has too, perhaps with a slightly different time."""
-        if (
-            self.log.event_times is None
-            or min(times, default=_NEVER) >= self._log_end + SAME_EVENT_GAP
-        ):
-            return np.zeros(len(times), bool)
-        codes = [self.users.get(user, -1) for user in users], [self.items.get(x, -1) for x in items]
-        keys, gap = _sort_keys(*map(np.array, (*codes, times))), 1j * SAME_EVENT_GAP
-        logged = self._logged_keys
-        return logged.searchsorted(keys - gap, "right") < logged.searchsorted(keys + gap)
+    def in_log(self, events: Sequence[StoredEvent]) -> set[int]:
+        """Return the positions of the events that the log has too, at about the same time."""
+        early = [event for event in events if event.time < self._log_end + SAME_EVENT_GAP]
+        if not early or self.log.event_times is None:
+            return set()
+        codes = [(self.users.get(x.user, -1), self.items.get(x.item, -1), x.time) for x in early]
+        keys, gap, logged = _sort_keys(*np.array(codes).T), 1j * SAME_EVENT_GAP, self._logged_keys
+        is_logged = logged.searchsorted(keys - gap, "right") < logged.searchsorted(keys + gap)
+        return {event.position for event in compress(early, is_logged)}
 
     @cached_property
     def _logged_keys(self) -> np.ndarray:
@@ -178,61 +172,55 @@ class KnownEvents:
             self.position = max(self.position, start - start % _STARTUP_ROUNDING)
         while self.position < head:
             stop = min(head, self.position + _STARTUP_ROUNDING)
-            self._count(self.store.rows(EVENTS, self.position, stop))
+            self._count(self.store.events(self.position, stop))
             self.position = stop
 
     def _read_changes(self, head: int) -> None:
-        digests = {row.digest for row in self.store.rows(FORGOTTEN, self.position, head)}
+        digests = self.store.forgotten(self.position, head)
         self.forgotten |= digests
         self.added = {user: own for user, own in self.added.items() if not self.is_forgotten(user)}
         if digests and not digests.isdisjoint(map(user_digest, self._visits)):
             self._rewind()  # a recent visitor's events are in everyone's signals
-        if changes := [row.attributes for row in self.store.rows(ITEMS, self.position, head)]:
+        if changes := self.store.item_changes(self.position, head):
             self.log.update_items(changes)
             for index in range(len(self.items), self.log.n_items):
                 self.items[self.log.item_ids[index]] = index
-            self._first_times = grown(self._first_times, self.log.n_items, _NEVER)
-            self._first_times[[self.items[change["item"]] for change in changes]] = _ALWAYS
+            self.first_times = grown(self.first_times, self.log.n_items, _NEVER)
+            self.first_times[[self.items[change["item"]] for change in changes]] = _ALWAYS
 
-    def counts(self, event: Row) -> bool:
-        """Return whether a stored event is one visitor's, and of a type that the run reads."""
-        is_nobodys = self.rules.is_guest(event.user) or self.is_forgotten(event.user)
-        return not is_nobodys and self.rules.keeps_type(event.type)
-
-    def _count(self, events: list[Row]) -> None:
+    def _count(self, events: list[StoredEvent]) -> None:
         """Count stored events in everyone's signals, as far as each visitor's bounds allow."""
-        events, clock = list(filter(self.counts, events)), current_time()
-        for event, is_logged in zip(events, self.in_log(*ids_and_times(events)), strict=True):
+        in_log, clock = self.in_log(events), current_time()
+        for event in events:
+            is_nobodys = self.rules.is_guest(event.user) or self.is_forgotten(event.user)
+            if is_nobodys or not self.rules.keeps_type(event.type):
+                continue
             visits = self._visits[event.user] = self._visits.pop(event.user, [])
             is_merged = add_to_visits(visits, event, self.rules) and self.merges_choices
             del visits[:-_OPEN_VISITS]
             if len(self._visits) > _OPEN_VISITORS:
-                del self._visits[next(iter(self._visits))]
+                self._visits.popitem(last=False)
             time = max(event.time, self.now - 1)
             if event.time < clock + _HOUR:
                 self._latest_past_time = max(self._latest_past_time, event.time)
             elif self.is_live(clock):
                 time = self.now - 1  # one visitor's fast clock must not move everyone's
             item = self.items.get(event.item, len(self.items))
-            if is_logged or is_merged or not self.crowd.limit.admit(event.user, item, time):
+            is_repeat = is_merged or event.position in in_log
+            if is_repeat or not self.crowd.limit.admit(event.user, item, time):
                 continue
             if item == self.log.n_items:
                 self.items[event.item] = item
                 self.log.item_ids.append(event.item)
-                self._first_times = grown(self._first_times, item + 1, _NEVER)
-            if self._first_times[item] == _NEVER and item >= self._num_listed:
+                self.first_times = grown(self.first_times, item + 1, _NEVER)
+            if self.first_times[item] == _NEVER and item >= self._num_listed:
                 self._sole_visitors[item] = event.user
-            self._first_times[item] = min(self._first_times[item], event.time)
+            self.first_times[item] = min(self.first_times[item], event.time)
             self.now = time + 1
             if self._sole_visitors.get(item) == event.user:
                 continue  # it may be a typing error, so it needs a second visitor
             self._sole_visitors.pop(item, None)
             visits[-1].events = [self.crowd.add(time, item, *visits[-1].events)]
-
-
-def ids_and_times(events: Sequence[Row]) -> tuple[list[str], list[str], list[int]]:
-    """Return the users, the items and the times of some events."""
-    return [x.user for x in events], [x.item for x in events], [x.time for x in events]
 
 
 def _sort_keys(users: np.ndarray, items: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import io
 import json
 from collections import Counter
 from contextlib import closing, suppress
-from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,9 +14,10 @@ from hgru_gym._support.files import is_remote, local_path, write_bytes
 from hgru_gym._support.forks import call_with_polars
 from hgru_gym.data.rules import EventRules, user_digest
 from hgru_gym.errors import InputError, require
-from hgru_gym.recommender.events import KnownEvents, ids_and_times
+from hgru_gym.recommender.database import is_database_url
+from hgru_gym.recommender.events import KnownEvents
 from hgru_gym.recommender.queries import Event, as_datetime, warn
-from hgru_gym.recommender.store import EVENTS, FORGOTTEN, ITEMS, EventStore, is_database_url
+from hgru_gym.recommender.store import EventStore, StoredEvent
 
 if TYPE_CHECKING:
     import polars as pl
@@ -46,9 +46,8 @@ def read_observed(source: Any) -> Observed | None:
         if not (path := local_path(source)).is_file():
             return None
         if not _is_sqlite(path):
-            with suppress(
-                OSError, pl.exceptions.PolarsError
-            ):  # reading it as a log names the cause
+            # Reading a bad file as a log will name the cause.
+            with suppress(OSError, pl.exceptions.PolarsError):
                 columns = pl.scan_parquet(path, glob=False).collect_schema()
                 if {*Event._fields[:4]} <= {*columns} and columns.items() <= _schema().items():
                     return _read_file(path)
@@ -56,17 +55,15 @@ def read_observed(source: Any) -> Observed | None:
     with closing(EventStore(source, create=False)) as store:
         head = store.head()[0]
         starts = range(0, head + 1, _CHUNK_ROWS)
-        parts = (store.rows(EVENTS, start, min(start + _CHUNK_ROWS, head)) for start in starts)
-        events = pl.concat(_as_frame([row[1:-1] for row in part]) for part in parts)
-        items = [row.attributes for row in store.rows(ITEMS, 0, head)]
-        return Observed(events, items, {row.digest for row in store.rows(FORGOTTEN)})
+        parts = [_as_frame(store.events(x, min(x + _CHUNK_ROWS, head))) for x in starts]
+        return Observed(pl.concat(parts), store.item_changes(0, head), store.forgotten())
 
 
 def import_events(known: KnownEvents, path: Path) -> None:
     """Add a saved file's events to the store, which skips those that it has."""
     require(not _is_sqlite(path), f"{path} is an event store: give it as `store`, or --store.")
     rows, forgotten = _read_rows(known, path)
-    if forgotten := forgotten - {row.digest for row in known.store.rows(FORGOTTEN)}:
+    if forgotten := forgotten - known.store.forgotten():
         users = {user_digest(user): user for user in known.store.users()}
         for digest in sorted(forgotten):
             known.store.forget(digest, users.get(digest))
@@ -80,9 +77,9 @@ def export_events(known: KnownEvents, path: Path, was_imported: bool) -> None:
     The file is replaced only once the new one is whole, and by one process at a time.
     """
     require(not _is_sqlite(path), f"{path} is a database: save to another path.")
-    stored = known.store.rows(EVENTS)
-    in_log = known.in_log(*ids_and_times(stored))
-    events, forgotten = [row[1:-1] for row in compress(stored, ~in_log)], set(known.forgotten)
+    stored, forgotten = known.store.events(), set(known.forgotten)
+    in_log = known.in_log(stored)
+    events = [event for event in stored if event.position not in in_log]
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         if path.exists():
@@ -92,12 +89,11 @@ def export_events(known: KnownEvents, path: Path, was_imported: bool) -> None:
                 "`observed=`, or choose another path.",
             )
             theirs, also_forgotten = _read_rows(known, path)
-            keys = {row.key for row in stored}
-            others = [row for row in theirs if row["key"] not in keys]
-            events = [tuple(row[name] for name in Event._fields) for row in others] + events
+            keys = {event.key for event in stored}
+            events[:0] = [event for event in theirs if event.key not in keys]
             forgotten |= also_forgotten
         if forgotten:
-            events = [event for event in events if user_digest(event[0]) not in forgotten]
+            events = [event for event in events if user_digest(event.user) not in forgotten]
         write_bytes(path, call_with_polars(_as_parquet, events, sorted(forgotten)))
 
 
@@ -124,7 +120,7 @@ def _is_sqlite(path: Path) -> bool:
     return False
 
 
-def _read_rows(known: KnownEvents, path: Path) -> tuple[list[dict[str, Any]], set[str]]:
+def _read_rows(known: KnownEvents, path: Path) -> tuple[list[StoredEvent], set[str]]:
     """Return a saved file's events as rows of the store, and its forgotten users."""
     events, forgotten = call_with_polars(_read_events, path)
     rows, repeats, errors = [], Counter[Any](), []
@@ -169,17 +165,18 @@ def _was_exported(path: Path) -> bool:
     return False
 
 
-def _as_parquet(events: list[tuple], forgotten: list[str]) -> bytes:
+def _as_parquet(events: list[StoredEvent], forgotten: list[str]) -> bytes:
     frame, content = _as_frame(events), io.BytesIO()
     frame = frame.drop(name for name in _OPTIONAL if frame[name].is_null().all())
     frame.write_parquet(content, metadata={_FORGOTTEN_KEY: json.dumps(forgotten)})
     return content.getvalue()
 
 
-def _as_frame(events: list[tuple]) -> "pl.DataFrame":
+def _as_frame(events: list[StoredEvent]) -> "pl.DataFrame":
     import polars as pl
 
-    return pl.DataFrame(events, _schema() | {"time": pl.Int64}, orient="row").cast(_schema())
+    rows = [event[1:-1] for event in events]
+    return pl.DataFrame(rows, _schema() | {"time": pl.Int64}, orient="row").cast(_schema())
 
 
 def _schema() -> dict[Any, Any]:

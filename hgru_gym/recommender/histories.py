@@ -1,23 +1,59 @@
 """Finds a query's session and its user's past, in the run's log and in the event store."""
 
+import math
 from bisect import bisect_left
-from itertools import accumulate, pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 
-from hgru_gym.data.log import Split
+from hgru_gym.data.log import Log, Split
 from hgru_gym.data.rules import SAME_EVENT_GAP
-from hgru_gym.recommender.events import KnownEvents, ids_and_times
+from hgru_gym.recommender.events import KnownEvents
 from hgru_gym.recommender.queries import Query, current_time, microseconds
-from hgru_gym.recommender.states import Request, UserHistory
-from hgru_gym.recommender.store import EVENTS, SLATES
+from hgru_gym.recommender.store import StoredEvent
 from hgru_gym.recommender.visits import Visit, add_to_visits, answered_slates
 
 # One call reads at most this much of a user's latest past, so that a bot cannot stall the others.
 MAX_STORED_EVENTS, MAX_STORED_SESSIONS = 1024, 64
 MAX_LOGGED_EVENTS, MAX_LOGGED_SESSIONS = 20_000, 1000
+
+
+@dataclass
+class Request:
+    """A query, with all that is known of its user.
+
+    Attributes:
+        user: The id that the user's events are filed under, or None if they have no history.
+        items: The session so far.
+        time: Everyone's events before this time are read.
+        is_known: The user has an event in the log or in the store, or an added session.
+        visit: The stored session that `items` continues, if any.
+        past: The items of the user's earlier sessions.
+        past_counts: How many of those sessions had ended before each one started.
+        num_logged: How many of them are the log's.
+        num_trained: How many of them came before the end of training.
+        last_logged: The log's index of the last one that is there, or -1.
+        slates: The slates that were shown in `visit`, newest first. It is None unless there is
+            such a session and the agent reads them.
+        misses: How many of the newest slates had no click.
+    """
+
+    query: Query
+    user: str | None
+    items: np.ndarray
+    time: int
+    is_known: bool
+    visit: Visit | None
+    past: list[np.ndarray]
+    past_counts: list[int]
+    num_logged: int = 0
+    num_trained: int = 0
+    last_logged: int = -1
+    slates: Sequence[list[int]] | None = None
+    misses: int = 0
 
 
 def build_request(
@@ -29,80 +65,58 @@ def build_request(
     items = None if query.items is None else known.encode(query.items, unknown)
     visits, logged_too = _stored_visits(known, user)
     is_known = bool(visits) or user in known.users or user in known.added
-    current = _open_visit(known, visits, logged_too, query, at, items)
-    if current is not None:
+    logged = _logged_sessions(known, user, at)
+    if current := _open_visit(known, visits, logged_too, query, at, items):
         visits.remove(current)
         current.events = [one for one in current.events if at is None or one.time <= at]
+        if logged_too and any(event.position in logged_too for event in current.events):
+            # An update took in the start of the open session, which is therefore not yet the past.
+            starts = known.log.times[known.log.session_offsets[logged]]
+            logged = logged[starts <= current.start - SAME_EVENT_GAP]
     if items is None:
         items = _indices(known, current.events if current else [])
+    time = known.now if at is None else at
+    request = Request(query, user, items, time, is_known, current, [], [])
+    if len(logged):
+        _add_logged_past(request, known.log, logged)
 
-    logged = _logged_sessions(known, user, at)
-    if current and any(event.position in logged_too for event in current.events):
-        # An update took in the start of the open session, which is therefore not yet the past.
-        starts = known.log.times[known.log.session_offsets[logged]]
-        logged = logged[starts <= current.start - SAME_EVENT_GAP]
-    history = _logged_history(known, logged)
-    ends = list[int]()
-    for visit, latest_end in zip(visits, accumulate((x.end for x in visits), max), strict=True):
+    past, ends, latest_end = request.past, list[float](), -math.inf
+    for visit in visits:
+        latest_end = max(latest_end, visit.end)
         if at is not None and latest_end >= at:
             break
         own = _indices(known, [one for one in visit.events if one.position not in logged_too])
         if len(own):
-            history.sessions.append(own)
-            history.past_counts.append(history.num_logged + bisect_left(ends, visit.start))
+            past.append(own)
+            request.past_counts.append(request.num_logged + bisect_left(ends, visit.start))
             ends.append(latest_end)
-    history.sessions += [
-        *known.added.get(user or "", ()),
-        *known.encode_all(query.history, unknown),
-    ]
-    history.past_counts += range(len(history.past_counts), len(history.sessions))
+    past += known.added.get(user, []) + known.encode_all(query.history, unknown)
+    request.past_counts += range(len(request.past_counts), len(past))
 
-    last_logged = int(logged[-1]) if len(logged) else None
-    time = known.now if at is None else at
-    request = Request(user, history, items, time, is_known, last_logged, current)
     if reads_slates and current and user:
-        shown = known.store.rows_of(SLATES, user, MAX_STORED_EVENTS, known.position)
+        shown = known.store.slates_of(user, MAX_STORED_EVENTS, known.position)
         slates, request.misses = answered_slates(current, shown, known.rules.idle_gap)
-        request.slates = [np.array([known.items.get(x, -1) for x in one.items]) for one in slates]
+        request.slates = [[known.items.get(item, -1) for item in one.items] for one in slates]
         request.time = current.start  # in the simulator, time stands still within a session
     return request
 
 
-def slate_row(
-    known: KnownEvents, query: Query, request: Request, answer: list[tuple[str, float]]
-) -> dict[str, Any]:
-    """Return an answer as a row of the store's slates, but for its `run`."""
-    # A slate is never earlier than the event before it, whatever the sender's clock says.
-    now = max(current_time(), request.visit.end if request.visit else 0)
-    return {
-        "request_id": query.request_id,
-        "user": request.user,
-        "session": known.clean_id("session", query.session),
-        "time": now if query.at is None else microseconds(query.at),
-        "items": [item for item, _ in answer],
-        "arm": query.arm,
-        "experiment": query.experiment,
-    }
-
-
-def _indices(known: KnownEvents, events: list) -> np.ndarray:
-    return known.encode([event.item for event in events], [])
+def _indices(known: KnownEvents, events: list[StoredEvent]) -> np.ndarray:
+    return np.array([known.items[x.item] for x in events if x.item in known.items], np.int32)
 
 
 def _stored_visits(known: KnownEvents, user: str | None) -> tuple[list[Visit], set[int]]:
     """Return a user's stored sessions by their starts, and the positions that the log has too."""
     if user is None or not known.position:
         return [], set()
-    events = known.store.rows_of(EVENTS, user, MAX_STORED_EVENTS, known.position)
-    events = sorted((x for x in events if known.rules.keeps_type(x.type)), key=attrgetter("time"))
-    visits = list[Visit]()
-    for event in events:
-        if not (add_to_visits(visits, event, known.rules) and known.merges_choices):
-            visits[-1].events.append(event)
-        del visits[:-MAX_STORED_SESSIONS]
-    in_log = known.in_log(*ids_and_times(events))
-    logged_too = {event.position for event, is_in in zip(events, in_log, strict=True) if is_in}
-    return sorted(visits, key=attrgetter("start")), logged_too
+    events = known.store.events_of(user, MAX_STORED_EVENTS, known.position)
+    rules, visits = known.rules, list[Visit]()
+    for event in sorted(events, key=attrgetter("time")):
+        if rules.keeps_type(event.type):
+            if not (add_to_visits(visits, event, rules) and known.merges_choices):
+                visits[-1].events.append(event)
+            del visits[:-MAX_STORED_SESSIONS]
+    return sorted(visits, key=attrgetter("start")), known.in_log(events)
 
 
 def _open_visit(
@@ -145,18 +159,16 @@ def _logged_sessions(known: KnownEvents, user: str | None, at: int | None) -> np
     return own[log.session_splits[own] != Split.TEST] if log.event_times is None else own
 
 
-def _logged_history(known: KnownEvents, sessions: np.ndarray) -> UserHistory:
-    """Return the latest of a user's first `sessions` in the log as a history."""
-    if not len(sessions):
-        return UserHistory([], [])
-    log = known.log
-    bounds = log.session_offsets[sessions[0] : sessions[-1] + 2]
-    bounds = np.maximum(bounds, bounds[-1] - MAX_LOGGED_EVENTS)
-    skipped = max(len(sessions) - MAX_LOGGED_SESSIONS, bounds.searchsorted(bounds[0], "right") - 1)
-    sessions, bounds = sessions[skipped:], bounds[skipped:].tolist()
-    return UserHistory(
-        sessions=[log.items[start:stop] for start, stop in pairwise(bounds)],
-        past_counts=np.maximum(log.past_counts[sessions] - skipped, 0).tolist(),
-        num_logged=len(sessions),
-        num_trained=int(log.session_splits[sessions].searchsorted(Split.TEST.value)),
-    )
+def _add_logged_past(request: Request, log: Log, sessions: np.ndarray) -> None:
+    """Make the latest of a user's first `sessions` in the log the start of a request's past."""
+    first, stop = sessions.item(0), sessions.item(-1) + 1
+    earliest = log.session_offsets.item(stop) - MAX_LOGGED_EVENTS
+    its_session = int(log.session_offsets.searchsorted(earliest, "right")) - 1
+    start = max(first, stop - MAX_LOGGED_SESSIONS, its_session)
+    bounds = log.session_offsets[start : stop + 1].tolist()
+    bounds[0] = max(bounds[0], earliest)
+    request.past = [log.items[low:high] for low, high in pairwise(bounds)]
+    request.past_counts = np.maximum(log.past_counts[start:stop] + (first - start), 0).tolist()
+    request.num_logged = stop - start
+    request.num_trained = int(log.session_splits[start:stop].searchsorted(Split.TEST.value))
+    request.last_logged = stop - 1

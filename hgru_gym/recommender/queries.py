@@ -101,6 +101,15 @@ class Query(Filters):
         request_id: If given, the answer is stored as a slate that was shown, under this id.
         arm: The arm of an A/B test, to store with the slate.
         experiment: What identifies that test, to store with the slate.
+
+    Examples:
+        ```python
+        from hgru_gym import Recommender
+        from hgru_gym.recommender import Query
+
+        query = Query("user-1", ["item-1", "item-2"], exclude_seen=True)
+        [answer] = Recommender.load("runs/shop").recommend_batch([query])
+        ```
     """
 
     user: Id | None = None
@@ -118,7 +127,19 @@ class Query(Filters):
 
 
 class Event(NamedTuple):
-    """One row of `Recommender.observe_batch`: the arguments of `Recommender.observe`."""
+    """One row of `Recommender.observe_batch`: the arguments of `Recommender.observe`.
+
+    Examples:
+        ```python
+        from datetime import UTC, datetime
+
+        from hgru_gym import Recommender
+        from hgru_gym.recommender import Event
+
+        event = Event("user-1", "item-1", datetime.now(UTC), type="buy", value=2.55, id="order-7")
+        Recommender.load("runs/shop").observe_batch([event])
+        ```
+    """
 
     user: Id | None
     item: Id

@@ -26,18 +26,17 @@ class Limits(NamedTuple):
     max_per_category: int | None
     excluded_sessions: int  # how many of the user's latest sessions have their items left out
 
-    def exclude_taken(self, sessions: Sequence[np.ndarray]) -> None:
-        """Leave out the items of the latest of a user's `sessions`, if the filters ask for that."""
-        if self.excluded_sessions:
-            self.allowed[np.concatenate(sessions[-self.excluded_sessions :])] = False
-
 
 def limits_of(
-    known: KnownEvents, filters: Filters, unknown: list[str], within: Limits | None = None
+    known: KnownEvents,
+    filters: Filters,
+    unknown: list[str],
+    within: Limits | None = None,
+    sessions: Sequence[np.ndarray] = (),
 ) -> Limits:
-    """Return the limits that `filters` set, `within` those of a whole batch."""
+    """Return the limits that `filters` set for a user's `sessions`, `within` those of a batch."""
     log, cap = known.log, filters.max_per_category
-    sessions = sys.maxsize if filters.exclude_history else int(filters.exclude_seen)
+    excluded = sys.maxsize if filters.exclude_history else int(filters.exclude_seen)
     require(
         log.item_categories is not None or (filters.categories is None and cap is None),
         "No item has a category: give a catalogue with --items, or with `update_items`.",
@@ -49,7 +48,7 @@ def limits_of(
     else:
         allowed = within.allowed.copy()
         cap = min(filter(None, (cap, within.max_per_category)), default=None)
-        sessions = max(sessions, within.excluded_sessions)
+        excluded = max(excluded, within.excluded_sessions)
     if filters.among is not None:
         allowed &= _mask(log, [known.encode(filters.among, unknown)])
     if filters.categories is not None:
@@ -58,7 +57,9 @@ def limits_of(
             warn(UserWarning(f"No item has the category {empty[0]!r:.60}."))
         allowed &= _mask(log, [log.category_items.get(name, []) for name in names])
     allowed[known.encode(filters.exclude, [])] = False
-    return Limits(allowed, cap, sessions)
+    if excluded and sessions:
+        allowed[np.concatenate(sessions[-excluded:])] = False
+    return Limits(allowed, cap, excluded)
 
 
 def _mask(log: Log, groups: list) -> np.ndarray:
@@ -125,7 +126,7 @@ def all_scores(
     content, trained = known.log.content, sessions.source.model.n_items
     if trained == scores.shape[1] or (content.is_empty and not strategy.signals):
         return scores
-    is_listed = known.first_times()[trained:] < sessions.times[:, None]
+    is_listed = known.first_times[trained : scores.shape[1]] < sessions.times[:, None]
     last = np.where(scores > -np.inf, scores, np.inf).min(1, keepdims=True) - 1
     if not content.is_empty:
         is_listed |= content.describes(np.arange(trained, scores.shape[1]))

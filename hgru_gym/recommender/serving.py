@@ -1,7 +1,7 @@
 """The `Recommender`, which answers requests and observes events."""
 
-import threading
-from collections import Counter, defaultdict
+import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +24,7 @@ from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.recommender.agents import NamedAgents
 from hgru_gym.recommender.events import KnownEvents
 from hgru_gym.recommender.exports import export_events, import_events, read_item_changes
-from hgru_gym.recommender.histories import build_request, slate_row
+from hgru_gym.recommender.histories import Request, build_request
 from hgru_gym.recommender.queries import (
     Event,
     Filters,
@@ -32,6 +32,7 @@ from hgru_gym.recommender.queries import (
     Query,
     UnknownItemsWarning,
     UnknownUsersWarning,
+    current_time,
     is_list,
     microseconds,
     normalize_id,
@@ -39,13 +40,7 @@ from hgru_gym.recommender.queries import (
     warn,
 )
 from hgru_gym.recommender.ranking import Answer, all_scores, best_answers, limits_of, select
-from hgru_gym.recommender.states import (
-    HistoryCache,
-    Request,
-    follow_requests,
-    load_states,
-    strategy_of,
-)
+from hgru_gym.recommender.states import SessionEncoder, load_states, strategy_of
 from hgru_gym.recommender.store import EventStore
 from hgru_gym.runs import Run
 from hgru_gym.sessions import SessionBatch
@@ -67,6 +62,19 @@ class Recommender:
         log: The run's log, with the items that were added since.
         model: The frozen model that answers by default.
         agent: The agent that answers by default, or None if the run has none.
+
+    Examples:
+        ```python
+        from hgru_gym import Recommender
+
+        recommender = Recommender.load("runs/shop", store="events.sqlite")
+        recommender.observe("user-1", "item-1")
+        print(recommender.recommend("user-1"))  # [(id, score), ...]
+        print(recommender.agents)  # the names that `agent=` takes
+        print(recommender.knows("user-1"))  # True
+        print(recommender.visitor("guest", session="17"))  # guest/17
+        recommender.close()
+        ```
     """
 
     def __init__(
@@ -86,16 +94,8 @@ class Recommender:
         self.model = model
         self.agent = agent
         self._run_name = run and run.path.name
-        self._agents = NamedAgents(run, model)
-        self._states = defaultdict[FrozenModel, HistoryCache](HistoryCache)
+        self._agents = NamedAgents(run, SessionEncoder(model))
         self._imported: Path | None = None
-        self._lock = threading.RLock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_lock": threading.RLock()}
 
     @classmethod
     def load(
@@ -118,6 +118,13 @@ class Recommender:
             at: Drop the log's events from this time on.
             observed: A file that `save` wrote, whose events are added to the store.
             agents: More agents to serve by name, such as a `PolicyAgent`.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop", "cpu", store="events.sqlite")
+            ```
         """
         stored, device = Run(run), resolve_device(device)
         stored.require_finished()
@@ -130,7 +137,7 @@ class Recommender:
         agent = StoredAgent.load(stored, method.policy, device) if method.policy else None
         self = cls(log, model, agent, store, stored)
         if at is None:
-            self._states[model] = HistoryCache(load_states(stored, method.base))
+            self._agents.default.stored = load_states(stored, method.base)
         for name, own in (agents or {}).items():
             self._agents.loaded[name] = self._agents.find(own)
         if observed is not None:
@@ -152,7 +159,7 @@ class Recommender:
 
     def visitor(self, user: Id | None, session: Id | None = None) -> str | None:
         """Return the id that a user's events are filed under, or None if they have no history."""
-        with self._lock:
+        with self.store.lock:
             return self._known.visitor(user, session)
 
     def knows(self, user: Id) -> bool:
@@ -178,35 +185,54 @@ class Recommender:
             k: How many items to return, at most.
             agent: True for the run's own, False for the frozen model alone, or one of `agents`.
             options: The other fields of a `Query`, such as `at`, `exclude` and `categories`.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            for item, score in recommender.recommend("user-1", ["item-1"], k=3, exclude_seen=True):
+                print(item, score)
+            ```
         """
         return self.recommend_batch([Query(user, items, **options)], k, agent=agent)[0]
 
-    @torch.inference_mode()
-    @full_precision()
     def recommend_batch(
         self, queries: Iterable[Query], k: int = 5, *, agent: Any = True, **filters: Any
     ) -> list[Answer]:
         """Return `recommend`'s answer for each query, much faster than one at a time.
 
         `filters` are the fields of `Filters`. They apply to every query, beside its own.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+            from hgru_gym.recommender import Query
+
+            recommender = Recommender.load("runs/shop")
+            queries = [Query("user-1", ["item-1"]), Query("user-2")]
+            first, second = recommender.recommend_batch(queries, k=3, exclude=["item-2"])
+            ```
         """
         require_count("k", k)
         queries, shared = list(queries), Filters(**filters)
         require(all(isinstance(one, Query) for one in queries), "Give each query as a `Query`.")
         answers, known = list[Answer](), self._known
         size = min(_BATCH_ROWS, _BATCH_SCORES // self.log.n_items + 1)
-        for batch in (queries[start : start + size] for start in range(0, len(queries), size)):
+        for start in range(0, len(queries), size):
+            batch = queries[start : start + size]
             with self._turn() as unknown:
                 within = limits_of(known, shared, unknown) if filters else None
-                limits = [limits_of(known, query, unknown, within) for query in batch]
                 acting, requests, sessions, action = self._decide(agent, batch, unknown)
-                for own, request in zip(limits, requests, strict=True):
-                    own.exclude_taken([*request.history.sessions, request.items])
+                limits = [
+                    limits_of(known, one.query, unknown, within, [*one.past, one.items])
+                    for one in requests
+                ]
                 best = best_answers(known, strategy_of(acting), sessions, action, k, limits)
                 slates = [
-                    slate_row(known, query, request, answer) | {"run": self._run_name}
-                    for query, request, answer in zip(batch, requests, best, strict=True)
-                    if query.request_id is not None or request.slates is not None
+                    self._slate(request, answer)
+                    for request, answer in zip(requests, best, strict=True)
+                    if request.query.request_id is not None or request.slates is not None
                 ]
                 if slates:
                     self.store.add_slates(slates)
@@ -222,7 +248,16 @@ class Recommender:
         agent: Any = True,
         **filters: Any,
     ) -> "pl.DataFrame":
-        """Return `user`, `rank`, `item` and `score` for the next session of `users`, or of all."""
+        """Return `user`, `rank`, `item` and `score` for the next session of `users`, or of all.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            print(recommender.recommend_frame(3, ["user-1", "user-2"], exclude_history=True))
+            ```
+        """
         import polars as pl  # slow to import, and only frames need it
 
         require(users is None or is_list(users), "users is a list of ids, such as ['U1', 'U2'].")
@@ -233,22 +268,18 @@ class Recommender:
                 users = filter(known.visitor, [*known.users, *self.store.users(), *known.added])
             ids = list(dict.fromkeys(normalize_id(user, known.users) for user in users))
         schema = {"user": pl.String, "rank": pl.Int32, "item": pl.String, "score": pl.Float32}
-        columns: list[list] = [[] for _ in schema]
-        for part in (ids[start : start + _BATCH_ROWS] for start in range(0, len(ids), _BATCH_ROWS)):
-            queries = [Query(user, (), at=at) for user in part]
+        # Lists, because `pl.concat` needs polars' thread pool and would hang in a forked child.
+        columns: list[list] = [[], [], [], []]
+        for start in range(0, len(ids), _BATCH_ROWS):
+            queries = [Query(user, (), at=at) for user in ids[start : start + _BATCH_ROWS]]
             answers = self.recommend_batch(queries, k, agent=agent, **filters)
-            rows = [
-                (user, rank, *pair)
-                for user, answer in zip(part, answers, strict=True)
-                for rank, pair in enumerate(answer, 1)
-            ]
-            for column, values in zip(columns, zip(*rows, strict=True), strict=False):
-                column += values
-        # `pl.concat` would hang in a forked child, as it needs polars' thread pool.
+            for query, answer in zip(queries, answers, strict=True):
+                columns[0] += [query.user] * len(answer)
+                columns[1] += range(1, len(answer) + 1)
+                columns[2] += [item for item, _ in answer]
+                columns[3] += [score for _, score in answer]
         return pl.DataFrame(columns, schema, orient="col")
 
-    @torch.inference_mode()
-    @full_precision()
     def explain(
         self,
         user: Id | None = None,
@@ -258,7 +289,17 @@ class Recommender:
         agent: Any = True,
         **options: Any,
     ) -> dict[str, float]:
-        """Return the parts of `item`'s score in `recommend`: the model's, and each signal's."""
+        """Return the parts of `item`'s score in `recommend`: the model's, and each signal's.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            parts = recommender.explain("user-1", ["item-1"], item="item-2")
+            print(parts["model"], sum(parts.values()))  # the sum is the item's score
+            ```
+        """
         with self._turn() as unknown:
             index, query = self._index_of(item), Query(user, items, **options)
             acting, _, sessions, action = self._decide(agent, [query], unknown)
@@ -270,13 +311,18 @@ class Recommender:
                 parts = {} if acting is None else acting.strategy.explain(sessions, action, index)
         return {"model": score - sum(parts.values()), **parts}
 
-    @torch.inference_mode()
-    @full_precision()
     def similar_items(self, item: Id, k: int = 10, **filters: Any) -> Answer:
         """Return the `k` items that are most like `item` as (id, similarity), never itself.
 
         The similarity comes from the catalogue and from the model's embeddings. `filters` are
         `exclude`, `among`, `categories` and `max_per_category`, as in `recommend`.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            print(Recommender.load("runs/shop").similar_items("item-1", k=3))
+            ```
         """
         require_count("k", k)
         with self._turn() as unknown:
@@ -305,12 +351,31 @@ class Recommender:
             value: What the event was worth, such as a price.
             id: Identifies the event among those of its user and item, so that a retry counts once.
                 Without one, an event that equals a stored one in every field is a retry.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            print(recommender.observe("user-1", "item-1", type="buy", id="order-7"))  # True
+            print(recommender.observe("user-1", "item-1", type="buy", id="order-7"))  # False
+            ```
         """
         return self.observe_batch([Event(user, item, time, session, type, value, id)])[0]
 
     def observe_batch(self, events: Iterable[Event]) -> list[bool]:
-        """Store events as `observe` does, in one transaction. If one is refused, none is stored."""
-        with self._lock:
+        """Store events as `observe` does, in one transaction. If one is refused, none is stored.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+            from hgru_gym.recommender import Event
+
+            recommender = Recommender.load("runs/shop")
+            recommender.observe_batch([Event("user-1", "item-1"), Event("user-2", "item-3")])
+            ```
+        """
+        with self.store.lock:
             repeats = Counter[Any]()
             return self._known.write([self._known.as_row(event, repeats) for event in events])
 
@@ -319,6 +384,15 @@ class Recommender:
 
         `items` is a catalogue as `hgru run --items` reads one, or a list of its rows as dicts. A
         detail that it lacks stays as it is.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            recommender.update_items([{"item": "teapot", "name": "Red teapot"}])
+            recommender.update_items([{"item": "item-1", "available": False}])
+            ```
         """
         if isinstance(items, Sized) and not len(items):
             return
@@ -328,12 +402,22 @@ class Recommender:
                 row["item"] = self._known.clean_id("item", row["item"])
             # A change that the log refuses would otherwise stop every reader of the store.
             replace(self.log, item_ids=list(self.log.item_ids)).update_items(rows)
-            self.store.change_items([{"item": row["item"], "attributes": row} for row in rows])
+            self.store.change_items(rows)
             self._known.catch_up()
 
     def forget(self, user: Id) -> None:
-        """Delete a user's stored events and slates, and keep them out of answers and updates."""
-        with self._lock:
+        """Delete a user's stored events and slates, and keep them out of answers and updates.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            recommender.forget("user-1")
+            print(recommender.knows("user-1"))  # False
+            ```
+        """
+        with self.store.lock:
             name = self._known.clean_id("user", user)
             if name is None or self.rules.is_guest(name):
                 raise InputError(f"The id {user!r} is a guest's: give 'guest/SESSION' for a visit.")
@@ -341,13 +425,34 @@ class Recommender:
             self._known.catch_up()
 
     def save(self, path: str | Path) -> None:
-        """Write the stored events that the run lacks as Parquet, for `load(observed=)`."""
+        """Write the stored events that the run lacks as Parquet, for `load(observed=)`.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            recommender.observe("user-1", "item-1")
+            recommender.save("observed.parquet")
+            recommender = Recommender.load("runs/shop", observed="observed.parquet")
+            ```
+        """
         path = local_path(path).resolve()
         with self._turn():
             export_events(self._known, path, path == self._imported)
 
     def add_sessions(self, user: Id, sessions: Sequence[Sequence[Id]]) -> None:
-        """Append finished sessions with no times to a user's past, in this process alone."""
+        """Append finished sessions with no times to a user's past, in this process alone.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            recommender.add_sessions("ann", [["item-1", "item-2"], ["item-3"]])
+            print(recommender.recommend("ann"))
+            ```
+        """
         known = self._known
         with self._turn() as unknown:
             if (name := known.visitor(user)) is None:
@@ -358,7 +463,7 @@ class Recommender:
     def _turn(self) -> Iterator[list[str]]:
         """Take the lock and read what is new in the store. Yields a list for unknown items' ids."""
         unknown = list[str]()
-        with self._lock:
+        with self.store.lock, torch.inference_mode(), full_precision():
             self._known.catch_up()
             yield unknown
         if unknown:
@@ -373,20 +478,33 @@ class Recommender:
         self, choice: Any, queries: list[Query], unknown: list[str]
     ) -> tuple[Any, list[Request], SessionBatch, Tensor]:
         """Return the chosen agent or None, and the queries' requests, sessions and actions."""
-        model, agent = self.model, self.agent if choice else None
+        encoder, agent = self._agents.default, self.agent if choice else None
         if choice not in (True, False, None):
-            model, agent = self._agents.find(choice)
+            encoder, agent = self._agents.find(choice)
         reads_slates = agent is not None and agent.env.simulated
         requests = [build_request(self._known, one, reads_slates, unknown) for one in queries]
-        strangers = [
-            request.user
-            for query, request in zip(queries, requests, strict=True)
-            if request.user and not (request.is_known or len(query.history) or query.session)
-        ]
-        if strangers:
+        if strangers := [
+            one.user
+            for one in requests
+            if one.user and not (one.is_known or len(one.query.history) or one.query.session)
+        ]:
             warn(UnknownUsersWarning(list(dict.fromkeys(strangers))))
         if strategy_of(agent).signals:
-            self._known.crowd.update(model)
-        sessions = follow_requests(model, agent, self.log, requests, self._states[model])
-        action = torch.zeros_like(sessions.state) if agent is None else agent.act(sessions)
-        return agent, requests, sessions, action
+            self._known.crowd.update(encoder.model)
+        return agent, requests, *encoder.decide(agent, self.log, requests)
+
+    def _slate(self, request: Request, answer: Answer) -> tuple:
+        """Return an answer as a row for `EventStore.add_slates`."""
+        query = request.query
+        # A slate is never earlier than the event before it, whatever the sender's clock says.
+        now = max(current_time(), request.visit.end if request.visit else 0)
+        return (
+            query.request_id,
+            request.user,
+            self._known.clean_id("session", query.session),
+            now if query.at is None else microseconds(query.at),
+            json.dumps([item for item, _ in answer]),
+            query.arm,
+            query.experiment,
+            self._run_name,
+        )

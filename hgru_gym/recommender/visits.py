@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hgru_gym.data.rules import EventRules, same_choice
-from hgru_gym.recommender.store import Row
+from hgru_gym.recommender.store import StoredEvent, StoredSlate
 
 
 @dataclass(slots=True, eq=False)
@@ -23,11 +23,11 @@ class Visit:
     start: int
     end: int = 0
     first_type: str | None = None
-    last: Row = None
+    last: StoredEvent | None = None
     events: list = field(default_factory=list)
 
 
-def add_to_visits(visits: list[Visit], event: Row, rules: EventRules) -> bool:
+def add_to_visits(visits: list[Visit], event: StoredEvent, rules: EventRules) -> bool:
     """Add an event to a user's sessions, and move its session to the end of the list.
 
     An event with no session id joins the latest session, unless an idle gap lies between them.
@@ -55,22 +55,15 @@ def add_to_visits(visits: list[Visit], event: Row, rules: EventRules) -> bool:
     return False
 
 
-def is_click(slate: Row, event: Row, idle_gap: int) -> bool:
-    """Return whether an event is a click on a slate that its user was shown earlier."""
-    return (
-        event.item in slate.items
-        and (slate.session == event.session or None in (slate.session, event.session))
-        and event.time - slate.time <= idle_gap
-    )
-
-
-def answered_slates(visit: Visit, slates: Sequence[Row], idle_gap: int) -> tuple[list[Row], int]:
+def answered_slates(
+    visit: Visit, slates: Sequence[StoredSlate], idle_gap: int
+) -> tuple[list[StoredSlate], int]:
     """Return a session's slates, newest first, and how many of the newest had no click.
 
     As in the simulator, a slate counts if it was the last one shown between two of the session's
     events. Repeating a request therefore changes nothing.
     """
-    events = sorted(visit.events, key=lambda event: event.position)
+    events = sorted(visit.events)  # by position
     positions = [event.position for event in events]
     own = (slate for slate in slates if slate.session in (None, visit.name) or visit.name is None)
     by_next_event = {bisect_left(positions, slate.position): slate for slate in own}
@@ -79,6 +72,6 @@ def answered_slates(visit: Visit, slates: Sequence[Row], idle_gap: int) -> tuple
         if slate := by_next_event.get(number):
             answered.append(slate)
             misses += 1
-        if answered and is_click(answered[-1], event, idle_gap):
+        if answered and answered[-1].is_clicked_by(event.item, event.time, event.session, idle_gap):
             misses = 0
     return answered[::-1], misses

@@ -19,7 +19,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     add("--json", action="store_true", help="Print the result as JSON.")
     options = parser.parse_args(arguments)
 
-    from hgru_gym.recommender.abtest import abtest
+    from hgru_gym.recommender.server.abtest import abtest
 
     result = abtest(options.store, options.experiment, options.alpha, options.cap)
     if options.json:

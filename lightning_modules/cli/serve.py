@@ -58,7 +58,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
         try:
             import uvicorn
 
-            from hgru_gym.recommender.server import is_loopback
+            from hgru_gym.recommender.server.app import is_loopback
         except ModuleNotFoundError as error:
             raise InputError(f"{error}: install the extra, `pip install '.[serve]'`.") from error
         require(
@@ -86,8 +86,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
 def load_app() -> "FastAPI":
     """Return a worker's application, with the settings that `main` left in the environment."""
     from hgru_gym.recommender import UnknownItemsWarning, UnknownUsersWarning
-    from hgru_gym.recommender.server import create_app
-    from hgru_gym.recommender.server_worker import ServerSettings
+    from hgru_gym.recommender.server.app import create_app
+    from hgru_gym.recommender.server.worker import ServerSettings
 
     for routine in (UnknownItemsWarning, UnknownUsersWarning):
         warnings.simplefilter("ignore", routine)

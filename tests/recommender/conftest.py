@@ -1,8 +1,10 @@
 import os
 import uuid
+from contextlib import closing
 
 import pytest
-import sqlalchemy
+
+from hgru_gym.recommender.database import Database
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -13,8 +15,6 @@ def store(request, tmp_path):
     if not (url := os.environ.get("HGRU_GYM_TEST_POSTGRES")):
         pytest.skip("`make test-postgres` starts the database")
     name = f"test_{uuid.uuid4().hex}"
-    engine = sqlalchemy.create_engine(url, isolation_level="AUTOCOMMIT")
-    with engine.connect() as connection:
-        connection.exec_driver_sql(f"CREATE DATABASE {name}")
-    engine.dispose()
-    return engine.url.set(database=name).render_as_string(hide_password=False)
+    with closing(Database(url)) as database:
+        database.query(f"CREATE DATABASE {name}")
+    return f"{url.rpartition('/')[0]}/{name}"

@@ -12,10 +12,10 @@ from fastapi.testclient import TestClient
 
 from hgru_gym.agents.stored import StoredAgent
 from hgru_gym.envs.options import EnvOptions
-from hgru_gym.recommender.abtest import Experiment, abtest, arm_shares, verdict
 from hgru_gym.recommender.queries import as_datetime
-from hgru_gym.recommender.server import create_app
-from hgru_gym.recommender.server_worker import ServerSettings
+from hgru_gym.recommender.server.abtest import Experiment, abtest, arm_shares, verdict
+from hgru_gym.recommender.server.app import create_app
+from hgru_gym.recommender.server.worker import ServerSettings
 from hgru_gym.runs import DEMO_RUN, Run
 from hgru_gym.simulation.comparison import acting, play_episodes
 from lightning_modules.cli import main

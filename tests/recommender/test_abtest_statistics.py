@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
-from hgru_gym.recommender.abtest_statistics import boundary, compare_arms, margin, sizes_match
+from hgru_gym.recommender.server.abtest_statistics import (
+    boundary,
+    compare_arms,
+    margin,
+    sizes_match,
+)
 
 VALUES = {
     "counts": lambda rng, shape: 1.0,

@@ -12,14 +12,15 @@ import httpx2
 import pytest
 import uvicorn
 from fastapi.testclient import TestClient
-from sqlalchemy.exc import OperationalError
 
 from hgru_gym import Recommender
-from hgru_gym.recommender import server
-from hgru_gym.recommender.server_worker import ServerSettings
-from hgru_gym.recommender.store import EVENTS, SLATES, EventStore
+from hgru_gym.recommender.database import StoreError
+from hgru_gym.recommender.server import app as server
+from hgru_gym.recommender.server.worker import ServerSettings
+from hgru_gym.recommender.store import EventStore
 from lightning_modules.cli import main
 from tests.recommender.servers import wait_until
+from tests.recommender.test_store import stored_slates
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::hgru_gym.recommender.UnknownUsersWarning"),
@@ -46,8 +47,8 @@ def items(client, path="/recommend", **body):
     return [row["item"] for row in response.json()["items"]]
 
 
-def rows(store, table):
-    return list(EventStore(store).rows(table))
+def events(store):
+    return EventStore(store).events()
 
 
 def at_once(client, *requests):
@@ -79,7 +80,7 @@ def test_an_answer_is_the_recommenders_and_is_recorded(start, boost_run, store):
     ):
         answer = client.post("/recommend", json=body).json()
         expected = [{"item": item, "score": score} for item, score in plain.recommend(**body)]
-        slate = rows(store, SLATES)[-1]
+        slate = stored_slates(store)[-1]
         assert answer == {"request_id": slate.request_id, "items": expected}
         assert slate.items == [row["item"] for row in expected]
     similar = [item for item, _ in plain.similar_items("item-1", 4)]
@@ -93,7 +94,7 @@ def test_workers_agree_and_a_restart_loses_nothing(start, store):
     assert first.post("/events", json=event).json() == {"stored": 1, "skipped": 0}
     retried = second.post("/events", json=[event, {"user": "ann", "item": "item-2"}])
     assert retried.json() == {"stored": 1, "skipped": 1}
-    assert [(row.type, row.value) for row in rows(store, EVENTS)] == [("buy", 2.5), (None, None)]
+    assert [(row.type, row.value) for row in events(store)] == [("buy", 2.5), (None, None)]
     after = items(first, user="ann", items=["item-1", "item-2"])
     assert before != after
     assert [items(client, user="ann") for client in (first, second, start())] == [after] * 3
@@ -109,7 +110,7 @@ def test_item_changes_and_forgetting_reach_other_workers(start, store):
     assert second.delete("/users/a/b c").status_code == 204
     assert not first.get("/users/a/b c").json()["known"]
     assert first.post("/events", json={"user": "a/b c", "item": "item-1"}).json()["stored"] == 0
-    assert rows(store, EVENTS) == []
+    assert events(store) == []
 
 
 def test_bad_requests_get_a_clear_error_and_store_nothing(start, store):
@@ -140,7 +141,7 @@ def test_bad_requests_get_a_clear_error_and_store_nothing(start, store):
         response = client.post(path, content=content, headers=JSON)
         assert response.status_code == status and cause in response.text, response.text
     assert client.post("/events", content=good).status_code == 415
-    assert rows(store, EVENTS) == rows(store, SLATES) == []
+    assert events(store) == stored_slates(store) == []
 
 
 def test_concurrent_calls_share_a_batch_and_not_its_errors(start, store, monkeypatch):
@@ -163,14 +164,14 @@ def test_concurrent_calls_share_a_batch_and_not_its_errors(start, store, monkeyp
     assert [response.json()["stored"] for response in retried] == [1, 0]
     mixed = at_once(client, *(("/events", event | {"item": x}) for x in ("a", "b\nc", "d")))
     assert [response.status_code for response in mixed] == [200, 400, 200]
-    assert [row.item for row in rows(store, EVENTS)] == ["item-1", "a", "d"]
+    assert [row.item for row in events(store)] == ["item-1", "a", "d"]
 
 
 def test_an_event_that_cannot_be_stored_is_not_acknowledged(start, monkeypatch):
     client = start()
 
     def fail(*_):
-        raise OperationalError(None, None, OSError("disk full"))
+        raise StoreError("disk full")
 
     monkeypatch.setattr(EventStore, "add_events", fail)
     monkeypatch.setattr(EventStore, "head", fail)
@@ -182,11 +183,10 @@ def test_an_event_that_cannot_be_stored_is_not_acknowledged(start, monkeypatch):
 def test_a_lost_connection_costs_one_request(start, store):
     client = start()
     event = {"user": "ann", "item": "item-1", "id": 1}
-    with EventStore(store).engine.connect() as connection:
-        connection.exec_driver_sql(
-            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
-            "WHERE datname = current_database() AND pid <> pg_backend_pid()"
-        )
+    EventStore(store).query(
+        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+        "WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    )
     assert client.post("/events", json=event).status_code == 503
     assert client.post("/events", json=event).json()["stored"] == 1
     assert items(client, user="ann")
@@ -257,7 +257,7 @@ def test_a_new_run_is_taken_without_dropping_a_request(
             wait_until(lambda: client.get("/health").json()["run"] == "tomorrow")
         finally:
             done.set()
-    assert shopping.result() == len(rows(store, EVENTS)) > 0
+    assert shopping.result() == len(events(store)) > 0
     assert not client.get("/health").json()["stale"]
     expected = Recommender.load(forward_run.path, store=store).recommend("ann")
     assert items(client, user="ann") == [item for item, _ in expected]
@@ -281,7 +281,7 @@ def test_each_user_keeps_their_arm_and_gets_its_agent(start, boost_run, store):
     # Anonymous visitors get the control. They, and a call that names its agent, are in no arm.
     assert items(first, items=["item-1"]) == [item for item, _ in expected["neutral"]]
     assert "arm" not in first.post("/recommend", json={"user": 1, "agent": "agent"}).json()
-    assert Counter(row.arm for row in rows(store, SLATES)) == counts + Counter({None: 2})
+    assert Counter(row.arm for row in stored_slates(store)) == counts + Counter({None: 2})
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 
 from hgru_gym import Recommender
 from hgru_gym.recommender import Event
-from hgru_gym.recommender.store import EVENTS, EventStore
+from hgru_gym.recommender.store import EventStore
 from tests.recommender.servers import Server, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::hgru_gym.recommender.UnknownUsersWarning")
@@ -67,7 +67,7 @@ class Load:
 
 def stored_events(store):
     events = EventStore(store, create=False)
-    rows = list(events.rows(EVENTS))
+    rows = events.events()
     events.close()
     return rows
 

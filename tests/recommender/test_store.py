@@ -1,5 +1,6 @@
 """The event store, and the files that are saved from it."""
 
+import json
 import pickle
 import sqlite3
 import subprocess
@@ -7,17 +8,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
-from sqlalchemy.exc import StatementError
 
 from hgru_gym import InputError, Recommender
-from hgru_gym.data.rules import user_digest
+from hgru_gym.data.rules import EventRules, user_digest
 from hgru_gym.recommender import Event, Query
+from hgru_gym.recommender.database import Database
 from hgru_gym.recommender.exports import read_observed
 from hgru_gym.recommender.queries import as_datetime
-from hgru_gym.recommender.store import EVENTS, META, SLATES, EventStore
+from hgru_gym.recommender.store import EventStore, StoredEvent
 from tests.recommender.test_boost_serving import SESSION, recommender_of
 from tests.recommender.test_observing import LATER
 
@@ -27,6 +29,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::hgru_gym.recommender.UnknownUse
 def worker(store):
     plain = recommender_of()
     return Recommender(plain.log, plain.model, plain.agent, store)
+
+
+def event_row(item, key):
+    return StoredEvent(0, "u", item, 0, None, None, None, None, key)
+
+
+def stored_slates(store):
+    query = 'SELECT request_id, "user", arm, CAST(items AS TEXT) FROM hgru_slates ORDER BY position'
+    return [
+        SimpleNamespace(request_id=request_id, user=user, arm=arm, items=json.loads(items))
+        for request_id, user, arm, items in EventStore(store).query(query)
+    ]
 
 
 def minutes(count):
@@ -59,21 +73,21 @@ def test_a_reader_beside_many_writers_meets_each_event_once(store):
         def write(own):
             for key in range(20):  # every writer sends the even keys
                 name = f"{key}/{key % 2 and id(own)}"
-                own.add_events([{"user": "u", "item": name, "key": name.encode()}])
+                own.add_events([event_row(name, name.encode())])
 
         writers, read, position = [threads.submit(write, own) for own in stores[1:]], [], 0
         while not all(writer.done() for writer in writers) or position < stores[0].head()[0]:
             head = stores[0].head()[0]
-            read += [row.item for row in stores[0].rows(EVENTS, position, head)]
+            read += [row.item for row in stores[0].events(position, head)]
             position = head
     assert len(read) == len(set(read)) == 10 + 3 * 10
 
 
 def test_a_write_that_fails_leaves_nothing_and_the_store_works_on(store):
     for own in (EventStore(store), EventStore()):
-        good = {"user": "u", "item": "i", "key": b"1"}
-        with pytest.raises(StatementError):
-            own.add_events([good, good | {"key": b"2", "item": object()}])
+        good = event_row("i", b"1")
+        with pytest.raises(own.driver.ProgrammingError):
+            own.add_events([good, event_row(object(), b"2")])
         assert tuple(own.head()) == (0, 0) and own.add_events([good]) == [1]
 
 
@@ -122,7 +136,7 @@ def test_slates_are_stored_with_their_requests(store):
     recommender = worker(store)
     queries = [Query("u1", request_id="r1", arm="a"), Query("guest", request_id="r2"), Query("u2")]
     shown = [[item for item, _ in answer] for answer in recommender.recommend_batch(queries)]
-    assert [(x.request_id, x.user, x.arm, x.items) for x in recommender.store.rows(SLATES)] == [
+    assert [(x.request_id, x.user, x.arm, x.items) for x in stored_slates(store)] == [
         ("r1", "u1", "a", shown[0]),
         ("r2", None, None, shown[1]),
     ]
@@ -139,7 +153,7 @@ def test_a_forgotten_user_leaves_the_store_every_worker_and_saved_files(store, t
     assert not second.observe("u3", "i5", minutes(2)) and not second.knows("u3")
     assert second.recommend("u3", k=99) == never.recommend(None, k=99)
     assert "u3" not in second.recommend_frame(1)["user"]
-    assert not first.store.rows(SLATES)
+    assert not stored_slates(store)
     second.save(saved)
     for observed in map(read_observed, (store, saved)):
         assert observed.events["user"].to_list() == ["ann"]
@@ -163,8 +177,7 @@ def test_what_is_no_store_of_this_version_is_refused_and_left_alone(tmp_path):
     (text := tmp_path / "log.csv").write_text("user,item,time\n" * 99)
     with closing(sqlite3.connect(other := tmp_path / "other.db")) as connection:
         connection.execute("CREATE TABLE orders (id)")
-    with EventStore(newer := tmp_path / "newer.sqlite").engine.begin() as connection:
-        connection.execute(META.update().values(version=2))
+    EventStore(newer := tmp_path / "newer.sqlite").query("UPDATE hgru_meta SET version = 2")
     before = text.read_bytes(), other.read_bytes()
     for source, cause in (
         (text, "not a database"),
@@ -179,6 +192,23 @@ def test_what_is_no_store_of_this_version_is_refused_and_left_alone(tmp_path):
         EventStore(absent := tmp_path / "absent.sqlite", create=False)
     assert before == (text.read_bytes(), other.read_bytes()) and not absent.exists()
     assert read_observed(text) is read_observed(absent) is None
+
+
+def test_a_url_names_its_database_and_no_message_shows_its_password(tmp_path):
+    assert Database(f"sqlite:///{tmp_path}/a%20b").name == str(tmp_path.resolve() / "a b")
+    for url in ("postgres://shop:p/a?s%zz@db:1/events", "postgresql+psycopg://shop@db:1/events"):
+        assert Database(url).name == "postgresql://shop@db:1/events"
+    with pytest.raises(InputError, match="port") as refusal:
+        Database("postgresql://shop:secret/events")
+    assert "secret" not in str(refusal.value)
+
+
+def test_a_user_whom_the_run_has_forgotten_is_never_stored(tmp_path, monkeypatch):
+    rules = EventRules(forgotten=frozenset([user_digest("ann")]))
+    monkeypatch.setattr("hgru_gym.recommender.serving.EventRules", lambda: rules)
+    for source in (None, tmp_path / "events.sqlite"):
+        for one in (first := worker(source), pickle.loads(pickle.dumps(first))):
+            assert not one.observe("ann", "i1", LATER) and not one.store.events()
 
 
 def test_reading_a_store_that_this_process_writes_to_keeps_its_locks(tmp_path):

@@ -4,20 +4,38 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sqlalchemy import Connection, Row, func, null, select
 
 from hgru_gym.errors import require, require_choice
-from hgru_gym.recommender.abtest_statistics import compare_arms, sizes_match
-from hgru_gym.recommender.store import EVENTS, SLATES, EventStore
-from hgru_gym.recommender.visits import is_click
+from hgru_gym.recommender.server.abtest_statistics import compare_arms, sizes_match
+from hgru_gym.recommender.store import EventStore, StoredSlate
 
 MEASURES = ("clicks", "events", "value", "total_value")
+_TESTS = """
+SELECT experiment, min(position), max(time) FROM hgru_slates WHERE experiment IS NOT NULL
+GROUP BY experiment ORDER BY max(position)
+"""
+# A test's slates and the events of its time, user by user.
+_TIMELINE = """
+SELECT "user", position, time, session, arm, CAST(items AS TEXT), NULL FROM hgru_slates
+WHERE experiment = ?
+UNION ALL
+SELECT "user", position, time, session, NULL, item, value FROM hgru_events
+WHERE position > ? AND time <= ?
+ORDER BY 1, 2
+"""
+# The unit must not drift from one look to the next, so only the first values set it.
+_FIRST_VALUES = """
+SELECT value FROM hgru_events WHERE position > ? AND time <= ? AND value > 0
+ORDER BY position LIMIT 1000
+"""
 
 
 @dataclass
@@ -75,12 +93,8 @@ def abtest(
             cannot hide a difference. At 1, nothing is capped.
     """
     require(0 < alpha < 1 and 0 < cap <= 1, "--alpha and --cap must lie between 0 and 1.")
-    events = EventStore(store, create=False)
-    try:
-        with events.engine.connect() as connection:
-            design, totals, unit = _read_totals(connection, experiment)
-    finally:
-        events.close()
+    with closing(EventStore(store, create=False)) as opened:
+        design, totals, unit = _read_totals(opened, experiment)
     return {"experiment": design.name, **verdict(totals, design.shares, alpha, cap, unit)}
 
 
@@ -118,59 +132,42 @@ def verdict(
 
 
 def _read_totals(
-    connection: Connection, name: str | None
+    store: EventStore, name: str | None
 ) -> tuple[Experiment, dict[str, np.ndarray], float]:
     """Return a test's design, each arm's totals [users, MEASURES], and a typical event's value."""
-    slates, events = SLATES.c, EVENTS.c
-    spans = connection.execute(
-        select(slates.experiment, func.min(slates.position), func.max(slates.time))
-        .where(slates.experiment.is_not(None))
-        .group_by(slates.experiment)
-        .order_by(func.max(slates.position))
-    ).all()
-    require(bool(spans), "The store holds no A/B test: start one with `hgru serve --arms A B`.")
-    by_name = {json.loads(span.experiment)["name"]: span for span in spans}
+    tests = store.query(_TESTS)
+    require(bool(tests), "The store holds no A/B test: start one with `hgru serve --arms A B`.")
+    by_name = {json.loads(test[0])["name"]: test for test in tests}
     if name is not None:
         require_choice("experiment", name, by_name)
-    text, start, last_time = spans[-1] if name is None else by_name[name]
+    text, start, last_time = tests[-1] if name is None else by_name[name]
     design = Experiment(**json.loads(text))
-
-    in_test = (events.position > start) & (events.time <= last_time + design.idle_gap)
-    shared = ("user", "position", "time", "session")
-    timeline = (
-        select(*slates[*shared, "arm", "items"], null().label("item"), null().label("value"))
-        .where(slates.experiment == text)
-        .union_all(select(*events[shared], null(), null(), *events["item", "value"]).where(in_test))
-        .order_by("user", "position")
-    )
+    end = last_time + design.idle_gap
     totals: dict[str, list] = {arm: [] for arm in design.shares}
-    rows = connection.execute(timeline.execution_options(yield_per=10_000))
-    for _, own in groupby(rows, lambda row: row.user):
-        arm, total = _user_totals(own, design.idle_gap)
+    for _, rows in groupby(store.stream(_TIMELINE, text, start, end), itemgetter(0)):
+        arm, total = _user_totals(rows, design.idle_gap)
         if arm:
             totals[arm].append(total)
-
-    # The unit must not drift from one look to the next, so only the first values set it.
-    first_values = select(events.value).where(in_test, events.value > 0).order_by(events.position)
-    unit = float(np.median(connection.scalars(first_values.limit(1000)).all() or [0]))
+    unit = float(np.median(store.query(_FIRST_VALUES, start, end) or 0))
     return design, {arm: np.reshape(x, (-1, len(MEASURES))) for arm, x in totals.items()}, unit
 
 
-def _user_totals(rows: Iterable[Row], idle_gap: int) -> tuple[str | None, list[float]]:
-    """Return a user's arm, and their totals since their first slate, from their rows in order."""
+def _user_totals(timeline: Iterable[tuple], idle_gap: int) -> tuple[str | None, list[float]]:
+    """Return a user's arm, and their totals since their first slate."""
     arm = None
-    latest_slates: dict[str, Row] = {}
+    latest_slates: dict[str, StoredSlate] = {}
     clicks = set()
     events, clicked_value, total_value = 0, 0.0, 0.0
-    for row in rows:
-        if row.arm:
-            arm = row.arm
-            latest_slates |= dict.fromkeys(row.items, row)
+    for _, position, time, session, slate_arm, item_or_items, value in timeline:
+        if slate_arm:
+            arm = slate_arm
+            shown = StoredSlate(position, session, time, json.loads(item_or_items))
+            latest_slates |= dict.fromkeys(shown.items, shown)
         elif arm:
             events += 1
-            total_value += row.value or 0
-            slate = latest_slates.get(row.item)
-            if slate and is_click(slate, row, idle_gap):
-                clicks.add((slate.position, row.item))  # a view and its purchase are one click
-                clicked_value += row.value or 0
+            total_value += value or 0
+            slate = latest_slates.get(item_or_items)
+            if slate and slate.is_clicked_by(item_or_items, time, session, idle_gap):
+                clicks.add((slate.position, item_or_items))  # a view and its purchase are one click
+                clicked_value += value or 0
     return arm, [len(clicks), events, clicked_value, total_value]

@@ -1,6 +1,7 @@
 """One server process's recommender: it batches concurrent calls, and takes new runs."""
 
 import asyncio
+import gc
 import logging
 import uuid
 from collections.abc import Callable
@@ -9,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from prometheus_client import Summary
-from sqlalchemy.exc import OperationalError
 
 from hgru_gym._support.files import local_path
 from hgru_gym.errors import require, require_choice
 from hgru_gym.recommender import Event, Query, Recommender
-from hgru_gym.recommender.abtest import Experiment, arm_shares
+from hgru_gym.recommender.database import StoreError
+from hgru_gym.recommender.server.abtest import Experiment, arm_shares
 
 NEUTRAL = "neutral"  # the arm in which the frozen model answers alone
 # A request takes several turns of the event loop to get from its socket to a batch. Running a batch
@@ -79,7 +80,7 @@ class Batcher:
             results = self._function(list(batch.values()), *options)
         except Exception as error:
             for future, item in batch.items():
-                if len(batch) == 1 or isinstance(error, OperationalError):
+                if len(batch) == 1 or isinstance(error, StoreError):
                     future.set_exception(error)
                 else:  # one bad request must not fail the others
                     self._run({future: item}, options)
@@ -155,6 +156,9 @@ class Worker:
         self._version = version
         self.run = version[0]
         self.is_stale = False
+        gc.unfreeze()  # frees the old run, and then exempts the new one from collections
+        gc.collect()
+        gc.freeze()
         logger.info("Now serving %s", self.run)
 
     def _current_version(self) -> tuple[Path, dict[Path, int]]:

@@ -1,6 +1,7 @@
 """The HTTP interface of `hgru serve`: its bodies, routes, access checks and metrics."""
 
 import asyncio
+import gc
 import hmac
 import ipaddress
 import multiprocessing
@@ -19,12 +20,12 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from prometheus_client.multiprocess import MultiProcessCollector
 from pydantic import BaseModel, BeforeValidator, Field, StrictFloat, StrictInt
-from sqlalchemy.exc import OperationalError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hgru_gym.errors import InputError
 from hgru_gym.recommender import Event
-from hgru_gym.recommender.server_worker import ServerSettings, Worker, logger
+from hgru_gym.recommender.database import StoreError
+from hgru_gym.recommender.server.worker import ServerSettings, Worker, logger
 
 MAX_BODY_BYTES = 1 << 20
 MAX_LIST = 1000
@@ -235,7 +236,9 @@ def create_app(settings: ServerSettings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Worker]]:
         watcher = asyncio.create_task(_watch(worker))
+        gc.freeze()  # a collection that visited all of torch's objects would stall every request
         yield {"worker": worker}
+        gc.unfreeze()
         watcher.cancel()
         worker.recommender.close()
 
@@ -249,7 +252,7 @@ def create_app(settings: ServerSettings) -> FastAPI:
         exception_handlers={
             InputError: _on_bad_input,
             RequestValidationError: _on_invalid_body,
-            OperationalError: _on_store_failure,
+            StoreError: _on_store_failure,
         },
     )
     app.include_router(router)
@@ -280,6 +283,6 @@ async def _on_invalid_body(_: Request, error: RequestValidationError) -> Respons
     return _error(422, "; ".join(problems))
 
 
-async def _on_store_failure(_: Request, error: OperationalError) -> Response:
-    logger.error("The event store failed: %s", error.orig)
+async def _on_store_failure(_: Request, error: StoreError) -> Response:
+    logger.error("The event store failed: %s", error)
     return _error(503, "The event store failed: send the request again, with the same ids.")
