@@ -79,9 +79,9 @@ class Run(runs.Run):
 
             run = hgru_gym.Run("runs/shop")
             hgru_gym.evaluate_ranker(
-                lambda queries, k: [["item-1"] for _ in queries], run=run, name="constant"
+                lambda queries, k: [["item-1"] for _ in queries], run=run, name="teapot"
             )
-            run.remove_method("constant")
+            run.remove_method("teapot")
             ```
         """
         from hgru_gym.external.entry import remove
