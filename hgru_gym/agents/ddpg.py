@@ -32,6 +32,11 @@ class DDPG(nn.Module):
         self.critic = Critic(self.inputs, 0 if is_value else actor.outputs, settings)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self._learned: list[Tensor] = [*self.actor.parameters(), *self.critic.parameters()]
+        self._targets: list[Tensor] = [
+            *self.target_actor.parameters(),
+            *self.target_critic.parameters(),
+        ]
 
     def make_optimizers(self) -> list[Optimizer]:
         """Return the optimizers of the actor and of the critic."""
@@ -50,22 +55,22 @@ class DDPG(nn.Module):
                 action = (action + noise.clamp(-TARGET_NOISE_CLIP, TARGET_NOISE_CLIP)).clamp(-1, 1)
             target_q_values = self.target_critic(batch.next_observation, action).amin(1, True)
             returns = returns + settings.gamma * batch.continues * target_q_values
-        return (self.critic(batch.observation, batch.action) - returns).square().mean()
+        q_values = self.critic(batch.observation, batch.action)
+        return nn.functional.mse_loss(q_values, returns.expand_as(q_values))
 
     def actor_loss(self, observation: Tensor) -> Tensor:
         """Return minus the Q value of the actor's actions, plus the penalty on their size."""
         action = self.actor.act(observation[:, : self.actor.inputs])
-        penalty = self.settings.action_penalty * action.square().sum(1)
-        return (penalty - self.critic(observation, action)[:, 0]).mean()
+        loss = -self.critic(observation, action)[:, 0]
+        if self.settings.action_penalty:
+            loss = loss + self.settings.action_penalty * action.square().sum(1)
+        return loss.mean()
 
     @torch.no_grad()
     def move_targets(self) -> None:
         """Move the target networks towards the learned ones (Polyak averaging)."""
         if self.settings.gamma:
-            targets = [*self.target_actor.parameters(), *self.target_critic.parameters()]
-            learnt = [*self.actor.parameters(), *self.critic.parameters()]
-            for target, weight in zip(targets, learnt, strict=True):
-                target.lerp_(weight, self.settings.tau)
+            torch._foreach_lerp_(self._targets, self._learned, self.settings.tau)
 
 
 def descend(loss: Tensor, optimizer: Optimizer, weights: Sequence[Tensor] | None = None) -> Tensor:

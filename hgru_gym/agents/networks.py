@@ -44,8 +44,15 @@ class Critic(nn.Module):
         )
 
     def forward(self, encoded: Tensor, action: Tensor) -> Tensor:
-        joined = torch.cat([encoded, action], 1)
-        return torch.cat([twin(joined) for twin in self.twins], 1)
+        values = []
+        for first, *layers in self.twins:  # type: ignore[misc]
+            # Two products, so that the actor's gradient skips the observation's columns.
+            of_encoded, of_action = first.weight.split([encoded.shape[1], action.shape[1]], 1)
+            hidden = linear(encoded, of_encoded, first.bias).addmm_(action, of_action.T)
+            for layer in layers:
+                hidden = layer(hidden)
+            values.append(hidden)
+        return torch.cat(values, 1)
 
 
 class Actor(nn.Module):
