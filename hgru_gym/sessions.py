@@ -125,7 +125,7 @@ class SessionSource:
         # The depth is the whole log's, so that it stays the same from one replay to the next.
         depth = min(int((numbers - self.histories.past_counts).max()), _MAX_OPEN_SESSIONS) + 1
         lags = np.minimum(np.arange(depth), numbers[self.sessions, None])
-        return self.model.tensor(self.sessions[:, None] - lags)
+        return self.model.tensor(self.trace.rows(self.sessions[:, None] - lags))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,8 @@
 """The DDPG update (thesis Algorithm 1), with TD3's three changes as switches."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,8 @@ class DDPG(nn.Module):
         self.critic = Critic(self.inputs, 0 if is_value else actor.outputs, settings)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        self._learned: list[Tensor] = [*self.actor.parameters(), *self.critic.parameters()]
+        self._critic_weights = list(self.critic.parameters())
+        self._learned: list[Tensor] = [*self.actor.parameters(), *self._critic_weights]
         self._targets: list[Tensor] = [
             *self.target_actor.parameters(),
             *self.target_critic.parameters(),
@@ -61,7 +63,8 @@ class DDPG(nn.Module):
     def actor_loss(self, observation: Tensor) -> Tensor:
         """Return minus the Q value of the actor's actions, plus the penalty on their size."""
         action = self.actor.act(observation[:, : self.actor.inputs])
-        loss = -self.critic(observation, action)[:, 0]
+        with _frozen(self._critic_weights):
+            loss = -self.critic(observation, action)[:, 0]
         if self.settings.action_penalty:
             loss = loss + self.settings.action_penalty * action.square().sum(1)
         return loss.mean()
@@ -71,6 +74,18 @@ class DDPG(nn.Module):
         """Move the target networks towards the learned ones (Polyak averaging)."""
         if self.settings.gamma:
             torch._foreach_lerp_(self._targets, self._learned, self.settings.tau)
+
+
+@contextmanager
+def _frozen(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Take no gradient of `weights` for what the block computes."""
+    for weight in weights:
+        weight.requires_grad = False
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad = True
 
 
 def descend(loss: Tensor, optimizer: Optimizer, weights: Sequence[Tensor] | None = None) -> Tensor:

@@ -1,11 +1,10 @@
 """The critic and the actors. All but the ranker start within 0.02 of the neutral action."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 
+from hgru_gym._support.products import Linear, linear
 from hgru_gym.agents.settings import AgentSettings
 from hgru_gym.envs.strategies.rerankers import LOGP_UNIT, Slate, slate_action
 
@@ -13,17 +12,16 @@ _CLOSED_GATE = -4  # its sigmoid is under 0.02
 _LEAST_SPREAD = 0.05  # or a feature that hardly varies in the sample would explode outside it
 _LEAST_COLUMN_SPREAD = 0.1
 _MIN_SECANT = 1e-3
-_Linear = partial(nn.Linear, dtype=torch.float32)  # whatever the host program's default is
 
 
 def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
     """Return an MLP with two hidden layers."""
     return nn.Sequential(
-        _Linear(inputs, width),
+        Linear(inputs, width),
         nn.ReLU(inplace=True),
-        _Linear(width, width),
+        Linear(width, width),
         nn.ReLU(inplace=True),
-        _Linear(width, outputs),
+        Linear(width, outputs),
     )
 
 
@@ -44,15 +42,8 @@ class Critic(nn.Module):
         )
 
     def forward(self, encoded: Tensor, action: Tensor) -> Tensor:
-        values = []
-        for first, *layers in self.twins:  # type: ignore[misc]
-            # Two products, so that the actor's gradient skips the observation's columns.
-            of_encoded, of_action = first.weight.split([encoded.shape[1], action.shape[1]], 1)
-            hidden = linear(encoded, of_encoded, first.bias).addmm_(action, of_action.T)
-            for layer in layers:
-                hidden = layer(hidden)
-            values.append(hidden)
-        return torch.cat(values, 1)
+        joined = torch.cat([encoded, action], 1)
+        return torch.cat([twin(joined) for twin in self.twins], 1)
 
 
 class Actor(nn.Module):
@@ -124,10 +115,10 @@ class GatedActor(Actor):
         self.outputs = settings.env.action_strategy.action_size(hidden_size)
         self.ablate = settings.ablate
         self.gates = settings.env.action_strategy.one_sided
-        self.gate_sess = _Linear(hidden_size + 1, settings.actor_width)
-        self.gate_init = _Linear(hidden_size + 1, settings.actor_width)
-        self.candidate = _Linear(hidden_size + 1, settings.actor_width)
-        self.output = _Linear(2 * settings.actor_width, self.outputs)
+        self.gate_sess = Linear(hidden_size + 1, settings.actor_width)
+        self.gate_init = Linear(hidden_size + 1, settings.actor_width)
+        self.candidate = Linear(hidden_size + 1, settings.actor_width)
+        self.output = Linear(2 * settings.actor_width, self.outputs)
         _constant_output(self.output, _CLOSED_GATE if self.gates else 0)
         if self.ablate in ("gate_sess", "gate_init"):
             delattr(self, self.ablate)
@@ -184,8 +175,8 @@ class Ranker(Actor):
         self.register_buffer("scale", torch.ones_like(self.mean))
         self.register_buffer("prior", self.mean.new_zeros(len(columns)))
         self.prior[columns.index("mixture" if strategy.signals else "logp")] = LOGP_UNIT
-        self.first = _Linear(sum(self.sizes), width)
-        self.second = _Linear(width, (width + 1) // 2)
+        self.first = Linear(sum(self.sizes), width)
+        self.second = Linear(width, (width + 1) // 2)
         self.output = nn.Parameter(self.mean.new_zeros(self.second.out_features))
         self.skip = nn.Parameter(torch.zeros_like(self.prior))
 

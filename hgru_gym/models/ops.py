@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import PackedSequence
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym._support.products import linear
 from hgru_gym.data.log import offsets
 
 _MAX_CUDNN_STEPS = 1 << 15  # cuDNN refuses a sequence of 65,536 steps

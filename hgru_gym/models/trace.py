@@ -24,7 +24,7 @@ class Trace(Generic[LogType]):
     items leaves the user state as it is.
 
     Attributes:
-        user_states: The user state [sessions, H] before each session.
+        user_states: The user state [sessions, H] before each session, in the order of `rows`.
         num_encoded: How many of each user's sessions have gone into `user_states` so far.
     """
 
@@ -32,9 +32,26 @@ class Trace(Generic[LogType]):
         self.model = model
         self.log = log
         self.user_states = model.empty(len(log.session_users), model.hidden_size)
-        self.user_states[model.tensor(log.user_offsets[:-1])] = 0
+        self._first_rows = np.full(log.n_users, -1)
+        self._num_rows = 0
         self.num_encoded = np.zeros(log.n_users, np.int64)
         self._chunk = batch_size(CHUNK_EVENTS, model.device)
+
+    def rows(self, sessions: np.ndarray) -> np.ndarray:
+        """Return the rows of `user_states` that belong to `sessions`.
+
+        Users get their rows on first use, from the front, so that the others take no memory.
+        """
+        log = self.log
+        users = log.session_users[sessions]
+        is_new = self._first_rows[users] < 0
+        if is_new.any():
+            new = np.unique(users[is_new])
+            bounds = self._num_rows + offsets(log.user_offsets[new + 1] - log.user_offsets[new])
+            self._first_rows[new] = bounds[:-1]
+            self._num_rows = bounds[-1]
+            self.user_states[self.model.tensor(bounds[:-1])] = 0
+        return self._first_rows[users] + log.session_numbers[sessions]
 
     def starts(self, sessions: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return the initial session state and the user state [sessions, H] of each session."""
@@ -45,7 +62,7 @@ class Trace(Generic[LogType]):
             return (torch.cat([self.user_states[:0], *states]),) * 2
         self._encode_users(sessions)
         firsts, stops = self.log.past(sessions)
-        users = self.user_states.index_select(0, tensor(stops))
+        users = self.user_states.index_select(0, tensor(self.rows(stops)))
         has_past = tensor(self._known_offsets[stops] > self._known_offsets[firsts])
         return network.start_session(users) * has_past[:, None], users
 
@@ -142,8 +159,9 @@ class Trace(Generic[LogType]):
             due = log.user_offsets[distinct] + self.num_encoded[distinct]
             for part in (due[some] for some in chunks(log.session_lengths[due], self._chunk)):
                 last_states = self._encode(part)[tensor(log.session_lengths[part].cumsum() - 1)]
-                before = self.user_states[tensor(part)]
+                rows = tensor(self.rows(part))
+                before = self.user_states[rows]
                 after = network.end_session(last_states, before)
                 changed = self.has_known_items(part)[:, None]
-                self.user_states[tensor(part + 1)] = after.where(changed, before)
+                self.user_states[rows + 1] = after.where(changed, before)
             self.num_encoded[distinct] += 1

@@ -59,6 +59,7 @@ class SessionEncoder:
         users = [[*one.past, one.items] for one in requests]
         counts = [count for one in requests for count in (*one.past_counts, len(one.past))]
         trace = Trace(self.model, Histories.of(users, log.n_items, counts))
+        trace.rows(trace.log.user_offsets[:-1])  # now each session's row is its own index
         stored = {} if needs_past_states(agent) else self.stored
         event_states, resumed = dict[int, Tensor](), []
         for row, request in enumerate(requests):
