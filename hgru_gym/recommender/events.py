@@ -52,6 +52,8 @@ class KnownEvents:
         forgotten: The `user_digest` of each user whom the store or the run has forgotten.
         position: The store has been read up to here.
         now: A time just after the latest event.
+        recounts: Read the store again when a recent visitor is forgotten, which can take seconds.
+        needs_recount: Such a visitor's events are still in everyone's signals.
         first_times: When each item became known, by an event or `update_items`. Padding follows.
     """
 
@@ -68,6 +70,8 @@ class KnownEvents:
         self._log_end = 0 if log.event_times is None else int(log.times.max())
         store.refused |= rules.forgotten
         self.forgotten = set(rules.forgotten)
+        self.recounts = True
+        self.needs_recount = False
         self._rewind()
 
     def _rewind(self) -> None:
@@ -180,7 +184,9 @@ class KnownEvents:
         self.forgotten |= digests
         self.added = {user: own for user, own in self.added.items() if not self.is_forgotten(user)}
         if digests and not digests.isdisjoint(map(user_digest, self._visits)):
-            self._rewind()  # a recent visitor's events are in everyone's signals
+            self.needs_recount = not self.recounts
+            if self.recounts:
+                self._rewind()
         if changes := self.store.item_changes(self.position, head):
             self.log.update_items(changes)
             for index in range(len(self.items), self.log.n_items):

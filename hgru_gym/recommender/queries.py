@@ -3,7 +3,7 @@
 import inspect
 import re
 import warnings
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -77,7 +77,7 @@ class Filters:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, Iterator):  # it would be used up by its first reader
+            if hasattr(value, "__next__"):  # an iterator would be used up by its first reader
                 object.__setattr__(self, name, list(value))
         require(
             self.categories is None or is_list(self.categories),

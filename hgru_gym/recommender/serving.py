@@ -89,8 +89,8 @@ class Recommender:
             EventRules.of(run.data_settings, run.read_json("data.json")) if run else EventRules()
         )
         self.store = EventStore(store)
-        self._known = KnownEvents(log, self.rules, self.store, bool(run and run.is_update))
-        self.log = self._known.log
+        self.known = KnownEvents(log, self.rules, self.store, bool(run and run.is_update))
+        self.log = self.known.log
         self.model = model
         self.agent = agent
         self._run_name = run and run.path.name
@@ -142,10 +142,10 @@ class Recommender:
             self._agents.loaded[name] = self._agents.find(own)
         if observed is not None:
             self._imported = local_path(observed).resolve()
-            import_events(self._known, self._imported)
-        self._known.catch_up()
-        if self._known.position and strategy_of(agent).signals:
-            self._known.crowd.update(model)  # now, so that the first request does not wait
+            import_events(self.known, self._imported)
+        self.known.catch_up()
+        if self.known.position and strategy_of(agent).signals:
+            self.known.crowd.update(model)  # now, so that the first request does not wait
         return self
 
     def close(self) -> None:
@@ -160,12 +160,12 @@ class Recommender:
     def visitor(self, user: Id | None, session: Id | None = None) -> str | None:
         """Return the id that a user's events are filed under, or None if they have no history."""
         with self.store.lock:
-            return self._known.visitor(user, session)
+            return self.known.visitor(user, session)
 
     def knows(self, user: Id) -> bool:
         """Return whether the user is in the log or has been observed, and was not forgotten."""
         with self._turn():
-            return build_request(self._known, Query(user), False, []).is_known
+            return build_request(self.known, Query(user), False, []).is_known
 
     def recommend(
         self,
@@ -217,7 +217,7 @@ class Recommender:
         require_count("k", k)
         queries, shared = list(queries), Filters(**filters)
         require(all(isinstance(one, Query) for one in queries), "Give each query as a `Query`.")
-        answers, known = list[Answer](), self._known
+        answers, known = list[Answer](), self.known
         size = min(_BATCH_ROWS, _BATCH_SCORES // self.log.n_items + 1)
         for start in range(0, len(queries), size):
             batch = queries[start : start + size]
@@ -262,7 +262,7 @@ class Recommender:
 
         require(users is None or is_list(users), "users is a list of ids, such as ['U1', 'U2'].")
         filters = vars(Filters(**filters))  # this turns a generator into a list, for every batch
-        known = self._known
+        known = self.known
         with self._turn():
             if users is None:
                 users = filter(known.visitor, [*known.users, *self.store.users(), *known.added])
@@ -303,7 +303,7 @@ class Recommender:
         with self._turn() as unknown:
             index, query = self._index_of(item), Query(user, items, **options)
             acting, _, sessions, action = self._decide(agent, [query], unknown)
-            score = all_scores(self._known, strategy_of(acting), sessions, action).item(0, index)
+            score = all_scores(self.known, strategy_of(acting), sessions, action).item(0, index)
             require(score > -np.inf, f"The item {item!r} is unknown here, and has no score.")
             if isinstance(acting, StoredAgent):
                 parts = acting.explain(sessions, index)
@@ -327,7 +327,7 @@ class Recommender:
         require_count("k", k)
         with self._turn() as unknown:
             scores = item_similarities(self.model, self.log, self._index_of(item))
-            return select(self.log, scores, k, limits_of(self._known, Filters(**filters), unknown))
+            return select(self.log, scores, k, limits_of(self.known, Filters(**filters), unknown))
 
     def observe(
         self,
@@ -377,7 +377,7 @@ class Recommender:
         """
         with self.store.lock:
             repeats = Counter[Any]()
-            return self._known.write([self._known.as_row(event, repeats) for event in events])
+            return self.known.write([self.known.as_row(event, repeats) for event in events])
 
     def update_items(self, items: Any) -> None:
         """Add items, or change their details, such as whether they are `available`.
@@ -399,11 +399,11 @@ class Recommender:
         rows = call_with_polars(read_item_changes, items, self.rules)
         with self._turn():
             for row in rows:
-                row["item"] = self._known.clean_id("item", row["item"])
+                row["item"] = self.known.clean_id("item", row["item"])
             # A change that the log refuses would otherwise stop every reader of the store.
             replace(self.log, item_ids=list(self.log.item_ids)).update_items(rows)
             self.store.change_items(rows)
-            self._known.catch_up()
+            self.known.catch_up()
 
     def forget(self, user: Id) -> None:
         """Delete a user's stored events and slates, and keep them out of answers and updates.
@@ -418,11 +418,11 @@ class Recommender:
             ```
         """
         with self.store.lock:
-            name = self._known.clean_id("user", user)
+            name = self.known.clean_id("user", user)
             if name is None or self.rules.is_guest(name):
                 raise InputError(f"The id {user!r} is a guest's: give 'guest/SESSION' for a visit.")
             self.store.forget(user_digest(name), name)
-            self._known.catch_up()
+            self.known.catch_up()
 
     def save(self, path: str | Path) -> None:
         """Write the stored events that the run lacks as Parquet, for `load(observed=)`.
@@ -439,7 +439,7 @@ class Recommender:
         """
         path = local_path(path).resolve()
         with self._turn():
-            export_events(self._known, path, path == self._imported)
+            export_events(self.known, path, path == self._imported)
 
     def add_sessions(self, user: Id, sessions: Sequence[Sequence[Id]]) -> None:
         """Append finished sessions with no times to a user's past, in this process alone.
@@ -453,7 +453,7 @@ class Recommender:
             print(recommender.recommend("ann"))
             ```
         """
-        known = self._known
+        known = self.known
         with self._turn() as unknown:
             if (name := known.visitor(user)) is None:
                 raise InputError(f"The user {user!r} is a guest or was forgotten, and has no past.")
@@ -464,13 +464,13 @@ class Recommender:
         """Take the lock and read what is new in the store. Yields a list for unknown items' ids."""
         unknown = list[str]()
         with self.store.lock, torch.inference_mode(), full_precision():
-            self._known.catch_up()
+            self.known.catch_up()
             yield unknown
         if unknown:
             warn(UnknownItemsWarning(list(dict.fromkeys(unknown))))
 
     def _index_of(self, item: Id) -> int:
-        indices = self._known.encode([item], []).tolist()
+        indices = self.known.encode([item], []).tolist()
         require(bool(indices), f"The item {item!r} is unknown here: add it with `update_items`.")
         return indices[0]
 
@@ -482,7 +482,7 @@ class Recommender:
         if choice not in (True, False, None):
             encoder, agent = self._agents.find(choice)
         reads_slates = agent is not None and agent.env.simulated
-        requests = [build_request(self._known, one, reads_slates, unknown) for one in queries]
+        requests = [build_request(self.known, one, reads_slates, unknown) for one in queries]
         if strangers := [
             one.user
             for one in requests
@@ -490,7 +490,7 @@ class Recommender:
         ]:
             warn(UnknownUsersWarning(list(dict.fromkeys(strangers))))
         if strategy_of(agent).signals:
-            self._known.crowd.update(encoder.model)
+            self.known.crowd.update(encoder.model)
         return agent, requests, *encoder.decide(agent, self.log, requests)
 
     def _slate(self, request: Request, answer: Answer) -> tuple:
@@ -501,7 +501,7 @@ class Recommender:
         return (
             query.request_id,
             request.user,
-            self._known.clean_id("session", query.session),
+            self.known.clean_id("session", query.session),
             now if query.at is None else microseconds(query.at),
             json.dumps([item for item, _ in answer]),
             query.arm,

@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -91,4 +92,7 @@ def load_app() -> "FastAPI":
 
     for routine in (UnknownItemsWarning, UnknownUsersWarning):
         warnings.simplefilter("ignore", routine)
+    # A request gives up the GIL in each torch call. While another thread loads a run, the default
+    # interval would make it wait 5 ms every time.
+    sys.setswitchinterval(0.0001)
     return create_app(ServerSettings(**json.loads(os.environ[_SETTINGS])))

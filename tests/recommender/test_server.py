@@ -113,6 +113,22 @@ def test_item_changes_and_forgetting_reach_other_workers(start, store):
     assert events(store) == []
 
 
+def test_a_forgotten_visitor_leaves_the_signals_while_requests_go_on(start, monkeypatch):
+    monkeypatch.setattr(server, "_POLL_SECONDS", 0.01)
+    client = start()
+    worker, load, may_load = client.app_state["worker"], Recommender.load, threading.Event()
+    before = items(client, k=999)
+    client.post("/events", json={"user": "ann", "item": "secret"})
+    assert "secret" in items(client, k=999)
+    monkeypatch.setattr(Recommender, "load", lambda *x, **y: may_load.wait(60) and load(*x, **y))
+    old = worker.recommender
+    client.delete("/users/ann")
+    assert items(client, user="ann") == items(client) and worker.recommender is old
+    may_load.set()
+    wait_until(lambda: worker.recommender is not old)
+    assert items(client, k=999) == before and not worker.recommender.known.needs_recount
+
+
 def test_bad_requests_get_a_clear_error_and_store_nothing(start, store):
     client = start()
     good = '{"user": "u", "item": "item-1"}'
@@ -289,6 +305,7 @@ def serve(boost_run, store, monkeypatch):
     """Runs `hgru serve` up to where it would bind, and returns that address or None."""
     hosts = []
     monkeypatch.setattr(uvicorn, "run", lambda app, host, **_: hosts.append(host))
+    monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
     monkeypatch.setattr(os, "environ", os.environ | {"HGRU_GYM_TOKEN": ""})
 
     def serve(*flags):

@@ -141,10 +141,14 @@ class Worker:
         return self.experiment.arm(visitor) if self.experiment and visitor else None
 
     async def refresh(self) -> None:
-        """If the run has changed, load it in a thread while the old one serves, and then swap."""
+        """Load the run again if it has changed, or if a recent visitor was forgotten.
+
+        The new recommender is loaded in a thread, while the old one keeps answering.
+        """
         try:
             version = self._current_version()
-            if version == self._version and not self.is_stale:
+            is_due = self.is_stale or self.recommender.known.needs_recount
+            if version == self._version and not is_due:
                 return
             recommender = await asyncio.to_thread(self._load, version[0])
         except Exception as error:
@@ -174,6 +178,7 @@ class Worker:
             require_choice("arm", agent, [*recommender.agents, NEUTRAL])
             recommender.recommend(agent=agent != NEUTRAL and agent)
         recommender.recommend()
+        recommender.known.recounts = False  # `refresh` does that, without blocking requests
         return recommender
 
     def _observe_batch(self, events: list[Event]) -> list[bool]:
