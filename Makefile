@@ -68,7 +68,7 @@ test-gpu: setup ## Run the GPU tests and the benchmark on a GPU
 		--requirement experiments/examples/requirements.txt
 	touch $@
 
-test-libraries: .venv-libraries/.installed ## Run five other RL libraries on the demo run
-	set -e; for example in experiments/examples/*.py; do \
+test-libraries: .venv-libraries/.installed ## Run the examples of five other RL libraries, and the single-file PPO
+	set -e; for example in $(filter-out %/sasrec.py,$(wildcard experiments/examples/*.py)); do \
 		echo $$example; HGRU_GYM_RUN= OMP_NUM_THREADS=1 .venv-libraries/bin/python $$example; \
 	done

@@ -1,8 +1,10 @@
 """Every env id through each library's own way of stepping it."""
 
+import logging
 import os
 import tempfile
 import warnings
+from itertools import product
 
 # Ray reads these on import. No cluster is started: see train_rllib.py.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
@@ -28,29 +30,37 @@ CASES = [
     ("HGRU4REC-v0", {"episode": "user"}),
     *(("HGRU4REC-Sim-v1", {"strategy": name}) for name in STRATEGIES),
 ]
-ROWS, STEPS = 16, 40  # with few rows all could end at once, and TorchRL would reset them twice
+NUM_ENVS, STEPS = (
+    16,
+    40,
+)  # with fewer envs all could end at once, and TorchRL would reset them twice
 warnings.filterwarnings("ignore", message=r"`\w+` is set to None")
+logging.getLogger("torchrl").setLevel(logging.WARNING)
 
 
 def stable_baselines3(env_id, options):
-    envs = hgru_gym.sb3.make_vec_env(env_id, ROWS, seed=0, **options)
+    envs = hgru_gym.sb3.make_vec_env(env_id, NUM_ENVS, seed=0, **options)
     assert (
-        PPO("MlpPolicy", envs, n_steps=STEPS, batch_size=STEPS).learn(ROWS * STEPS).ep_info_buffer
+        PPO("MlpPolicy", envs, n_steps=STEPS, batch_size=STEPS)
+        .learn(NUM_ENVS * STEPS)
+        .ep_info_buffer
     )
 
 
 def torchrl(env_id, options):
-    """In both modes it must see what one env gives, with each episode's last observation."""
-    for mode in ("Disabled", "SameStep"):
-        envs = gym.make_vec(env_id, ROWS, autoreset_mode=mode, user_ids=False, **options)
-        wrapped, env = (
-            GymWrapper(envs, categorical_action_encoding=True),
-            gym.make(env_id, **options),
+    """It must see what one NumPy env gives, with each episode's last observation."""
+    for mode, array in product(("Disabled", "SameStep"), ("torch", "numpy")):
+        envs = gym.make_vec(
+            env_id, NUM_ENVS, autoreset_mode=mode, array=array, user_ids=False, **options
+        )
+        wrapped = GymWrapper(
+            envs, categorical_action_encoding=True, convert_actions_to_numpy=array == "numpy"
         )
         seen = wrapped.rollout(
             STEPS, tensordict=wrapped.reset(seed=0), auto_reset=False, break_when_any_done=False
         )[0]
         assert seen["next", "terminated"].any()
+        env = gym.make(env_id, **options)
         env.reset(seed=0)
         for step in seen:
             observation, reward, ended, _, _ = env.step(step["action"].numpy())
@@ -61,20 +71,22 @@ def torchrl(env_id, options):
 
 
 def tianshou(env_id, options):
-    envs = DummyVectorEnv([lambda: gym.make(env_id, **options)] * ROWS)
-    buffer = VectorReplayBuffer(ROWS * STEPS, ROWS)
+    envs = DummyVectorEnv([lambda: gym.make(env_id, **options)] * NUM_ENVS)
+    buffer = VectorReplayBuffer(NUM_ENVS * STEPS, NUM_ENVS)
     collector = Collector(RandomActionPolicy(envs.action_space[0]), envs, buffer)
     assert collector.collect(
-        n_step=ROWS * STEPS, random=True, reset_before_collect=True
+        n_step=NUM_ENVS * STEPS, random=True, reset_before_collect=True
     ).n_collected_episodes
 
 
 def rllib(env_id, options):
     config = PPOConfig().environment(f"hgru_gym:{env_id}", env_config=options)
     config.env_runners(
-        num_env_runners=0, num_envs_per_env_runner=ROWS, gym_env_vectorize_mode="vector_entry_point"
+        num_env_runners=0,
+        num_envs_per_env_runner=NUM_ENVS,
+        gym_env_vectorize_mode="vector_entry_point",
     )
-    episodes = SingleAgentEnvRunner(config=config).sample(num_timesteps=ROWS * STEPS)
+    episodes = SingleAgentEnvRunner(config=config).sample(num_timesteps=NUM_ENVS * STEPS)
     assert any(episode.is_terminated for episode in episodes)
     assert not ray.is_initialized()
 

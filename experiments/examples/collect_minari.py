@@ -1,4 +1,4 @@
-"""Record a random policy as a Minari dataset, read it back, and replay it in the recovered env."""
+"""Record a random policy in the simulator as a Minari dataset, and replay what was stored."""
 
 import os
 import tempfile
@@ -16,9 +16,9 @@ warnings.filterwarnings("ignore", message=r"`\w+` is set to None")
 
 with tempfile.TemporaryDirectory() as folder:
     os.environ["MINARI_DATASETS_PATH"] = folder
-    env = minari.DataCollector(gym.make("hgru_gym:HGRU4REC-Memory-v0"), record_infos=True)
+    env = minari.DataCollector(gym.make("hgru_gym:HGRU4REC-Sim-v1"), record_infos=True)
     for _ in range(EPISODES):
-        env.reset()  # Minari draws a seed and stores it; the seed chooses the session
+        env.reset()  # Minari stores a seed, which fixes the session and the user's choices
         terminated = False
         while not terminated:
             _, _, terminated, _, _ = env.step(env.action_space.sample())

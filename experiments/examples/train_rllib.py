@@ -1,4 +1,4 @@
-"""RLlib's PPO, from its env runner and its learner in one process, with no Ray cluster."""
+"""RLlib's PPO in the simulator, from its env runner and its learner, with no Ray cluster."""
 
 import os
 
@@ -16,17 +16,18 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 import hgru_gym
 
-ENV_ID = "HGRU4REC-Memory-v0"
+ENV_ID = "HGRU4REC-Sim-v1"
+OPTIONS = {"strategy": "residual", "observation": "features"}
 STEPS, BATCH = 12_000, 2000
 
 config = (
     PPOConfig()
-    .environment(f"hgru_gym:{ENV_ID}", env_config={"observation": "features"})
+    .environment(f"hgru_gym:{ENV_ID}", env_config=OPTIONS)
     .env_runners(
         num_env_runners=0, num_envs_per_env_runner=50, gym_env_vectorize_mode="vector_entry_point"
     )
     .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64]))
-    .training(gamma=0.0, lr=1e-3)
+    .training(gamma=0.5, lr=1e-3)
     .debugging(seed=0)
 )
 runner = SingleAgentEnvRunner(config=config)
@@ -47,7 +48,8 @@ def mean_action(observations):
     return gaussian.from_logits(outputs["action_dist_inputs"]).to_deterministic().sample()
 
 
-result = hgru_gym.evaluate_policy(mean_action, ENV_ID, split="valid", observation="features")
-print(result["paired"]["all"]["mrr@5"])
-assert result["verdict"] == "helped"
+result = hgru_gym.evaluate_policy(mean_action, ENV_ID, split="valid", **OPTIONS)
+clicks = result["policies"]["policy"]["clicks"]
+print(clicks)
+assert clicks["low"] > 0
 assert not ray.is_initialized()

@@ -1,4 +1,4 @@
-"""Tianshou's DDPG on many single envs, which share one copy of the model."""
+"""Tianshou's DDPG on many copies of the thesis's env, which share one copy of the model."""
 
 import gymnasium as gym
 import numpy as np
@@ -12,12 +12,12 @@ from tianshou.trainer import OffPolicyTrainerParams
 from tianshou.utils.net.common import Net
 from tianshou.utils.net.continuous import ContinuousActorDeterministic, ContinuousCritic
 
-ENV_ID = "hgru_gym:HGRU4REC-Memory-v0"
+ENV_ID = "hgru_gym:HGRU4REC-v0"
 STEPS = 2000
 
 torch.manual_seed(0)
 np.random.seed(0)  # noqa: NPY002 (Tianshou's noise uses the global generator)
-envs = DummyVectorEnv([lambda: gym.make(ENV_ID, observation="features")] * 20)
+envs = DummyVectorEnv([lambda: gym.make(ENV_ID)] * 20)
 envs.seed(0)
 observation_space, action_space = envs.observation_space[0], envs.action_space[0]
 
@@ -37,7 +37,7 @@ algorithm = DDPG(
     policy_optim=AdamOptimizerFactory(lr=3e-4),
     critic=critic,
     critic_optim=AdamOptimizerFactory(lr=2e-3),
-    gamma=0,
+    gamma=0,  # so that the critic's values can be checked against the rewards
 )
 buffer = VectorReplayBuffer(STEPS, len(envs))
 algorithm.run_training(

@@ -1,51 +1,57 @@
-"""TorchRL's DDPG loss and collector on the native vector env."""
+"""TorchRL's PPO loss and collector on the batched env, with tensors going in and coming out."""
 
 import gymnasium as gym
 import torch
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import GymWrapper
-from torchrl.modules import MLP, Actor, AdditiveGaussianModule, ValueOperator
-from torchrl.objectives import DDPGLoss, SoftUpdate
+from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
+from torchrl.objectives import ClipPPOLoss
 
 import hgru_gym
 
-ENV_ID = "HGRU4REC-Memory-v0"
-STEPS = 30_000
+ENV_ID = "HGRU4REC-Boost-v0"
+STEPS, BATCH, MINIBATCH = 64 * 4096, 4096, 512
 
 torch.manual_seed(0)
-# TorchRL refuses the default mode, NEXT_STEP. In this one it reads infos, and takes no text.
-options = {"observation": "features", "autoreset_mode": "SameStep", "user_ids": False}
-env = GymWrapper(gym.make_vec(ENV_ID, 250, **options))
+options = {"observation": "features", "array": "torch"}
+# TorchRL refuses the default mode, NextStep. In this one it resets the envs that have ended.
+envs = gym.make_vec(ENV_ID, 1024, autoreset_mode="Disabled", **options)
+env = GymWrapper(envs, convert_actions_to_numpy=False)
 env.set_seed(0)
 features, actions = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
 
-layers = {"num_cells": [64, 64], "activation_class": torch.nn.ReLU}
-network = MLP(features, actions, **layers).append(torch.nn.Tanh())
-actor = Actor(network)
-critic = ValueOperator(MLP(features + actions, 1, **layers), in_keys=["observation", "action"])
-loss = DDPGLoss(actor, critic)
-loss.make_value_estimator(gamma=0.0)
-targets = SoftUpdate(loss, tau=0.005)
-optimizer = torch.optim.Adam(
-    [{"params": actor.parameters(), "lr": 3e-4}, {"params": critic.parameters(), "lr": 2e-3}]
+# The policy starts near the neutral action, zero. More noise would drown the model's ranking.
+network = MLP(features, actions, num_cells=[64, 64])
+for parameter in network[-1].parameters():
+    torch.nn.init.zeros_(parameter)
+gaussian = torch.nn.Sequential(network, AddStateIndependentNormalScale(actions, init_value=-2.0))
+actor = ProbabilisticActor(
+    TensorDictModule(gaussian, ["observation"], ["loc", "scale"]),
+    in_keys=["loc", "scale"],
+    distribution_class=IndependentNormal,
+    return_log_prob=True,
 )
+critic = ValueOperator(MLP(features, 1, num_cells=[64, 64]))
+loss = ClipPPOLoss(actor, critic, entropy_bonus=False, normalize_advantage=True)
+optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
 
-noise = AdditiveGaussianModule(env.action_spec_unbatched, sigma_init=0.25)
-explorer = TensorDictSequential(actor, noise)
-buffer = ReplayBuffer(storage=LazyTensorStorage(STEPS), batch_size=256)
-for batch in Collector(env, explorer, frames_per_batch=1000, total_frames=STEPS):
-    buffer.extend(batch.reshape(-1))
-    for _ in range(10):
-        losses = loss(buffer.sample())
-        optimizer.zero_grad()
-        (losses["loss_actor"] + losses["loss_value"]).backward()
-        optimizer.step()
-        targets.step()
-
-result = hgru_gym.evaluate_policy(
-    lambda x: network(torch.from_numpy(x)), ENV_ID, split="valid", observation="features"
+collector = Collector(
+    env, actor, frames_per_batch=BATCH, total_frames=STEPS, auto_register_policy_transforms=False
 )
+for rollout in collector:
+    batch = rollout.reshape(-1)
+    with torch.no_grad():
+        # An action changes only the next ranking, so a step's return is its reward.
+        batch["value_target"] = batch["next", "reward"]
+        batch["advantage"] = batch["value_target"] - critic(batch)["state_value"]
+    for _ in range(2):
+        for indices in torch.randperm(BATCH).split(MINIBATCH):
+            losses = loss(batch[indices])
+            optimizer.zero_grad()
+            (losses["loss_objective"] + losses["loss_critic"]).backward()
+            optimizer.step()
+
+result = hgru_gym.evaluate_policy(network, ENV_ID, split="valid", **options)
 print(result["paired"]["all"]["mrr@5"])
 assert result["verdict"] == "helped"
