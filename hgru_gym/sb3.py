@@ -16,7 +16,18 @@ except ModuleNotFoundError as error:
 
 
 def make_vec_env(env_id: str, num_envs: int = 1, seed: int | None = None, **options: Any) -> VecEnv:
-    """Return `num_envs` of `env_id` with episode statistics. `options` are those of `gym.make`."""
+    """Return `num_envs` of `env_id` with episode statistics. `options` are those of `gym.make`.
+
+    Examples:
+        ```python
+        from stable_baselines3 import PPO
+
+        import hgru_gym
+
+        envs = hgru_gym.sb3.make_vec_env("HGRU4REC-Boost-v0", 64, seed=0, run="runs/shop")
+        model = PPO("MlpPolicy", envs, gamma=0, n_steps=8, batch_size=512).learn(1024)
+        ```
+    """
     envs = BatchedVecEnv(
         gym.make_vec(env_id, num_envs, autoreset_mode=AutoresetMode.SAME_STEP, **options)
     )

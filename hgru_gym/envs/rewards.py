@@ -34,6 +34,22 @@ class Outcome:
         slate: The top items [rows, cutoff], best first, or a function that computes them.
         events: Each target's event in `log`, which gives its `value` and `type`. Without, a target
             has its item's usual value and the log's commonest type.
+
+    Examples:
+        ```python
+        import gymnasium as gym
+
+        import hgru_gym
+
+
+        def novel_hits(outcome: hgru_gym.Outcome):
+            return outcome.hit * outcome.item_novelty[outcome.target]
+
+
+        env = gym.make("HGRU4REC-Boost-v0", run="runs/shop", reward=novel_hits)
+        env.reset(seed=0)
+        reward = env.step(env.action_space.sample())[1]
+        ```
     """
 
     def __init__(

@@ -57,6 +57,14 @@ class EnvSettings(UserSettings):
         user: The import path of the `User` who responds to slates, such as
             `hgru_gym.SimulatedUser`. Null is log replay.
         slate_size: With a user, the number of items on a slate.
+
+    Examples:
+        ```python
+        import gymnasium as gym
+
+        env = gym.make("hgru_gym:HGRU4REC-Boost-v0", run="runs/shop", reward="hit", cutoff=10)
+        print(env.unwrapped.options.settings)
+        ```
     """
 
     strategy: str = "boost"

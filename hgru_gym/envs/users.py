@@ -23,6 +23,17 @@ class Feedback(NamedTuple):
         clicked: Whether the item was taken from the slate.
         left: Whether the session ends after this.
         hidden: The user's new private state, if it has changed.
+
+    Examples:
+        ```python
+        import torch
+
+        import hgru_gym
+
+        # The first user clicks item 7 and stays, and the second gives up.
+        clicked = torch.tensor([True, False])
+        feedback = hgru_gym.Feedback(item=torch.tensor([7, -1]), clicked=clicked, left=~clicked)
+        ```
     """
 
     item: Tensor
@@ -67,6 +78,34 @@ class User:
 
     Attributes:
         summary_size: The number of columns that `summarise` returns.
+
+    Examples:
+        ```python
+        import gymnasium as gym
+
+        import hgru_gym
+
+
+        class Browser(hgru_gym.User):
+            # Clicks the top item or gives up, and leaves after three clicks at the latest.
+            summary_size = 1
+
+            def start(self, sessions):
+                return sessions.length.new_full((len(sessions), 1), 3)
+
+            def respond(self, sessions, slate, draws):
+                clicked, budget = draws[:, 0] < 0.9, sessions.hidden - 1
+                item = slate[:, 0].where(clicked, -1)
+                return hgru_gym.Feedback(item, clicked, left=budget[:, 0] == 0, hidden=budget)
+
+            def summarise(self, hidden):
+                return hidden / 3
+
+
+        env = gym.make("HGRU4REC-Sim-v1", run="runs/shop", user=Browser)
+        env.reset(seed=0)
+        print(env.step(env.unwrapped.neutral_action)[4]["clicked"])
+        ```
     """
 
     summary_size = 0
@@ -100,6 +139,17 @@ class LoggedUser(User):
     """Takes the logged items in order, whatever is shown. Replay is the fast path for this user.
 
     The private state lists the items that the user still wants, and -1 for the others.
+
+    Examples:
+        ```python
+        import gymnasium as gym
+
+        import hgru_gym
+
+        env = gym.make("HGRU4REC-Sim-v1", run="runs/shop", user=hgru_gym.LoggedUser)
+        env.reset(seed=0)
+        print(env.step(env.action_space.sample())[4]["target"])  # the same for every action
+        ```
     """
 
     summary_size = 1
@@ -118,7 +168,21 @@ class LoggedUser(User):
 
 
 class SimulatedUser(LoggedUser):
-    """Wants the items of a real session, clicks one on seeing it, and gives up after misses."""
+    """Wants the items of a real session, clicks one on seeing it, and gives up after misses.
+
+    Examples:
+        ```python
+        import gymnasium as gym
+
+        import hgru_gym
+
+        user = {"user": hgru_gym.SimulatedUser, "impatience": 0.1, "attention": [1, 0.5, 0.25]}
+        env = gym.make("HGRU4REC-Sim-v1", run="runs/shop", slate_size=3, **user)
+        env.reset(seed=0)
+        info = env.step(env.unwrapped.neutral_action)[4]
+        print(info["slate"], info["target"], info["clicked"])
+        ```
+    """
 
     def respond(self, sessions: SessionBatch, slate: Tensor, draws: Tensor) -> Feedback:
         assert sessions.hidden is not None and sessions.unclicked is not None

@@ -62,6 +62,14 @@ def compare(
             first run's best baseline, or its served method if it has no baseline.
         metrics: Such as `ndcg@10`, `recall@100` or `coverage@20`.
         subset: Which test targets count.
+
+    Examples:
+        ```python
+        import hgru_gym
+
+        table = hgru_gym.compare("runs/shop", against="hgru4rec", metrics="ndcg@10")
+        print(table.select("method", "mean", "gain", "low", "high", "significant"))
+        ```
     """
     metrics = _listed(metrics)
     for metric in metrics:

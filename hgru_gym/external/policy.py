@@ -31,6 +31,22 @@ class PolicyAgent:
 
     The arguments are those of `evaluate_policy`. A Stable-Baselines3 model that holds its env needs
     no `env_id`.
+
+    Examples:
+        ```python
+        import numpy as np
+
+        import hgru_gym
+
+
+        def policy(observations):
+            return np.full((len(observations), 44), 0.1)
+
+
+        agent = hgru_gym.PolicyAgent(policy, "HGRU4REC-Boost-v0", run="runs/shop")
+        recommender = hgru_gym.Recommender.load("runs/shop", agents={"mine": agent})
+        print(recommender.recommend(user="user-1", items=["item-1"], k=5, agent="mine"))
+        ```
     """
 
     def __init__(self, policy: Any, env_id: Any = None, **options: Any) -> None:
@@ -100,6 +116,21 @@ def evaluate_policy(
         episodes: In the simulator, how many episodes to play. The default is 4,000.
         seed: In the simulator, the seed of the episodes and of the user's random numbers.
         options: Those of `gym.make`. They go over an env's own.
+
+    Examples:
+        ```python
+        import numpy as np
+
+        import hgru_gym
+
+
+        def policy(observations):
+            return np.full((len(observations), 44), 0.1)
+
+
+        result = hgru_gym.evaluate_policy(policy, "HGRU4REC-Boost-v0", "valid", run="runs/shop")
+        print(result["verdict"], result["paired"]["all"]["mrr@5"])
+        ```
     """
     agent = PolicyAgent(policy, env_id, **options | {"split": split})
     env, run = agent.options, Run(agent.options.run)

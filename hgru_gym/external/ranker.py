@@ -43,6 +43,19 @@ def evaluate_ranker(
         openings: Also ask for each session's first item, with no `items` in the query.
         chronological: Show nothing of any user's that is later than a target not yet answered.
             If off, that holds for the target's own user alone, and calls are far larger.
+
+    Examples:
+        ```python
+        import hgru_gym
+
+
+        def latest_first(queries, k):
+            return [list(dict.fromkeys(reversed(query.items)))[:k] for query in queries]
+
+
+        result = hgru_gym.evaluate_ranker(latest_first, "runs/shop")
+        print(result["ranker"]["all"]["recall@5"])
+        ```
     """
     stored = Run(run)
     stored.require_held_out()

@@ -70,6 +70,11 @@ class ExperimentSettings:
         steps: The number of env steps that each agent trains for.
         episodes: The number of sessions that each policy plays.
         seed: Seeds the training, the episodes and the user's random numbers.
+
+    Examples:
+        ```sh
+        hgru simulate runs/shop --impatience 0.05 --reward events --signals false
+        ```
     """
 
     impatience: float = UserSettings.impatience
