@@ -67,7 +67,7 @@ plugins:
           paths: [.]
           options:
             docstring_section_style: list
-            extensions: ["docs/hooks.py:LazyNames"]
+            extensions: ["docs/hooks.py:Reference"]
             filters: ["!^_"]
             heading_level: 3
             members_order: source

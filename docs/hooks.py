@@ -31,10 +31,18 @@ LIGHTNING_GROUPS = {
 }
 
 
-class LazyNames(griffe.Extension):
-    """Shows griffe, which reads source without running it, the names that `hgru_gym` exports."""
+class Reference(griffe.Extension):
+    """Completes what griffe learns from reading the source without running it."""
+
+    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
+        """Spell out a setting's choices where its type is an alias of a `Literal`."""
+        name, bar, rest = str(attr.annotation).partition(" | ")
+        alias = attr.module.members.get(name)
+        if isinstance(alias, griffe.Attribute) and str(alias.value).startswith("Literal["):
+            attr.annotation = f"{alias.value}{bar}{rest}"
 
     def on_module_members(self, *, mod: griffe.Module, **_: Any) -> None:
+        """Add the names that `hgru_gym` exports lazily."""
         if mod.path == "hgru_gym":
             for name, module in _LAZY.items():
                 mod.set_member(name, griffe.Alias(name, f"{module}.{name}"))
