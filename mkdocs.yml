@@ -10,6 +10,8 @@ watch: [README.md, CHANGELOG.md, hgru_gym, lightning_modules]
 
 nav:
   - Home: index.md
+  - Tutorials:
+      - Reproduce the thesis: tutorials/thesis.md
   - Training:
       - Data: data.md
       - Catalogue: catalogue.md

@@ -181,6 +181,15 @@ def train(
     from lightning_modules import calls  # imported late, as it brings Lightning
 
     given = {"data": data, "model": model, "agent": agent, "seed": seed}
-    options = {"items": items, "methods": methods, "overwrite": overwrite}
-    calls.train(frame_or_path, out, preset, given, accelerator, quiet, **options)
+    calls.train(
+        frame_or_path,
+        out,
+        preset,
+        given,
+        accelerator,
+        quiet,
+        items=items,
+        methods=methods,
+        overwrite=overwrite,
+    )
     return Run(out)

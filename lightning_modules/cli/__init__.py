@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A thread that spins while it waits ruins a run on a busy machine. OpenMP reads this as
         # torch is imported. A program that passes `argv` keeps its own environment.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    arguments = list(sys.argv[1:] if argv is None else argv)
+        argv = sys.argv[1:]
     parser = argparse.ArgumentParser(
         prog="hgru",
         description="Reinforcement learning on session-aware recommenders.",
@@ -48,14 +48,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         subparsers.add_parser(name, help=summary)
-    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    command = parser.parse_args(argv[:1] or ["--help"]).command
 
     from hgru_gym.errors import InputError
 
-    again = "repeat the command" + " without --overwrite" * ("--overwrite" in arguments)
+    again = "repeat the command" + " without --overwrite" * ("--overwrite" in argv)
     status = 1
     try:
-        _run(command, arguments[1:])
+        _run(command, argv[1:])
         return 0
     except (InputError, argparse.ArgumentError) as error:
         message = str(error)

@@ -17,7 +17,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
         "--metrics", nargs="+", help="Such as ndcg@10 or coverage@20. By default, recall@5 mrr@5."
     )
     parser.add_argument("--subset", default="all", help="Of the test targets.")
-    options = parser.parse_args(list(arguments))
+    options = parser.parse_args(arguments)
 
     from hgru_gym.evaluation.comparison import compare, headline
     from hgru_gym.evaluation.statistics import HEADLINE

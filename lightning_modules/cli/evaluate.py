@@ -15,7 +15,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     parser.add_argument("run", help="The run folder.")
     parser.add_argument("--device", default="auto", help="A torch device.")
     add_show_ids_flag(parser)
-    options = parser.parse_args(list(arguments))
+    options = parser.parse_args(arguments)
     run = Run(options.run)
     run.require_held_out()
     run.require("models/environment")

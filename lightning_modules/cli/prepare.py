@@ -11,7 +11,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     parser = new_parser(command)
     add_data_flags(parser)
     parser.add_argument("--overwrite", action="store_true", help="Replace a run that is in --out.")
-    options = parser.instantiate(parser.parse_args(list(arguments)))
+    options = parser.instantiate(parser.parse_args(arguments))
     out = free_folder(options.out)
     prepared = Prepared.of(options.log, data_settings(options), options["items"])
     with claimed(out, prepared, options.overwrite):

@@ -72,5 +72,5 @@ def main(command: str, arguments: Sequence[str]) -> None:
         show_ids=options.show_ids,
     )
     log = " on the synthetic demo log" * (options.log is None)
-    seeds = f", the mean of {options.seeds} seeds" if options.seeds else ""
+    seeds = f", the mean of {options.seeds} seeds" * (options.seeds not in (None, 1))
     print(f"\nTest results{log}{seeds}, in {options.out}:\n{results_table(results)}")

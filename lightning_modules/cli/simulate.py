@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
-
-import torch
+from typing import cast
 
 from hgru_gym._support.files import require_unused
 from hgru_gym.agents.normalizer import RewardNormalizer
@@ -34,24 +33,32 @@ def main(command: str, arguments: Sequence[str]) -> None:
     add_show_ids_flag(parser)
     parser.add_argument("--wandb", action="store_true", help="Send curves to Weights & Biases.")
     parser.add_class_arguments(ExperimentSettings)
-    options = parser.parse_args(list(arguments))
+    options = parser.parse_args(arguments)
     given = {field.name: options[field.name] for field in fields(ExperimentSettings)}
-    settings, run, fitter = ExperimentSettings(**given), Run(options.run), fitter_of(options)
+    settings = ExperimentSettings(**given)
+    run = Run(options.run)
+    fitter = fitter_of(options)
     run.require_held_out()
     run.require_finished()
-    settings, tracker = settings.for_run(run), Tracker()
+    settings = settings.for_run(run)
     require_usable(str(settings.reward), run.log)
+    tracker = Tracker()
     if options.wandb:
         from lightning_modules.tracking.wandb_tracker import WandbTracker
 
-        tracker = WandbTracker(options.run, options.quiet, False)
+        tracker = WandbTracker(options.run, options.quiet)
 
     with locked(run.path):
         require_unused(run.path / SIMULATION)
+        # Modules that are given the `Run` itself share its loaded log.
         modules = [
-            DDPGModule(str(run.path), agent, name, settings.seed)
+            DDPGModule(cast(str, run), agent, name, settings.seed)
             for name, agent in twin_agents(run, settings).items()
         ]
+        # The twins have one reward, which is measured once.
+        normalizer = RewardNormalizer.of(modules[0].settings.env, run.log, fitter.device)
+        for module in modules:
+            module.normalizer = normalizer
         for module in list(filter(_needs_training, modules)):
             with tracker.stage(module) as loggers:
                 fitter.fit(module, loggers)
@@ -66,7 +73,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
 
 def _needs_training(module: DDPGModule) -> bool:
     """Return whether to train an agent, and let it replace one that this command stored before."""
-    run, name = module.run, f"agents/{module.name}"
+    run = module.run
+    name = f"agents/{module.name}"
     if not run.has(name):
         return True
     settings = module.settings
@@ -74,7 +82,7 @@ def _needs_training(module: DDPGModule) -> bool:
         "seed": module.seed,
         "settings": settings,
         "cut_short": False,
-        "reward": RewardNormalizer.of(settings.env, run.log, torch.device("cpu")).digest,
+        "reward": module.normalizer.digest,
         "base_digest": settings.base and run.digest(f"agents/{settings.base}"),
     }
     if (difference := next(differences(run.metadata(name), wanted), None)) is None:
