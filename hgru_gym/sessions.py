@@ -98,6 +98,10 @@ class SessionSource:
         """Return one of the strategy's inputs for `batch`, or None if it has no such input."""
         return batch.inputs.get(name)
 
+    def locate(self, batch: "SessionBatch", name: str) -> tuple[Tensor, Tensor]:
+        """Return a table that holds an input and the rows of `batch` in it, without a copy."""
+        return batch.inputs[name], torch.arange(len(batch), device=batch.slot.device)
+
     def past_states(self, sessions: np.ndarray) -> Tensor:
         """Return the state after each event of some of the histories' `sessions`."""
         if (cache := self.state_cache) is None:
@@ -290,6 +294,8 @@ class SessionBatch:
 
     def take(self, rows: Tensor | slice) -> "SessionBatch":
         """Return some of the rows."""
+        if isinstance(rows, Tensor) and rows.dtype != torch.bool:  # this is faster than indexing
+            return _combine(lambda values: values.index_select(0, rows), self)
         return _combine(lambda values: values[rows], self)
 
     def put(self, rows: Tensor, other: "SessionBatch") -> "SessionBatch":

@@ -21,6 +21,8 @@ from hgru_gym.models.ranking import CUTOFF
 from hgru_gym.models.trace import Trace
 from hgru_gym.sessions import SessionBatch
 
+_READ_ROWS = 1 << 14
+
 
 class Replay(Dynamics):
     """Caches the strategy's inputs for every prefix of some sessions, from empty to whole.
@@ -30,6 +32,8 @@ class Replay(Dynamics):
 
     Args:
         cutoff: Ranks are truncated at one past this, or past the reward's cutoff if it is larger.
+        observes_ends: Also read the strategy's inputs after each session's last event. If off,
+            an ended session has arbitrary ones, which saves a quarter where sessions are short.
     """
 
     def __init__(
@@ -38,6 +42,7 @@ class Replay(Dynamics):
         sessions: np.ndarray,
         settings: EnvSettings,
         cutoff: int = CUTOFF,
+        observes_ends: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(trace, sessions, settings, **options)
@@ -52,24 +57,44 @@ class Replay(Dynamics):
         events = (log.session_offsets[sessions][slots] + lengths).clip(max=len(log.items) - 1)
         self._slots = tensor(slots)
         self._events = tensor(events)
-        self._tables = {"states": states, "targets": tensor(log.items[events]).long()}
-        self.target_rows = tensor(np.flatnonzero((lengths > 0) & (lengths + 1 < counts[slots])))
-        self._tables |= self.read(SessionBatch(self, self._slots, tensor(lengths), states))
+        self.states = states
+        self.targets = tensor(log.items[events]).long()
+        has_next = lengths + 1 < counts[slots]
+        self.target_rows = tensor(np.flatnonzero((lengths > 0) & has_next))
+
+        is_read = has_next | observes_ends
+        read_rows = tensor(np.flatnonzero(is_read))
+        self._input_rows = tensor((is_read.cumsum() - 1).clip(0))
+        self._inputs: dict[str, Tensor] = {}
+        # In parts, as reading takes several times the memory of its result.
+        for start in range(0, len(read_rows), _READ_ROWS):
+            part = slice(start, start + _READ_ROWS)
+            for name, values in self.read(self.at_rows(read_rows[part])).items():
+                if not start:
+                    self._inputs[name] = values.new_empty(len(read_rows), *values.shape[1:])
+                self._inputs[name][part] = values
+
+    def locate(self, batch: SessionBatch, name: str) -> tuple[Tensor, Tensor]:
+        return self._inputs[name], self._input_rows[batch.row]
 
     def lookup(self, batch: SessionBatch, name: str) -> Tensor | None:
-        table = self.neutral_ranks if name == "neutral_ranks" else self._tables.get(name)
-        return None if table is None else table.index_select(0, batch.row)
+        if name in ("states", "targets", "neutral_ranks"):
+            return getattr(self, name).index_select(0, batch.row)
+        if name not in self._inputs:
+            return None
+        table, rows = self.locate(batch, name)
+        return table.index_select(0, rows)
 
     @cached_property
     def neutral_ranks(self) -> Tensor:
         """The frozen model's rank of the next item, for each row of the tables."""
-        rows, targets = torch.cat([self.target_rows, self.first_rows]), self._tables["targets"]
-        ranks = self.model.catalogue.rank(self._tables["states"][rows], targets[rows], self.cutoff)
-        return torch.zeros_like(targets).index_copy_(0, rows, ranks)
+        rows = torch.cat([self.target_rows, self.first_rows])
+        ranks = self.model.catalogue.rank(self.states[rows], self.targets[rows], self.cutoff)
+        return torch.zeros_like(self.targets).index_copy_(0, rows, ranks)
 
     def at(self, slot: Tensor, length: Tensor) -> SessionBatch:
         """Return unperturbed sessions, after `length` events."""
-        state = self._tables["states"].index_select(0, self.first_rows[slot] + length)
+        state = self.states.index_select(0, self.first_rows[slot] + length)
         return SessionBatch(self, slot, length, state, self.first_users(slot))
 
     def at_rows(self, rows: Tensor) -> SessionBatch:
@@ -124,7 +149,7 @@ class Replay(Dynamics):
         outcome = Outcome(
             self.log,
             ranks.flatten().where(real, miss).clamp_(max=miss),
-            self._tables["targets"][rows],
+            self.targets[rows],
             k,
             lambda: slates(min(k, self.model.n_items)).flatten(0, -2),
             self._events[rows],
@@ -177,10 +202,10 @@ class Replay(Dynamics):
         steps = torch.arange(count + 1, device=slot.device)[:, None]
         lengths = torch.minimum(sessions.length + steps, self.lengths[slot])
         rows = self.first_rows[slot] + lengths
-        states = torch.embedding(self._tables["states"], rows[1:])
+        states = torch.embedding(self.states, rows[1:])
         if self.carries:
             user, stepped = sessions.starts[1], [sessions.state]
-            for items in self._tables["targets"][rows[:-1]].where(lengths.diff(dim=0) > 0, -1):
+            for items in self.targets[rows[:-1]].where(lengths.diff(dim=0) > 0, -1):
                 stepped.append(self.model.step(items, stepped[-1], user))
             unperturbed = self._is_unperturbed(sessions, user, self.user_states[slot])
             states = states.where(unperturbed, torch.stack(stepped[1:]))
@@ -237,12 +262,12 @@ class ReplayStep:
     @cached_property
     def ranks(self) -> Tensor:
         """[targets] The ranks under the action. Padding has 0."""
-        replay, ranks = self.replay, self.neutral_ranks.clone()
+        replay = self.replay
         if replay.carries:
             ranks = rank_states(self.targets, self.targets.state[:, None], replay.cutoff)[:, 0]
         else:
             acted = replay.strategy.ranks(self.before, self.action[:, None], replay.cutoff)
-            ranks[: len(acted)] = acted[:, 0]
+            ranks = torch.cat([acted[:, 0], self.neutral_ranks[len(acted) :]])
         return ranks.mul_(self.neutral_ranks > 0)
 
     def slates(self, k: int) -> Tensor:
@@ -276,9 +301,11 @@ class ReplayStep:
         info = {"ranks": self.ranks, "neutral_ranks": self.neutral_ranks}
         if top_k:
             real = self.ranks > 0
-            info["targets"] = self.replay.at_rows(self.rows)["targets"].where(real, -1)
+            info["targets"] = self.replay.targets[self.rows].where(real, -1)
             info["slates"] = self.slates(top_k).where(real[:, None], -1)
         # Each group lists its targets step by step, with every row in each step.
-        own = torch.arange(len(self.groups[0][0]), device=self.action.device)
-        own = own.view(-1, len(self.before)).T
-        return {name: values[own] for name, values in info.items()}
+        shape = self.replay.settings.interval, len(self.before)
+        return {
+            name: values[: shape[0] * shape[1]].unflatten(0, shape).transpose(0, 1).clone()
+            for name, values in info.items()
+        }

@@ -33,10 +33,10 @@ def replay_events(settings: EnvSettings, hidden_size: int) -> int:
 def replays(
     trace: Trace, sessions: np.ndarray, settings: EnvSettings, cutoff: int = CUTOFF
 ) -> Iterator[Replay]:
-    """Yield `sessions` in order, as replays that are small enough to hold two at a time."""
-    budget = replay_events(settings, trace.model.hidden_size) // 2
+    """Yield `sessions` in order, as small replays. A loop over them holds two at a time."""
+    budget = replay_events(settings, trace.model.hidden_size) // 4
     for part in Episodes(trace.log, sessions, settings).chunks(budget):
-        yield Replay(trace, part, settings, cutoff)
+        yield Replay(trace, part, settings, cutoff, observes_ends=False)
 
 
 class EpisodePool:
@@ -53,6 +53,7 @@ class EpisodePool:
         sessions: np.ndarray,
         settings: EnvSettings,
         strategy: Strategy | None = None,
+        observes_ends: bool = True,
     ) -> None:
         self.trace = trace
         self.settings = settings
@@ -61,6 +62,7 @@ class EpisodePool:
         decisions = self.episodes.total(settings.decisions(trace.log, sessions))
         self.decisions = trace.model.tensor(decisions)
         self._strategy = strategy
+        self._observes_ends = observes_ends
         self.num_windowed = 0
         self.events = self.episodes.events.sum()
         self.fits = settings.simulated or self.events <= self.budget or len(self.episodes) == 1
@@ -78,10 +80,11 @@ class EpisodePool:
 
     @classmethod
     def sample(cls, trace: Trace, split: str, settings: EnvSettings) -> "EpisodePool":
-        """Return as many evenly spaced episodes of a split as fit in one replay."""
+        """Return as many evenly spaced episodes of a split as fit in one replay, to train on."""
         log, budget = trace.log, replay_events(settings, trace.model.hidden_size)
         sessions = Episodes.playable(log, split, settings).thin(budget)
-        return cls(trace, next(Episodes(log, sessions, settings).chunks(budget)), settings)
+        sessions = next(Episodes(log, sessions, settings).chunks(budget))
+        return cls(trace, sessions, settings, observes_ends=False)
 
     @cached_property
     def dynamics(self) -> Dynamics:
@@ -92,7 +95,7 @@ class EpisodePool:
         """Return the dynamics of some of the episodes' sessions."""
         if self.settings.simulated:
             return Simulator(self.trace, sessions, self.settings, self._strategy)
-        return Replay(self.trace, sessions, self.settings)
+        return Replay(self.trace, sessions, self.settings, observes_ends=self._observes_ends)
 
     @property
     def replay(self) -> Replay:
@@ -134,7 +137,8 @@ class TensorEnv:
         self._steps_ahead = 0
         # An accelerator is quick to prepare all episodes, and windows would make it wait.
         if pool.fits and not (lazy and pool.events > _EAGER_EVENTS and self.seeds.is_cpu):
-            self._prepare(None)
+            self._window = None
+            self.dynamics = pool.dynamics
 
     def seed(self, seeds: Tensor, mask: Tensor) -> None:
         """Seed the envs of a mask."""
@@ -148,18 +152,20 @@ class TensorEnv:
         if chosen is not None:
             episodes = episodes.where(chosen < 0, chosen)
         if not hasattr(self, "sessions"):
+            self._cover(episodes)
             self.sessions = self._begin(episodes)
-        elif self._window is None:
-            self.sessions = self._begin(episodes).where(mask, self.sessions)
+            return
+        if self._window is not None and not torch.isin(episodes[mask], self._window).all():
+            # Another window puts the sessions that go on in other slots.
+            saved = self.state_dict()
+            saved["episodes"] = episodes.where(mask, saved["episodes"])
+            self.load_state_dict(saved)
+        if mask.is_cpu:  # listing the rows would wait for an accelerator
+            rows = mask.nonzero()[:, 0]
+            self.sessions = self.sessions.put(rows, self._begin(episodes[rows]))
         else:
-            # The window may be replaced now, which moves the other envs' sessions to other slots.
-            places, kept = self.dynamics.places[self.sessions.slot], self.sessions.tensors()
             episodes = episodes.where(mask, self._episodes())
-            del self.sessions
-            fresh = self._begin(episodes)
-            self.sessions = fresh.where(
-                mask, replace(fresh, **kept | {"slot": fresh.slot + places})
-            )
+            self.sessions = self._begin(episodes).where(mask, self.sessions)
 
     def step(self, actions: Tensor) -> tuple[Step, Tensor]:
         """Return the step and its rewards. If the reward fails, the envs stay where they are."""
@@ -182,7 +188,9 @@ class TensorEnv:
         saved.pop("window", None)
         self.seeds = saved.pop("seeds")
         self.numbers = saved.pop("numbers")
-        fresh = self._begin(saved.pop("episodes", self.pool.draw(self.seeds, self.numbers)))
+        episodes = saved.pop("episodes", self.pool.draw(self.seeds, self.numbers))
+        self._cover(episodes)
+        fresh = self._begin(episodes)
         slot = fresh.slot + saved.pop("played", 0)
         self.sessions = replace(fresh, slot=slot, length=saved.pop("seen"), **saved)
 
@@ -192,15 +200,25 @@ class TensorEnv:
         return episodes if self._window is None else self._window[episodes]
 
     def _begin(self, episodes: Tensor) -> SessionBatch:
-        """Return the start of some of the pool's episodes, one for each env."""
-        if self._window is not None and not torch.isin(episodes, self._window).all():
-            window = self._upcoming(episodes)
-            self.pool.num_windowed += len(window)
-            is_worth_it = self.pool.fits and 2 * self.pool.num_windowed > len(self.pool.episodes)
-            self._prepare(None if is_worth_it else window)
+        """Return the start of some of the pool's episodes."""
         if self._window is not None:
             episodes = torch.searchsorted(self._window, episodes)
         return self.dynamics.begin(self.dynamics.first_slots[episodes])
+
+    def _cover(self, episodes: Tensor) -> None:
+        """Prepare the envs' `episodes` and some that follow, unless the whole pool is prepared."""
+        if self._window is None:
+            return
+        pool, window = self.pool, self._upcoming(episodes)
+        pool.num_windowed += len(window)
+        for name in ("sessions", "dynamics"):  # frees the old tables before new ones are built
+            vars(self).pop(name, None)
+        if pool.fits and 2 * pool.num_windowed > len(pool.episodes):
+            self._window = None
+            self.dynamics = pool.dynamics
+        else:
+            self._window = window
+            self.dynamics = pool.dynamics_of(pool.episodes.take(window.numpy(force=True)))
 
     def _upcoming(self, current: Tensor) -> Tensor:
         """Return episodes for the same number of steps in each env, so all run out together."""
@@ -215,13 +233,3 @@ class TensorEnv:
         decisions = pool.decisions[upcoming]
         decisions[:, 0] = 0
         return upcoming[decisions.cumsum(1) - decisions < max(steps, 1)].unique()
-
-    def _prepare(self, window: Tensor | None) -> None:
-        """Replace the dynamics by those of a window, or for None by those of the whole pool."""
-        pool = self.pool
-        self._window = window
-        vars(self).pop("dynamics", None)  # frees the old tables before the new ones are built
-        if window is None:
-            self.dynamics = pool.dynamics
-        else:
-            self.dynamics = pool.dynamics_of(pool.episodes.take(window.numpy(force=True)))

@@ -13,7 +13,7 @@ from hgru_gym.envs.observations import observe
 from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.rollouts import rollout
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.envs.strategies.rerankers import SIGNAL_GAIN, Boost
+from hgru_gym.envs.strategies.rerankers import SIGNAL_GAIN, Boost, count_matches
 from hgru_gym.envs.tensor_env import replays
 from hgru_gym.signals.selection import FROM_MODEL
 from hgru_gym.signals.table import FEATURES, LEVELS
@@ -167,3 +167,26 @@ def test_a_policy_is_scored_on_openings_too(boost_run):
 def test_a_run_of_format_1_is_told_that_it_lacks_event_times(make):
     with pytest.raises(InputError, match=r"each event's time.*format 1.*hgru run LOG"):
         make(BOOST, run=FORMAT_1)
+
+
+@pytest.mark.parametrize("strategy", ["boost", "slate", "memory"])
+def test_reading_in_parts_and_skipping_the_ends_changes_no_decision(strategy, monkeypatch):
+    trace, settings = small_trace(0, 400, 150), EnvSettings(strategy)
+    sessions = np.arange(len(trace.log.session_times))
+    whole = Replay(trace, sessions, settings)
+    monkeypatch.setattr("hgru_gym.envs.replay._READ_ROWS", 37)
+    lean = Replay(trace, sessions, settings, observes_ends=False)
+    torch.testing.assert_close(*(observe(one.decisions()) for one in (lean, whole)))
+
+
+def test_matches_are_counted_alike_on_every_device(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    candidates, items = (torch.randint(-1, 9, (20, n), generator=generator).int() for n in (6, 11))
+    weights = torch.rand(11, generator=generator)
+    expected = [
+        [float(weights[(taken == item) & (item >= 0)].sum()) for item in own]
+        for own, taken in zip(candidates, items, strict=True)
+    ]
+    for is_cpu in (True, False):
+        monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
+        np.testing.assert_allclose(count_matches(candidates, items, weights), expected, atol=1e-6)

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from hgru_gym._support.compiled import compiled
 from hgru_gym.data.log import Log
 from hgru_gym.envs.rewards import usual_values
 from hgru_gym.envs.strategies.base import ActionFamily, Strategy
@@ -31,7 +32,8 @@ SLATE_UNIT = 32  # a unit of a `slate` action, in nats
 _PLACE_STEPS = 1024
 _RECENT_ITEMS = 64
 _VALUE_MEANING = "the log of the item's usual value"
-_BLOCK_ROWS = 64  # their signals, as floats, stay in a core's cache: a step takes a third less
+_INTERLEAVED_ROWS = 8
+_BLOCK_ROWS = 64  # their candidates' embeddings stay in a core's cache
 # The meaning of each family of signals, by the first word of their names.
 _FAMILIES = {
     "model": "changes to the model's scores, which stay in at zero",
@@ -128,7 +130,12 @@ class Reranker(Strategy):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the candidates' scores, whether the next item is among them, and its place."""
         items, scores = self.scored_candidates(sessions, actions)
-        return scores, *(items[:, 0] == sessions["targets"][:, None]).max(1)
+        # An item is listed once at most, and this product is several times faster than `max`.
+        matches = (items[:, 0] == sessions["targets"][:, None].int()).float()
+        places = matches @ torch.arange(
+            1, matches.shape[1] + 1, dtype=matches.dtype, device=items.device
+        )
+        return scores, places > 0, (places.long() - 1).clamp_(min=0)
 
 
 def _count_overtaking(sessions: SessionBatch) -> Tensor:
@@ -164,19 +171,33 @@ class Boost(Reranker):
         return inputs
 
     def score(self, sessions: SessionBatch, actions: Tensor) -> Tensor:
-        def add_signals(scores: Tensor, weights: Tensor, signals: Tensor) -> Tensor:
-            return torch.baddbmm(scores, weights, signals.float(), alpha=SIGNAL_GAIN / LEVELS)
-
         scaled = (1 + actions[..., :1]) * sessions["logp"][:, None]
-        parts = scaled, actions[..., 1:], sessions["signals"]
-        if not scaled.is_cpu or len(scaled) <= _BLOCK_ROWS:
-            return add_signals(*parts)
-        return torch.cat(list(map(add_signals, *(part.split(_BLOCK_ROWS) for part in parts))))
+        weights = actions[..., 1:] * (SIGNAL_GAIN / LEVELS)
+        if actions.shape[1] > 1 or actions.requires_grad or not actions.is_cpu:
+            return torch.baddbmm(scaled, weights, sessions["signals"].float())
+        table, rows = sessions.source.locate(sessions, "signals")
+        _add_signals(*(part.numpy() for part in (scaled, weights, table, rows)))
+        return scaled
 
     def explain(self, sessions: SessionBatch, action: Tensor, item: int) -> dict[str, float]:
         signals = (sessions["signals"][0] * (sessions["candidates"][0] == item)).sum(1)
         parts = SIGNAL_GAIN / LEVELS * action[0, 1:] * signals
         return dict(zip(list(self.actions)[1:], parts.tolist(), strict=True))
+
+
+@compiled(nogil=True, fastmath={"contract"})
+def _add_signals(
+    scores: np.ndarray, weights: np.ndarray, table: np.ndarray, rows: np.ndarray
+) -> None:
+    """Add `weights @ table[rows]` to `scores`. Copying the bytes as floats would double a step."""
+    # Taking several rows in turn lets the processor fetch them from memory at once.
+    for start in range(0, len(rows), _INTERLEAVED_ROWS):
+        for signal in range(table.shape[1]):
+            for index in range(start, min(start + _INTERLEAVED_ROWS, len(rows))):
+                own, levels = scores[index, 0], table[rows[index], signal]
+                weight = weights[index, 0, signal]
+                for place in range(CANDIDATES):
+                    own[place] += weight * np.float32(levels[place])
 
 
 class Slate(Reranker):
@@ -277,20 +298,33 @@ def _families(names: Collection[str]) -> dict[str, ActionFamily]:
     }
 
 
-def count_matches(candidates: Tensor, items: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+def count_matches(candidates: Tensor, items: Tensor, weights: Tensor) -> Tensor:
     """Return the summed `weights` [n] of the `items` [rows, n] that equal each candidate.
 
     Padding matches nothing.
     """
-    ordered, order = candidates.sort(1)
-    places = torch.searchsorted(ordered, items).clamp_(max=ordered.shape[1] - 1)
-    matches = ((ordered.gather(1, places) == items) & (items >= 0)).float() * weights
-    return matches.new_zeros(ordered.shape).scatter_add_(1, order.gather(1, places), matches)
+    if items.is_cpu:
+        arrays = (part.contiguous().numpy() for part in (candidates, items, weights))
+        return torch.from_numpy(_count_matches(*arrays))
+    return (candidates[..., None] == items[:, None]).float() @ weights * (candidates >= 0)
+
+
+@compiled(nogil=True)
+def _count_matches(candidates: np.ndarray, items: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Do `count_matches` on the CPU, where torch's would take a fifth of a simulated step."""
+    counts = np.zeros(candidates.shape, np.float32)
+    for row, own in enumerate(candidates):
+        for column, item in enumerate(items[row]):
+            if item >= 0:
+                for place in range(len(own)):
+                    counts[row, place] += weights[column] * np.float32(own[place] == item)
+    return counts
 
 
 def is_recent(sessions: SessionBatch, candidates: Tensor) -> Tensor:
     """Return whether each candidate is among its session's latest items."""
-    return count_matches(candidates, sessions.recent_items(_RECENT_ITEMS)) > 0
+    ones = sessions.state.new_ones(_RECENT_ITEMS)
+    return count_matches(candidates, sessions.recent_items(_RECENT_ITEMS), ones) > 0
 
 
 def value_levels(sessions: SessionBatch, candidates: Tensor) -> Tensor:
