@@ -51,23 +51,29 @@ def score_baselines(
     log = run.log
     test = run.test_sessions
     targets = log.targets(test)
-    tuning = cache(partial(_tuning_history, log))
-    training = cache(partial(History, log, log.sessions("train")))
     wanted: dict[str, Any] = {"revision": _REVISION}
     if env and env.has_own_reward:
         wanted["reward"] = reward_digest(run)
     stored = (name for name in run.names("ranks") if name in METHODS)
+    due = []
     for name in dict.fromkeys(
         [*names, *(() if log.content.is_empty else CONTENT_METHODS), *stored]
     ):
-        if run.current_metadata(f"ranks/{name}").items() >= wanted.items():
-            continue
         if log.event_times is None and METHODS[name].start.needs_times:
             scorer.say(f"Leaving out {name}. {NO_TIMES}")
-            continue
+        elif not run.current_metadata(f"ranks/{name}").items() >= wanted.items():
+            due.append(name)
+    if not due:
+        return
+    # All are tuned first, so that the two histories of a large log are not held at once.
+    scorer.say("Tuning the baselines on valid")
+    history = _tuning_history(log)
+    chosen = {name: search(name, log, seed, history) for name in due}
+    del history
+    history = History(log, log.sessions("train"))
+    for name, settings in chosen.items():
         scorer.say(f"Scoring {name}")
-        settings = search(name, log, seed, tuning())
-        baseline = _configure(name, training(), settings)
+        baseline = _configure(name, history, settings)
         exposure = Exposure(log, log.sessions("train"))
         ranks = baseline.rank(targets, DEPTH, exposure.add)
         opening = baseline.rank(log.session_offsets[test], DEPTH)
