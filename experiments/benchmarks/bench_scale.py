@@ -1,15 +1,20 @@
-"""Each command on a synthetic log of 30Music's shape, and on a tenth of it: time and peak memory.
+"""Each long command on a synthetic log of 30Music's shape, and on a tenth of it: time and memory.
 
-Models get one epoch, `update` gets 1% more events, and `simulate` plays only 512 episodes.
+Models get one epoch, `update` gets 1% more events, and `simulate` takes a tenth of its usual steps.
+`serve` is timed from its start until it has answered 1,000 requests.
 """
 
 import argparse
+import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from http.client import HTTPConnection
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -18,27 +23,38 @@ from synthetic import large_log
 
 USERS, ITEMS, EVENTS = 37_000, 232_000, 15_000_000
 HGRU = ["-m", "lightning_modules.cli"]
-FRAME = "import hgru_gym; hgru_gym.Run('run').recommender({!r}).recommend_frame(10)"
+HOST, REQUESTS = "127.0.0.1", 1000
 
 
-def commands(device: str, split: str) -> dict[str, list[str]]:
-    on = [f"--accelerator={device}"]
-    small = ["--episodes=512", "--other_impatiences=[]"]
+def commands(device: str, split: str, port: int) -> dict[str, list[str]]:
+    on = f"--accelerator={device}"
+    data = ["--data.min_item_events=1", f"--data.split={split}"]
+    small = ["--steps=8000", "--episodes=400", "--other_impatiences=[]"]
     return {
-        "run": [
-            *HGRU,
-            "run",
-            "old.parquet",
-            "--out=run",
-            "--model.epochs=1",
-            "--data.min_item_events=1",
-            f"--data.split={split}",
-            *on,
-        ],
-        "update": [*HGRU, "update", "run", "new.parquet", "--out=updated", *on],
-        "recommend_frame": ["-c", FRAME.format(device)],
-        "simulate": [*HGRU, "simulate", "run", *small, *on],
+        "run": ["run", "old.parquet", "--out=run", "--model.epochs=1", *data, on],
+        "update": ["update", "run", "new.parquet", "--out=updated", on],
+        "simulate": ["simulate", "run", *small, on],
+        "serve": ["serve", "run", f"--port={port}", f"--device={device}"],
     }
+
+
+def ask(server: subprocess.Popen, port: int) -> None:
+    """Wait for the server, send it events and questions in turn, and stop it."""
+    while server.poll() is None:
+        with socket.socket() as probe:
+            if not probe.connect_ex((HOST, port)):
+                break
+        time.sleep(0.05)
+    connection = HTTPConnection(HOST, port)
+    for number in range(REQUESTS):
+        user = {"user": number // 10}
+        path, body = ("/recommend", user) if number % 2 else ("/events", user | {"item": number})
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        answer = response.read()
+        assert response.status == 200, answer
+    connection.close()
+    server.send_signal(signal.SIGINT)
 
 
 def write_logs(folder: Path, share: float, items: int) -> None:
@@ -48,11 +64,14 @@ def write_logs(folder: Path, share: float, items: int) -> None:
     log.filter(~is_old).write_parquet(folder / "new.parquet")
 
 
-def measure(arguments: list[str], folder: Path) -> tuple[float, float]:
-    """Seconds, and the peak in GB."""
+def measure(arguments: list[str], folder: Path, port: int) -> tuple[float, float]:
+    """Return the seconds that a command takes, and its peak memory in GB."""
     start = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen([sys.executable, *arguments], cwd=folder).pid, 0)
-    if status:
+    process = subprocess.Popen([sys.executable, *HGRU, *arguments], cwd=folder)
+    if arguments[0] == "serve":
+        ask(process, port)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status and arguments[0] != "serve":
         sys.exit(f"{arguments} failed.")
     return time.perf_counter() - start, usage.ru_maxrss / 1e6
 
@@ -64,19 +83,21 @@ def main() -> None:
     parser.add_argument("--split", default="last-session")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--skip", nargs="+", default=[], help="Commands to leave out.")
+    parser.add_argument("--keep", type=Path, help="A new folder in which to leave the runs.")
+    parser.add_argument("--port", type=int, default=8791)
     options = parser.parse_args()
-    for share in options.shares:
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        for share in options.shares:
+            folder = Path(options.keep or temporary, str(share))
+            folder.mkdir(parents=True)
             # In a process of its own, or every child would count this one's peak as its own.
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                pool.submit(write_logs, Path(folder), share, options.items).result()
-            for name, arguments in commands(options.device, options.split).items():
+                pool.submit(write_logs, folder, share, options.items).result()
+            for name, arguments in commands(options.device, options.split, options.port).items():
                 if name not in options.skip:
-                    seconds, peak = measure(arguments, Path(folder))
-                    print(
-                        f"{name}, {EVENTS * share:,.0f} events: {seconds:.0f} s, {peak:.1f} GB",
-                        flush=True,
-                    )
+                    seconds, peak = measure(arguments, folder, options.port)
+                    label = f"{name}, {EVENTS * share:,.0f} events"
+                    print(f"{label}: {seconds:.0f} s, {peak:.1f} GB", flush=True)
 
 
 if __name__ == "__main__":

@@ -49,4 +49,4 @@ def product_flops(device: str) -> float:
 def show(name: str, ours: float, unit: str, **others: float) -> None:
     """Print a rate, and beside it each other rate and how many times that ours is."""
     beside = [f"{key.replace('_', ' ')} {x:,.0f} ({ours / x:.2f}x)" for key, x in others.items()]
-    print(f"{name:<40}{ours:>10,.0f} {unit:<11}{'; '.join(beside)}", flush=True)
+    print(f"{name:<56}{ours:>10,.0f} {unit:<11}{'; '.join(beside)}", flush=True)
