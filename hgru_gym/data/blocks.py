@@ -3,13 +3,19 @@
 On two cores this saves about a quarter of the time of preparing a large log.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
 
 BLOCK_ROWS = 1 << 18
+
+
+def in_threads(function: Callable, values: Iterable) -> list:
+    """Return `list(map(function, values))`, computed on as many threads as polars has."""
+    with ThreadPoolExecutor(pl.thread_pool_size()) as threads:
+        return list(threads.map(function, values))
 
 
 def by_blocks(compute: Callable[[slice], np.ndarray], rows: int) -> np.ndarray:
@@ -20,8 +26,7 @@ def by_blocks(compute: Callable[[slice], np.ndarray], rows: int) -> np.ndarray:
         block = slice(start, min(start + BLOCK_ROWS, rows))
         column[block] = compute(block)
 
-    with ThreadPoolExecutor(pl.thread_pool_size()) as threads:
-        list(threads.map(fill, range(0, rows, BLOCK_ROWS)))
+    in_threads(fill, range(0, rows, BLOCK_ROWS))
     return column
 
 
@@ -31,12 +36,12 @@ def take(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def tally(codes: np.ndarray, size: int) -> np.ndarray:
-    """Return `np.bincount` without its 64-bit copy of `codes`. A code of -1 counts as the last."""
-    counts = np.zeros(size, np.int64)
+    """Return `np.bincount` without its 64-bit copy of `codes`. A code of -1 is not counted."""
+    counts = np.zeros(size + 1, np.int64)
     np.add.at(counts, codes, 1)
-    return counts
+    return counts[:-1]
 
 
-def count_distinct(codes: np.ndarray, size: int) -> int:
-    """Return how many of `range(size)` occur in `codes`. A code of -1 is not counted."""
-    return int(np.count_nonzero(tally(codes, size + 1)[:-1]))
+def count_used(counts: np.ndarray) -> int:
+    """Return how many of `counts` are not zero, as a plain integer that JSON can hold."""
+    return int(np.count_nonzero(counts))

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from hgru_gym.data.items import VALUE_SEPARATOR, ItemRow
 from hgru_gym.data.ledger import Ledger
-from hgru_gym.data.log import VALUE_SEPARATOR, ItemRow, Log
+from hgru_gym.data.log import Log
 from hgru_gym.data.reading.columns import (
     ITEM_NAMES,
     Columns,
@@ -17,7 +18,7 @@ from hgru_gym.data.reading.columns import (
     plain_name,
 )
 from hgru_gym.data.reading.formats import FORMATS
-from hgru_gym.data.reading.ids import MISSING, as_text, unpack
+from hgru_gym.data.reading.ids import MISSING, as_text, clean_text
 from hgru_gym.data.reading.source import Source, load_table
 from hgru_gym.data.reading.tables import EMPTY_LOG
 from hgru_gym.data.reading.values import parse_values
@@ -50,9 +51,7 @@ class _CatalogueColumns(Columns):
     key = "item"
     flag_prefix = "catalogue_"
 
-    def __init__(
-        self, settings: DataSettings, defaults: Mapping[str, str], roles: Mapping[str, str] | None
-    ) -> None:
+    def __init__(self, settings: DataSettings, roles: Mapping[str, str] | None) -> None:
         self.is_change = roles is not None
         item = settings.item_column or FORMATS[settings.format].columns.get("item")
         # An unnamed column gives "none" here, and a position its digits: neither is a real name.
@@ -69,11 +68,11 @@ class _CatalogueColumns(Columns):
             "embedding": ["embedding", "embeddings", "vector", "emb", "vec"],
             "available": ["available", "isavailable"],
         }
-        super().__init__(settings, defaults)
+        super().__init__(settings, {})
         self.roles: dict[str, str] = {}
         if roles is not None:
             self.roles = {name: role for role, name in self.named.items()} | dict(roles)
-            self.named = dict(defaults)
+            self.named = {}
 
     def find(
         self, header: Sequence[str], sample: list[pl.Series], ledger: Ledger
@@ -82,8 +81,9 @@ class _CatalogueColumns(Columns):
         # A role's own name is among its usual ones.
         positions = super().find([self.roles.get(name, name) for name in header], sample, ledger)
         ledger.catalogue_roles = {header[at]: role for role, at in positions.items()}
-        free = {name or str(at): at for at, name in enumerate(header)}
-        free = {name: at for name, at in free.items() if at not in positions.values()}
+        free = {
+            name or str(at): at for at, name in enumerate(header) if at not in positions.values()
+        }
         names = self.settings.catalogue_attributes
         if names is None:
             names = tuple(name for name, at in free.items() if _is_categorical(name, sample[at]))
@@ -154,28 +154,28 @@ def read_catalogue(
         message = str(error).replace(EMPTY_LOG, "There are no items.")
         raise InputError(f"In the catalogue (--items): {message}") from None
     ledger.notices += [f"In the catalogue: {notice}" for notice in own.notices]
-    ledger.catalogue_roles = ledger.catalogue_roles | own.catalogue_roles
+    ledger.catalogue_roles |= own.catalogue_roles
     return rows
 
 
 def _read(
     source: Source, settings: DataSettings, ledger: Ledger, roles: Mapping[str, str] | None
 ) -> pl.DataFrame:
-    plain = replace(settings, format=None)
+    plain, columns = replace(settings, format=None), _CatalogueColumns(settings, roles)
     try:
-        table = load_table(source, plain, ledger, _CatalogueColumns(settings, {}, roles))
+        table, names = load_table(source, plain, ledger, columns)
     except MissingColumnsError:
-        if roles is not None:
+        if columns.is_change:
             raise
         # Try the first column as the ids. `with_catalogue` refuses them if they are not the log's.
-        table = load_table(source, plain, ledger, _CatalogueColumns(settings, {"item": "0"}, None))
-    ids = unpack(table["item"], settings.missing_values)
-    require(len(ids.names) > 0, EMPTY_LOG)
-    has_id = ids.codes != MISSING
-    ledger.skip("rows with no item", int((~has_id).sum()))
-    table = table.filter(has_id).drop("item", "part", strict=False)
-    details = [_parse(column, settings, ledger).alias(column.name) for column in table]
-    return pl.DataFrame([ids.names.gather(ids.codes[has_id]).alias("item"), *details])
+        columns.named.setdefault("item", "0")
+        table, names = load_table(source, plain, ledger, columns)
+    require(len(names["item"]) > 0, EMPTY_LOG)
+    ledger.skip("rows with no item", int((table["item"] == MISSING).sum()))
+    table = table.filter(pl.col("item") != MISSING)
+    details = table.drop("item", "part", strict=False).to_dict()
+    details = {role: _parse(column, settings, ledger) for role, column in details.items()}
+    return pl.DataFrame({"item": names["item"].gather(table["item"])} | details)
 
 
 def _parse(column: pl.Series, settings: DataSettings, ledger: Ledger) -> pl.Series:
@@ -183,8 +183,8 @@ def _parse(column: pl.Series, settings: DataSettings, ledger: Ledger) -> pl.Seri
     if column.name == "value":
         return pl.Series(parse_values(column, settings, ledger, MAX_BAD_VALUES), nan_to_null=True)
     if not column.dtype.is_nested():
-        column = column.cast(pl.String).str.replace_all(r"\s+", " ").str.strip_chars()
-        column = column.set(column.is_in(["", "[]", *settings.missing_values]), None)
+        spaced = column.cast(pl.String).str.replace_all(r"\s+", " ")
+        column = clean_text(spaced, ["[]", *settings.missing_values])
     if column.name == "embedding":
         return _parse_embeddings(column)
     if column.name == "available":
@@ -219,18 +219,18 @@ def _one_row_each(table: pl.DataFrame) -> list[ItemRow]:
     details = table.group_by("item", maintain_order=True).agg(
         pl.exclude("embedding").drop_nulls().unique(maintain_order=True)
     )
-    for role in details.columns[1:]:
-        if role in ("category", *attributes):
-            joined = pl.col(role).list.join(VALUE_SEPARATOR).replace("", None)
-            details = details.with_columns(joined)
-            continue
-        if role != "description" and len(conflicts := details.filter(pl.col(role).list.len() > 1)):
+    for role in ("name", "value", "available"):
+        if role in details and len(conflicts := details.filter(pl.col(role).list.len() > 1)):
             item, (one, other, *_) = conflicts["item", role].row(0)
             raise InputError(
                 f"The item {item!r} has both the {role} {one!r:.60} and {other!r:.60}: "
                 "keep one row for each item."
             )
-        details = details.with_columns(pl.col(role).list.first())
+    several = pl.selectors.matches(f"^category$|^{_ATTRIBUTE}")
+    details = details.with_columns(
+        several.list.join(VALUE_SEPARATOR).replace("", None),
+        (pl.selectors.list() - several).list.first(),
+    )
     rows = {row["item"]: row for row in details.iter_rows(named=True)}
     for row in rows.values() if attributes else ():
         values = {role.removeprefix(_ATTRIBUTE): row.pop(role) for role in attributes}

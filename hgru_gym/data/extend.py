@@ -1,25 +1,22 @@
 """Adds new events to a prepared log, so that the models that were fitted on it still fit."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.blocks import tally
 from hgru_gym.data.ledger import Ledger
-from hgru_gym.data.log import Log, Split, offsets
+from hgru_gym.data.log import Log, Split
 from hgru_gym.data.matching import match_events
-from hgru_gym.data.new_events import decode
+from hgru_gym.data.new_events import as_events, decode
 from hgru_gym.data.ordering import break_ties, merge_choices
-from hgru_gym.data.prepare import build_log, check_items
+from hgru_gym.data.prepare import build_log
 from hgru_gym.data.reading.columns import MAX_TYPES
+from hgru_gym.data.reading.ids import encode
 from hgru_gym.data.rules import SAME_EVENT_GAP, SECOND, EventRules
-from hgru_gym.data.sessions import Sessions
-from hgru_gym.data.settings import DataSettings
-from hgru_gym.data.splits import pass_filters
-from hgru_gym.errors import InputError, require
+from hgru_gym.data.sessions import Sessions, as_sessions
+from hgru_gym.data.splits import learnable
+from hgru_gym.errors import require
 
 
 def split_bounds(log: Log) -> list[int]:
@@ -62,30 +59,31 @@ def extend(
     sessions = _as_sessions(events.filter(~is_forgotten), log)
 
     if not log.is_forward:
-        is_later = sessions.columns["event_times"] > bounds[-1]
-        is_kept = ~sessions.columns["is_new"] | is_later | _passes_filters(sessions, settings)
+        is_later = sessions["time"] > bounds[-1]
+        is_kept = ~sessions["is_new"] | is_later | learnable(sessions, settings)
         sessions = sessions.keep_events(is_kept)
-    elif sessions.type_names:
-        sessions = _merge_new_choices(sessions)
+    elif "type" in sessions.columns:
+        sessions = merge_choices(sessions, Ledger())
     if len(new):
-        sessions = break_ties(sessions, settings, ledger, sessions.columns["is_new"])
+        sessions = break_ties(sessions, settings, ledger, sessions["is_new"])
         ledger.notice(
-            f"{sessions.columns['is_new'].sum():,} of the new log's {len(new):,} events were "
+            f"{sessions['is_new'].sum():,} of the new log's {len(new):,} events were "
             "added. The others were in the run, or were merged or left out by its rules."
         )
     sessions.count("the run, with all that is new", ledger)
 
-    columns = sessions.columns
-    _, splits, unlearnt, learners = map(columns.pop, ("is_new", "split", "unlearnt", "learners"))
+    learners, learnt = sessions.columns.pop("learners"), sessions.support
     if log.is_forward:
-        learners = np.maximum(learners, _passes_filters(sessions, settings))
-        columns["event_learners"] = learners
+        sessions.columns["learners"] = np.maximum(learners, learnable(sessions, settings))
+        learnt = sessions.support_of(sessions["learners"] > 0)
     # Within a user the splits never decrease, even if a session has come late.
     by_user = sessions.users.astype(np.int64) * len(Split)
-    splits = np.minimum.reduceat(splits, offsets(sessions.lengths)[:-1]) + by_user
+    splits = np.minimum.reduceat(sessions["split"], sessions.firsts) + by_user
     splits = (np.minimum.accumulate(splits[::-1])[::-1] - by_user).astype(np.int8)
-    items = _item_order(sessions, (learners > 0) | (not log.is_forward), known_items)
-    return build_log(sessions, splits, items), unlearnt
+    numbers = np.minimum(np.arange(len(learnt)), known_items)
+    items = np.lexsort((sessions.first_times("item"), -learnt, numbers))
+    items = items[(items < known_items) | (sessions.support[items] > 0)]
+    return build_log(sessions, splits, items, learnt), sessions["unlearnt"]
 
 
 def _as_frame(log: Log, unlearnt: np.ndarray) -> pl.DataFrame:
@@ -130,68 +128,22 @@ def _as_old_events(added: pl.DataFrame, log: Log, bounds: Sequence[int]) -> pl.D
 def _as_sessions(events: pl.DataFrame, log: Log) -> Sessions:
     """Return the events in a log's order. The items and types of `log` keep their numbers."""
 
-    def extended(names: list[str], column: str) -> pl.Series:
-        later = events[column].unique(maintain_order=True)
+    def extended(names: list[str], role: str) -> pl.Series:
+        later = events[role].unique(maintain_order=True)
         return pl.Series([*dict.fromkeys([*names, *later])])
 
-    def codes(column: str, names: pl.Series) -> pl.Expr:
-        return pl.col(column).cast(pl.Enum(names), strict=False).to_physical().cast(pl.Int32)
-
-    users = events["user"].unique().cast(pl.String).sort()
-    items = extended(log.item_ids, "item")
+    users, user_ids = encode(events["user"])
     types = extended(log.type_names or [], "type")
     if len(types) > MAX_TYPES:  # a client's stray types must not block every update
         types = types.head(MAX_TYPES).extend_constant("", 1).unique(maintain_order=True)
+    names = {"user": user_ids, "item": extended(log.item_ids, "item"), "type": types}
+    codes = pl.col("type", "outcome").cast(pl.Enum(types), strict=False).to_physical()
     events = events.with_columns(
-        codes("user", users),
-        codes("item", items),
-        event_times="time",
-        event_types=codes("type", types).fill_null(types.index_of("") or 0).cast(pl.Int8),
-        event_outcomes=codes("outcome", types).fill_null(types.index_of("") or 0).cast(pl.Int8),
-        event_values="value",
-        start=pl.min("start").over("session"),
+        codes.fill_null(types.index_of("") or 0).cast(pl.Int8),
+        pl.min("start").over("session"),
+        user=users,
     ).sort("user", "start", "session", "time", "row", nulls_last=True, maintain_order=True)
-
-    has_types = bool((types != "").any())
-    names = ["is_new", "split", "unlearnt", "learners", "event_times"]
-    names += ["event_types", "event_outcomes"] if has_types else []
-    names += ["event_values"] if events["value"].count() else []
-    lengths = events["session"].rle().struct["len"].to_numpy().astype(np.int64)
-    firsts = events[offsets(lengths)[:-1]]
-    return Sessions(
-        items=events["item"].to_numpy(),
-        columns={name: events[name].to_numpy() for name in names},
-        lengths=lengths,
-        users=firsts["user"].to_numpy(),
-        starts=firsts["start"].to_numpy(),
-        support=tally(events["item"].to_numpy(), len(items)),
-        user_ids=users,
-        item_ids=items,
-        type_names=types.to_list() if has_types else None,
-    )
-
-
-def _merge_new_choices(sessions: Sessions) -> Sessions:
-    """Merge the rows of each choice. An old choice keeps its outcome unless it gains a new one."""
-    columns = sessions.columns | {"earlier": sessions.columns["event_outcomes"]}
-    sessions = merge_choices(replace(sessions, columns=columns), Ledger())
-    columns = sessions.columns
-    outcomes = columns["event_outcomes"]
-    gains = (outcomes != columns["event_types"]) & (np.array(sessions.type_names) != "")[outcomes]
-    columns["event_outcomes"] = np.where(gains, outcomes, columns.pop("earlier"))
-    return sessions
-
-
-def _passes_filters(sessions: Sessions, settings: DataSettings) -> np.ndarray:
-    with suppress(InputError):  # nothing passes
-        return pass_filters(sessions, settings, Ledger())
-    return np.zeros(len(sessions.items), bool)
-
-
-def _item_order(sessions: Sessions, learnt: np.ndarray, known_items: int) -> np.ndarray:
-    """Return the known items, then the others by their `learnt` events and their first time."""
-    support = sessions.support_of(learnt)
-    check_items(int(np.count_nonzero(support)))
-    first_times = sessions.first_times(sessions.items, len(support))
-    others = np.lexsort((first_times[known_items:], -support[known_items:])) + known_items
-    return np.concatenate([np.arange(known_items), others[sessions.support[others] > 0]])
+    unused = ["type", "outcome"] if (types == "").all() else []
+    unused += [] if events["value"].count() else ["value"]
+    lengths = events["session"].rle().struct["len"].cast(pl.Int64).to_numpy()
+    return as_sessions(as_events(events.drop("row", *unused), names), lengths)

@@ -5,6 +5,7 @@ Both give a frame with the columns of `SCHEMA`, ordered by user, by session and 
 
 import time
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -12,7 +13,7 @@ import polars as pl
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.dates import DAY, YEAR
 from hgru_gym.data.reading.events import Events, read_events
-from hgru_gym.data.reading.ids import Ids
+from hgru_gym.data.reading.ids import encode
 from hgru_gym.data.reading.source import Source
 from hgru_gym.data.rules import SECOND, EventRules
 from hgru_gym.data.sessions import cut_sessions
@@ -45,7 +46,7 @@ def read_new_log(source: Source, settings: DataSettings, ledger: Ledger, end: in
         return NO_EVENTS
     frame = _sessionise(events, settings, ledger)
     if ledger.dates_lack_year:
-        years = round((end - (events.times.min() + events.times.max()) / 2) / YEAR)
+        years = round((end - (events["time"].min() + events["time"].max()) / 2) / YEAR)
         moved = pl.from_epoch("time", "us").dt.offset_by(f"{years}y")
         frame = frame.with_columns(moved.dt.epoch("us"))
         ledger.notice(f"To follow the run's dates, they are then moved by {years} year(s).")
@@ -60,51 +61,42 @@ def read_observed_events(observed: pl.DataFrame, rules: EventRules, ledger: Ledg
         rules: The run's rules. An id that they refuse costs only its own events.
         ledger: Counts the events that are left out.
     """
-    rows = observed.with_columns(
-        _clean_ids(observed[role], rules) for role in ("user", "item", "session", "type")
-    )
-    visits = rows["user", "session"].unique()
-    visitors = pl.Series([rules.visitor(*visit) for visit in visits.iter_rows()], dtype=pl.String)
-    rows = rows.join(
-        visits.with_columns(visitor=visitors),
-        ["user", "session"],
-        nulls_equal=True,
-        maintain_order="left",
-    )
-    types = [name for name in rows["type"].unique() if rules.keeps_type(name)]
-    rows = rows.drop_nulls(["visitor", "item"]).filter(
-        pl.col("type").is_in(pl.Series(types, dtype=pl.String).implode(), nulls_equal=True)
-    )
+    ids = (_clean_ids(observed[role], rules) for role in ("user", "item", "session", "type"))
+    rows = observed.select("time", "value", *ids)
+    users = map(cache(rules.visitor), rows["user"], rows["session"])
+    is_wanted = map(cache(rules.keeps_type), rows["type"])
+    rows = rows.with_columns(user=pl.Series(users, dtype=pl.String)).filter(list(is_wanted))
+    rows = rows.drop_nulls(["user", "item"])
     ledger.skip("events of no user, no valid item or another type", len(observed) - len(rows))
     if rows.is_empty():
         return NO_EVENTS
 
-    rows = rows.with_columns(pl.col("time").dt.epoch("us"))
+    rows = rows.with_columns(pl.col("time").dt.epoch("us"), pl.col("type").fill_null(""))
     # One client's wrong clock would become the run's present. If most agree, it is a simulation.
     is_ahead = rows["time"] > time.time() * SECOND + DAY
-    if 2 * rows["visitor"].filter(is_ahead).n_unique() < rows["visitor"].n_unique():
+    if 2 * rows["user"].filter(is_ahead).n_unique() < rows["user"].n_unique():
         ledger.skip("events that are dated in the future", int(is_ahead.sum()))
         rows = rows.filter(~is_ahead)
-    sessions = None
     if rows["session"].count() and not rules.settings.ignore_sessions:
         # An event with no session id is in its user's last session, or starts one after a gap.
         starts = rules.starts_session(pl.col("time").diff()).fill_null(True)
         name = pl.coalesce("session", pl.when(starts).then(pl.format("@{}", "time")))
-        names = rows.select(name.forward_fill().over("visitor", order_by="time")).to_series()
-        sessions = Ids.of(names).codes
-    users, items, kinds = (Ids.of(rows[role].fill_null("")) for role in ("visitor", "item", "type"))
-    events = Events(
-        users=users.codes,
-        items=items.codes,
-        times=rows["time"].to_numpy(),
-        sessions=sessions,
-        user_ids=users.names,
-        item_ids=items.names,
-        columns={"event_types": kinds.codes, "event_values": rows["value"].to_numpy()},
-        type_names=kinds.names.to_list(),
-    )
+        rows = rows.with_columns(name.forward_fill().over("user", order_by="time"))
+    else:
+        rows = rows.drop("session")
     settings = DataSettings(idle_minutes=rules.settings.idle_minutes, time_unit="us")
-    return _sessionise(events, settings, ledger)
+    return _sessionise(as_events(rows, {}), settings, ledger)
+
+
+def as_events(rows: pl.DataFrame, names: dict[str, pl.Series]) -> Events:
+    """Return a frame as `Events`, with its text encoded by the `names` that are given for it."""
+    columns = {}
+    for role, column in rows.to_dict().items():
+        if column.dtype in (pl.String, pl.Categorical):
+            columns[role], names[role] = encode(column, names.get(role))
+        else:
+            columns[role] = column.to_numpy()
+    return Events(columns, names)
 
 
 def decode(names: "pl.Series | list[str] | None", codes: np.ndarray | None) -> pl.Expr:
@@ -127,12 +119,12 @@ def _sessionise(events: Events, settings: DataSettings, ledger: Ledger) -> pl.Da
     sessions = cut_sessions(events, settings, ledger)
     numbers = np.arange(len(sessions.lengths)).repeat(sessions.lengths)
     frame = pl.select(
-        user=decode(sessions.user_ids, sessions.users[numbers]),
-        item=decode(sessions.item_ids, sessions.items),
-        time=sessions.columns["event_times"],
-        type=decode(sessions.type_names, sessions.columns.get("event_types")),
-        value=sessions.columns.get("event_values"),
+        user=decode(sessions.names["user"], sessions.users[numbers]),
+        item=decode(sessions.names["item"], sessions["item"]),
+        time=sessions["time"],
+        type=decode(sessions.names.get("type"), sessions.columns.get("type")),
+        value=sessions.columns.get("value"),
         session=numbers,
-        has_session_id=events.sessions is not None,
+        has_session_id="session" in events.columns,
     )
     return frame.cast(SCHEMA).fill_nan(None)

@@ -6,7 +6,6 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.ledger import Ledger
-from hgru_gym.data.log import offsets
 from hgru_gym.data.rules import same_choice
 from hgru_gym.data.sessions import Sessions, stable_order
 from hgru_gym.data.settings import DataSettings
@@ -15,8 +14,9 @@ SAMPLE_EVENTS = 50_000
 # A sort explains nearly every pair of items: 99.8% on Tmall. Real habits explain fewer: 66% in
 # Online Retail's invoices, and 93% among music plays.
 SORTED_SHARE = 0.98
-MIN_PAIRS = 12
-MIN_NEW_PAIRS = 300  # in one night, a customer who repeats an order would pass for a sort
+# A rule must hold in this many sessions. One customer's repeated order makes pairs recur without
+# any sort, so a rule of recurrence must hold for this many users, or in six times as many sessions.
+MIN_WITNESSES, SESSIONS_PER_WITNESS = 15, 6
 MIN_SUCCESSORS = 1.5
 
 
@@ -32,8 +32,7 @@ def break_ties(
     if shuffle is None and ledger.ties_shuffled:
         shuffle = True
     elif shuffle is None:
-        examined = sessions if is_new is None else sessions.keep_events(is_new)
-        shuffle = _are_ties_sorted(examined, MIN_PAIRS if is_new is None else MIN_NEW_PAIRS)
+        shuffle = _are_ties_sorted(sessions if is_new is None else sessions.keep_events(is_new))
         if shuffle and settings.split != "time":
             ledger.notice(
                 "Events with the same time are sorted by item, so their order is not the real one, "
@@ -47,9 +46,7 @@ def break_ties(
         "Events with the same time are sorted by item, which is not the order in which they "
         "happened, so they are shuffled; --data.shuffle_ties false keeps the file's order."
     )
-    times = sessions.columns["event_times"]
-    starts_group = np.diff(times, prepend=0) != 0
-    starts_group[offsets(sessions.lengths)[:-1]] = True
+    times, starts_group = sessions["time"], sessions.changes("time")
     if is_new is not None:
         starts_group |= ~(is_new & np.roll(is_new, 1))
     # The keys are drawn in time order, so that later events cannot change earlier ones' order.
@@ -57,26 +54,22 @@ def break_ties(
     keys[np.argsort(times, kind="stable")] = np.random.default_rng(0).integers(
         2**16, size=len(times)
     )
-    order = stable_order(np.cumsum(starts_group), keys)
-    columns = {name: column[order] for name, column in sessions.columns.items()}
-    return replace(sessions, items=sessions.items[order], columns=columns)
+    return sessions.reordered(stable_order(np.cumsum(starts_group), keys))
 
 
-def _are_ties_sorted(sessions: Sessions, min_pairs: int) -> bool:
+def _are_ties_sorted(sessions: Sessions) -> bool:
     """Return whether one order of the items explains the order of tied events.
 
     That order may be the ids', as text or as numbers, or any other that recurs, such as a hash's.
     """
-    items = sessions.items[:SAMPLE_EVENTS]
-    numbers = np.searchsorted(offsets(sessions.lengths), np.arange(len(items)), "right") - 1
-    events = pl.DataFrame(
-        {
-            "user": sessions.users[numbers],
-            "session": numbers,
-            "time": sessions.columns["event_times"][:SAMPLE_EVENTS],
-            "item": sessions.item_ids.gather(items).rank("dense").cast(pl.Int64),
-            "number": sessions.item_ids.gather(items).cast(pl.Float64, strict=False),
-        }
+    ids = sessions.names["item"].gather(sessions["item"][:SAMPLE_EVENTS])
+    numbers = np.searchsorted(sessions.firsts, np.arange(len(ids)), "right") - 1
+    events = pl.select(
+        user=sessions.users[numbers],
+        session=numbers,
+        time=sessions["time"][:SAMPLE_EVENTS],
+        item=ids.rank("dense").cast(pl.Int64),
+        number=ids.cast(pl.Float64, strict=False),
     )
     item = pl.col("item")
     pairs = (
@@ -98,7 +91,13 @@ def _are_ties_sorted(sessions: Sessions, min_pairs: int) -> bool:
         for_everyone=recurs.over("pair"),
         for_the_user=recurs.over("user", "pair"),
     )
-    return any(rule.sum() >= max(min_pairs, SORTED_SHARE * rule.count()) for rule in rules)
+    for rule in rules:
+        users, witnesses = (pairs[role].filter(rule).n_unique() for role in ("user", "session"))
+        if rule.name.startswith("for_"):
+            witnesses = max(users, witnesses // SESSIONS_PER_WITNESS)
+        if witnesses >= MIN_WITNESSES and rule.sum() >= SORTED_SHARE * rule.count():
+            return True
+    return False
 
 
 def merge_choices(sessions: Sessions, ledger: Ledger) -> Sessions:
@@ -107,20 +106,25 @@ def merge_choices(sessions: Sessions, ledger: Ledger) -> Sessions:
     In a run of rows of one item, a row is merged into the kept row before it if its type differs
     from the previous row's or from the run's first. The kept row records it as its outcome.
     """
-    types = sessions.columns["event_types"]
-    repeats = np.concatenate([[False], sessions.items[1:] == sessions.items[:-1]])
-    repeats[offsets(sessions.lengths)[:-1]] = False
-    rows = np.flatnonzero(repeats)
+    types = sessions["type"]
+    rows = np.flatnonzero(~sessions.changes("item"))
     rows = rows[same_choice(types[rows], types[rows - 1], types[_before_run(rows)])]
     choices = _before_run(rows)
+
+    def with_last(column: np.ndarray, source: np.ndarray, is_given: np.ndarray) -> np.ndarray:
+        """Return `column`, where each choice has the `source` of its last row that gives one."""
+        column, is_last = column.copy(), np.diff(choices[is_given], append=-1) != 0
+        column[choices[is_given][is_last]] = source[rows[is_given][is_last]]
+        return column
+
     is_other = types[rows] != types[choices]
-    columns = sessions.columns | {"event_outcomes": types.copy()}
-    _copy_last(columns["event_outcomes"], rows[is_other], choices[is_other])
-    if "event_values" in columns:
-        values = columns["event_values"] = columns["event_values"].copy()
+    if "outcome" in sessions.columns:  # in an update, a row with no type must not erase one
+        is_other &= (sessions.names["type"] != "").to_numpy()[types[rows]]
+    outcomes = with_last(sessions.columns.get("outcome", types), types, is_other)
+    sessions = sessions.with_columns(outcome=outcomes)
+    if (values := sessions.columns.get("value")) is not None:
         has_value = np.isnan(values[choices]) & ~np.isnan(values[rows])
-        _copy_last(values, rows[has_value], choices[has_value])
-    sessions = replace(sessions, columns=columns)
+        sessions = sessions.with_columns(value=with_last(values, values, has_value))
     if len(rows):
         kept = np.ones(len(types), bool)
         kept[rows] = False
@@ -131,21 +135,11 @@ def merge_choices(sessions: Sessions, ledger: Ledger) -> Sessions:
 
 def number_types_by_arrival(sessions: Sessions) -> Sessions:
     """Renumber the types by first occurrence, so that a later type changes no earlier code."""
-    types, names = sessions.columns["event_types"], sessions.type_names or []
-    order = np.argsort(sessions.first_times(types, len(names)), kind="stable")
-    return replace(
-        sessions,
-        columns=sessions.columns | {"event_types": np.argsort(order).astype(np.int8)[types]},
-        type_names=[names[code] for code in order],
-    )
+    order = np.argsort(sessions.first_times("type"), kind="stable")
+    sessions = sessions.with_columns(type=np.argsort(order).astype(np.int8)[sessions["type"]])
+    return replace(sessions, names=sessions.names | {"type": sessions.names["type"][order]})
 
 
 def _before_run(rows: np.ndarray) -> np.ndarray:
     """Return, for each of the ascending `rows`, the nearest earlier row that is not among them."""
     return np.maximum.accumulate(np.where(np.diff(rows, prepend=-1) > 1, rows - 1, 0))
-
-
-def _copy_last(column: np.ndarray, rows: np.ndarray, choices: np.ndarray) -> None:
-    """Copy to each choice the value of the last row that is merged into it."""
-    is_last = np.diff(choices, append=-1) != 0
-    column[choices[is_last]] = column[rows[is_last]]

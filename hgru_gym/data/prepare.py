@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hgru_gym.data.blocks import take
+from hgru_gym.data.blocks import count_used, take
 from hgru_gym.data.catalogue import read_catalogue, with_catalogue
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Log, Split, offsets
@@ -33,76 +33,72 @@ def prepare(
 
     Raises:
         InputError: If the log cannot be read without guessing, or nothing is left of it.
+
+    Examples:
+        ```python
+        from hgru_gym.data.prepare import prepare
+        from hgru_gym.data.settings import DataSettings
+
+        log, counts = prepare("clicks.csv", DataSettings(), items="products.csv")
+        print(log.n_users, log.n_items, counts["notices"])
+        ```
     """
     ledger = Ledger()
     catalogue = [] if items is None else read_catalogue(items, settings, ledger)
     with ledger.explaining():
-        log, counts = _prepare(source, settings, ledger)
+        sessions = cut_sessions(read_events(source, settings, ledger), settings, ledger)
+        if settings.split == "time":
+            sessions, splits = split_by_time(sessions, settings.test_share, ledger)
+            if "type" in sessions.columns:  # after the cuts, so that no outcome crosses one
+                sessions = merge_choices(number_types_by_arrival(sessions), ledger)
+            sessions = break_ties(sessions, settings, ledger)
+            learners = sessions.columns["learners"] = count_learners(sessions, splits, settings)
+            # No event after a cut may change the order of the items that are learnt before it.
+            first, learnt = (sessions.support_of(learners > least) for least in (1, 0))
+            order = np.lexsort((sessions.first_times("item"), -learnt * (first == 0), -first))
+        else:
+            sessions = sessions.keep_events(pass_filters(sessions, settings, ledger))
+            sessions = break_ties(sessions, settings, ledger)
+            splits, learnt = split_by_user(sessions), sessions.support
+        in_test = sessions.support_of(np.repeat(splits == Split.TEST, sessions.lengths))
+        in_training = sessions.support - in_test
+        if settings.split != "time":
+            order = np.argsort(-in_training, kind="stable")
+        order = order[sessions.support[order] > 0]
+        log = build_log(sessions, splits, order, learnt)
+        counts = counts_of(log, in_training[order] > 0, ledger)
         return with_catalogue(log, catalogue, ledger), counts
 
 
-def _prepare(source: Source, settings: DataSettings, ledger: Ledger) -> tuple[Log, dict[str, Any]]:
-    sessions = cut_sessions(read_events(source, settings, ledger), settings, ledger)
-    if settings.split == "time":
-        sessions, splits = split_by_time(sessions, settings.test_share, ledger)
-        if sessions.type_names:  # once sessions end at the cuts, so that no outcome crosses one
-            sessions = merge_choices(number_types_by_arrival(sessions), ledger)
-        sessions = break_ties(sessions, settings, ledger)
-        learners = sessions.columns["event_learners"] = count_learners(sessions, splits, settings)
-        support = _training_support(sessions, splits)
-        catalogue = _forward_catalogue(sessions, learners)
-    else:
-        sessions = sessions.keep_events(pass_filters(sessions, settings, ledger))
-        sessions = break_ties(sessions, settings, ledger)
-        splits = split_by_user(sessions)
-        support = _training_support(sessions, splits)
-        catalogue = np.flatnonzero(sessions.support)
-        check_items(len(catalogue))
-        catalogue = catalogue[np.argsort(-support[catalogue], kind="stable")]
-    log = build_log(sessions, splits, catalogue)
-    return log, counts_of(log, support[catalogue] > 0, ledger)
+def build_log(sessions: Sessions, splits: np.ndarray, items: np.ndarray, learnt: np.ndarray) -> Log:
+    """Return the sessions as a `Log`, whose items are numbered in the order of `items`.
 
-
-def check_items(items: int) -> None:
-    """Refuse a catalogue that is too large to train on."""
+    `learnt` counts the events of each item that pass the filters.
+    """
     require(
-        items <= MAX_ITEMS,
-        f"{items:,} items pass the filters, past the limit of {MAX_ITEMS:,}: "
+        (size := count_used(learnt)) <= MAX_ITEMS,
+        f"{size:,} items pass the filters, past the limit of {MAX_ITEMS:,}: "
         "raise --data.min_item_events.",
     )
-
-
-def _training_support(sessions: Sessions, splits: np.ndarray) -> np.ndarray:
-    return sessions.support - sessions.support_of(np.repeat(splits == Split.TEST, sessions.lengths))
-
-
-def _forward_catalogue(sessions: Sessions, learners: np.ndarray) -> np.ndarray:
-    """Return the items in an order that no event after a cut changes for those before it."""
-    first, final = (sessions.support_of(learners > least) for least in (1, 0))
-    check_items(int(np.count_nonzero(final)))
-    first_times = sessions.first_times(sessions.items, len(first))
-    order = np.lexsort((first_times, -final * (first == 0), -first))
-    return order[sessions.support[order] > 0]
-
-
-def build_log(sessions: Sessions, splits: np.ndarray, catalogue: np.ndarray) -> Log:
-    """Return the sessions as a `Log`, whose items are numbered in the order of `catalogue`."""
-    numbers = np.empty(len(sessions.support), np.int32)
-    numbers[catalogue] = np.arange(len(catalogue))
+    numbers = np.empty(len(learnt), np.int32)
+    numbers[items] = np.arange(len(items))
     user_sessions = np.bincount(sessions.users)
     users = np.flatnonzero(user_sessions)
-    columns: dict[str, Any] = {"event_outcomes": sessions.columns.get("event_types")}
-    columns |= sessions.columns
+    column, names = sessions.columns.get, sessions.names
     return Log(
-        items=take(numbers, sessions.items),
+        items=take(numbers, sessions["item"]),
         session_offsets=offsets(sessions.lengths),
         user_offsets=offsets(user_sessions[users]),
         session_splits=splits,
         session_times=sessions.starts / SECOND,
-        user_ids=sessions.user_ids.gather(users).to_list(),
-        item_ids=sessions.item_ids.gather(catalogue).to_list(),
-        type_names=sessions.type_names,
-        **columns,
+        user_ids=names["user"].gather(users).to_list(),
+        item_ids=names["item"].gather(items).to_list(),
+        event_times=column("time"),
+        event_learners=column("learners"),
+        type_names=names["type"].to_list() if "type" in sessions.columns else None,
+        event_types=column("type"),
+        event_outcomes=column("outcome", column("type")),
+        event_values=column("value"),
     )
 
 
@@ -121,5 +117,5 @@ def counts_of(log: Log, seen: np.ndarray, ledger: Ledger) -> dict[str, Any]:
         "events": len(log.items),
         **asdict(ledger),
         "splits": splits,
-        "unseen_test_targets": int(np.count_nonzero(~seen[test_targets])),
+        "unseen_test_targets": count_used(~seen[test_targets]),
     }

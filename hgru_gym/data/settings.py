@@ -21,6 +21,7 @@ TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "d", "spreadsheet"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]
 SplitRule = Literal["last-session", "time"]
+Column = str | int | None  # a name, or a position from 0
 
 FILTERS = ("min_item_events", "min_session_events", "min_user_sessions")
 _MINIMUMS = {"time": (3, 2, 1), "last-session": (20, 3, 5)}
@@ -80,14 +81,24 @@ class DataSettings:
         test_share: Under the time split, the share of sessions that start after the cut.
         max_test_targets: If `test` has more targets, a run scores an evenly spaced sample of its
             users that has about this many. Null scores them all.
+
+    Examples:
+        ```python
+        from hgru_gym.data.prepare import prepare
+        from hgru_gym.data.settings import DataSettings
+
+        settings = DataSettings(value_column="price", idle_minutes=60, test_share=0.2)
+        log, counts = prepare("clicks.csv", settings)
+        print(counts["splits"]["test"])
+        ```
     """
 
     format: FormatName | None = None
-    user_column: str | int | None = None
-    item_column: str | int | None = None
-    time_column: str | int | None = None
-    session_column: str | int | None = None
-    event_column: str | int | None = None
+    user_column: Column = None
+    item_column: Column = None
+    time_column: Column = None
+    session_column: Column = None
+    event_column: Column = None
     event_types: tuple[str | int, ...] = ()
     time_unit: TimeUnit | None = None
     date_order: DateOrder | None = None
@@ -104,20 +115,20 @@ class DataSettings:
     min_user_sessions: int | None = None
     split: SplitRule = "time"
     test_share: float = 0.1
-    value_column: str | int | None = None
+    value_column: Column = None
     decimal_mark: DecimalMark | None = None
     shuffle_ties: bool | None = None
     keep_anonymous: bool = True
     keep_returns: bool = False
-    device_column: str | int | None = None
-    quantity_column: str | int | None = None
-    catalogue_item_column: str | int | None = None
-    catalogue_name_column: str | int | None = None
-    catalogue_category_column: str | int | None = None
-    catalogue_value_column: str | int | None = None
-    catalogue_description_column: str | int | None = None
-    catalogue_embedding_column: str | int | None = None
-    catalogue_available_column: str | int | None = None
+    device_column: Column = None
+    quantity_column: Column = None
+    catalogue_item_column: Column = None
+    catalogue_name_column: Column = None
+    catalogue_category_column: Column = None
+    catalogue_value_column: Column = None
+    catalogue_description_column: Column = None
+    catalogue_embedding_column: Column = None
+    catalogue_available_column: Column = None
     catalogue_attributes: tuple[str, ...] | None = None
     max_test_targets: int | None = 250_000
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hgru_gym.data.blocks import count_distinct, take
+from hgru_gym.data.blocks import count_used, take, tally
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.log import Split, offsets
 from hgru_gym.data.reading.formats import FORMATS
@@ -38,7 +38,7 @@ def split_by_time(
     cuts = _cuts(sessions.starts[with_targets], test_share)
     splits = np.searchsorted(cuts, sessions.starts, "right").astype(np.int8)
     limits = np.append(cuts, np.iinfo(np.int64).max)[splits]
-    in_time = sessions.columns["event_times"] < np.repeat(limits, sessions.lengths)
+    in_time = sessions["time"] < np.repeat(limits, sessions.lengths)
     if not in_time.all():
         sessions = sessions.keep_events(in_time)
         sessions.count("sessions end where the next split begins", ledger)
@@ -79,7 +79,7 @@ def pass_filters(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> 
         return counts >= minimum
 
     items = passing(sessions.support, "min_item_events")
-    kept, support = take(items, sessions.items), sessions.support * items
+    kept, support = take(items, sessions["item"]), sessions.support * items
     lengths = sessions.lengths_of(kept)
 
     def keep(passes: np.ndarray, label: str) -> None:
@@ -89,12 +89,11 @@ def pass_filters(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> 
             support[:] -= sessions.support_of(gone)
             kept[:] ^= gone
             lengths[fails] = 0
-        users = sessions.users[lengths > 0]
-        n_users = count_distinct(users, len(sessions.user_ids))
-        ledger.step(label, n_users, int(np.count_nonzero(support)), len(users), int(lengths.sum()))
+        users, items, left = map(count_used, (user_sessions(), support, lengths))
+        ledger.step(label, users, items, left, int(lengths.sum()))
 
     def user_sessions() -> np.ndarray:
-        return np.bincount(sessions.users[lengths > 0], minlength=len(sessions.user_ids))
+        return tally(sessions.users[lengths > 0], len(sessions.names["user"]))
 
     keep(lengths > 0, f"items with {settings.min_item_events}+ events")
     is_long = passing(lengths, "min_session_events")
@@ -111,16 +110,22 @@ def pass_filters(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> 
     return kept
 
 
+def learnable(sessions: Sessions, settings: DataSettings) -> np.ndarray:
+    """Return which events pass the filters, even if none does. Training reports that."""
+    with suppress(InputError):
+        return pass_filters(sessions, settings, Ledger())
+    return np.zeros(len(sessions["item"]), bool)
+
+
 def count_learners(sessions: Sessions, splits: np.ndarray, settings: DataSettings) -> np.ndarray:
     """Return how many of the forward split's two models learn from each event.
 
     Each model applies the filters to its own sessions alone.
     """
-    learners = np.zeros(len(sessions.items), np.int8)
+    sessions = replace(sessions, columns={"item": sessions["item"]})
+    learners = np.zeros(len(sessions["item"]), np.int8)
     for count, last in enumerate((Split.VALID, Split.ENVIRONMENT), 1):
         events = np.repeat(splits <= last, sessions.lengths)
-        own = replace(sessions, columns={}).keep_events(events)
-        with suppress(InputError):  # training reports it if nothing passes
-            events[events.copy()] = pass_filters(own, settings, Ledger())
-            learners[events] = count
+        events[events.copy()] = learnable(sessions.keep_events(events), settings)
+        learners[events] = count
     return learners

@@ -38,8 +38,8 @@ def spelled(pattern: str) -> pl.Expr:
 def read(source, **settings) -> list[tuple[str, str, float]]:
     """The (user, item, epoch seconds) of each usable row."""
     events = read_events(source, DataSettings(**settings), Ledger())
-    users, items = events.user_ids.gather(events.users), events.item_ids.gather(events.items)
-    return list(zip(users, items, events.times / 1e6, strict=True))
+    users, items = (events.names[role].gather(events[role]) for role in ("user", "item"))
+    return list(zip(users, items, events["time"] / 1e6, strict=True))
 
 
 def unfiltered(source, **settings):

@@ -3,6 +3,7 @@
 import random
 import zlib
 from dataclasses import replace
+from datetime import date, timedelta
 
 import numpy as np
 import polars as pl
@@ -27,7 +28,7 @@ def daily_log(arrange, days=20):
     for day in range(days):
         for user in range(1, 21):
             items = arrange(user, generator.sample(range(30), 6))
-            rows += [(user, item, f"2024-03-{day + 1:02}") for item in items]
+            rows += [(user, item, date(2024, 3, 1) + timedelta(day)) for item in items]
     return pl.DataFrame(rows, ["user", "item", "time"], orient="row")
 
 
@@ -80,6 +81,33 @@ def test_a_real_order_stays(arrange):
     log, counts = prepare(rows, DataSettings())
     assert not counts["ties_shuffled"]
     assert baskets(log) == baskets(prepare(rows, DataSettings(shuffle_ties=False))[0])
+
+
+@pytest.mark.parametrize(
+    "orders",
+    [
+        {"regular": [random.Random(1).sample(range(99), 60)] * 3},
+        {"regular": [random.Random(seed % 3).sample(range(20), 20) for seed in range(30)]},
+        {f"tidy-{user}": [range(user, 300, 2)] for user in range(2)},
+    ],
+    ids=["a repeated order", "standing orders", "two sorted orders"],
+)
+def test_a_few_customers_are_no_evidence_of_a_sort(orders):
+    others = {f"other-{user}": [[500 + user, 600 + user]] for user in range(2)}
+    rows = [
+        (user, item, 1_700_000_000 + 7200 * number + len(user))
+        for user, own in (orders | others).items()
+        for number, order in enumerate(own)
+        for item in order
+    ]
+    _, counts = prepare(pl.DataFrame(rows, ["user", "item", "time"], orient="row"), DataSettings())
+    assert not counts["ties_shuffled"]
+
+
+@pytest.mark.parametrize(("sort", "days"), [("number", 8), ("hash", 90)])
+def test_a_sort_shows_in_the_sessions_of_a_few_users(sort, days):
+    rows = sorted_log(sort, days).filter(pl.col("user") <= 2)
+    assert prepare(rows, DataSettings())[1]["ties_shuffled"]
 
 
 def test_types_and_values_move_with_their_events():

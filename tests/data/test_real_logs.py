@@ -88,6 +88,13 @@ def test_online_retail_with_swapped_dates_is_refused(shared_data):
     assert "swapped" in refusal(rows.with_columns(spelled.otherwise(time.strftime("%d/%m/%Y %R"))))
 
 
+def test_a_day_of_online_retail_with_repeated_orders_is_not_taken_for_sorted(shared_data):
+    rows = pl.read_csv(shared_data / "online_retail.csv.gz", infer_schema=False)
+    for day in ("2010-12-01", "2010-12-02", "2011-03-24", "2011-10-07", "2011-11-21"):
+        _, counts = prepare(rows.filter(pl.col("time").str.starts_with(day)), DataSettings())
+        assert not counts["ties_shuffled"]
+
+
 def test_tmall_is_shuffled_and_keeps_its_counts(shared_data):
     _, counts = prepare(shared_data / "tmall_2014.csv.gz", DataSettings())
     assert counts["ties_shuffled"] and counts["splits"]["test"]["targets"] == 13_819

@@ -38,7 +38,7 @@ def test_one_event_is_read_as_the_last_row_of_a_log_would_be(role, settings):
             continue
         user, item, session = (rules.clean_id(x, event[x]) for x in ("user", "item", "session"))
         expected = [(rules.visitor(user, session), item)] if item and session else []
-        users, items = events.user_ids.gather(events.users), events.item_ids.gather(events.items)
+        users, items = (events.names[x].gather(events[x]) for x in ("user", "item"))
         assert list(zip(users, items, strict=True))[len(log) :] == expected, text
 
 

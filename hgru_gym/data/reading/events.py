@@ -1,19 +1,19 @@
 """From a log's rows to its usable events."""
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.blocks import count_distinct, take
+from hgru_gym.data.blocks import count_used, take, tally
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.columns import MAX_TYPES
 from hgru_gym.data.reading.dates import refuse_swapped_dates
 from hgru_gym.data.reading.formats import FORMATS
-from hgru_gym.data.reading.ids import MISSING, Ids, unpack
+from hgru_gym.data.reading.ids import MISSING, Ids, find_fillers
 from hgru_gym.data.reading.parts import find_copies, find_repetitions, oldest_first
-from hgru_gym.data.reading.source import ID_ROLES, Source, load_table
+from hgru_gym.data.reading.source import Source, load_table
 from hgru_gym.data.reading.tables import EMPTY_LOG
 from hgru_gym.data.reading.times import TimeParser
 from hgru_gym.data.reading.users import identify_users
@@ -25,32 +25,33 @@ from hgru_gym.errors import NoEventsError, require
 
 @dataclass(frozen=True, eq=False)
 class Events:
-    """Events in file order, oldest first. Codes index the ids, which are sorted as strings."""
+    """A log's events, as one array for each role.
 
-    users: np.ndarray  # [events] int32
-    items: np.ndarray  # [events] int32
-    times: np.ndarray  # [events] int64, epoch microseconds
-    sessions: np.ndarray | None  # [events] int32, if the log names its sessions
-    user_ids: pl.Series
-    item_ids: pl.Series
-    kinds: np.ndarray | None = None  # [events], if a session keeps each (item, kind) only once
-    columns: dict[str, np.ndarray] = field(default_factory=dict)  # by their field of `Log`
-    type_names: list[str] | None = None
+    Attributes:
+        columns: Each event's `user` and `item` (int32 codes) and its `time` (epoch microseconds).
+            If the log has them, also its `session` and `type` (codes) and `value` (float32).
+        names: The ids that the codes of each role index.
+    """
+
+    columns: dict[str, np.ndarray]
+    names: dict[str, pl.Series]
+
+    def __getitem__(self, role: str) -> np.ndarray:
+        return self.columns[role]
+
+    def with_columns(self, **columns: np.ndarray) -> Self:
+        """Return these events with some columns added or replaced."""
+        return replace(self, columns=self.columns | columns)
+
+    def reordered(self, order: np.ndarray) -> Self:
+        """Return the events at the positions `order`."""
+        return replace(self, columns={role: take(self[role], order) for role in self.columns})
 
 
 def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Events:
-    """Return the rows that have a user, an item and a time, and are of a wanted kind."""
+    """Return the usable rows in file order, oldest first. Their ids are sorted as strings."""
     layout = FORMATS[settings.format]
-    table = load_table(source, settings, ledger)
-    names: dict[str, pl.Series] = {}
-
-    def put(role: str, ids: Ids) -> None:
-        nonlocal table
-        table = table.with_columns(pl.Series(role, ids.codes))
-        names[role] = ids.names
-
-    def get(role: str) -> Ids:
-        return Ids(table[role].to_numpy(), names[role])
+    table, names = load_table(source, settings, ledger)
 
     def drop(rows: pl.Series, what: str, way_out: str) -> None:
         nonlocal table
@@ -59,16 +60,11 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
             ledger.notice(f"Dropped {what}: {dropped:,} of {ledger.steps[0]['events']:,} rows.")
             table = table.filter(~rows.fill_null(False))
             users, items = (
-                count_distinct(table[x].to_numpy(), len(names[x])) for x in ID_ROLES[:2]
+                count_used(tally(table[role].to_numpy(), len(names[role])))
+                for role in ("user", "item")
             )
             ledger.step(f"drop {what}", users, items, None, len(table))
 
-    packed = [table.drop_in_place(role) for role in ID_ROLES if role in table]
-    with ThreadPoolExecutor(pl.thread_pool_size()) as threads:
-        unpacked = threads.map(lambda column: unpack(column, settings.missing_values), packed)
-        for column, ids in zip(packed, unpacked, strict=True):
-            put(column.name, ids)
-    del packed
     is_blank = (table["item"] == MISSING) & table["time"].is_null()
     if is_blank.any():
         ledger.skip("blank rows and repeated headers", int(is_blank.sum()))
@@ -93,14 +89,17 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
             "name the users with --data.user_column, or pass --data.split time.",
         )
         ledger.notice("The log has no users, so each session is a user with no past.")
-        put("user", get("session"))
+        table, names["user"] = table.with_columns(user="session"), names["session"]
     ledger.step("rows read", len(names["user"]), len(names["item"]), None, len(table))
 
     if not (settings.keep_anonymous and layout.keep_anonymous):
         drop(table["user"] == MISSING, "rows with no user", "check --data.user_column")
-    fillers = ledger.fillers.setdefault("item", get("item").fillers())
-    no_item = [MISSING, *names["item"].is_in(fillers if settings.missing_values else []).arg_true()]
-    drop(table["item"].is_in(no_item), "rows with no item", "check --data.item_column")
+    fillers = ledger.fillers.setdefault(
+        "item", find_fillers(table["item"].to_numpy(), names["item"])
+    )
+    no_item = names["item"].is_in(fillers if settings.missing_values else []).arg_true()
+    is_no_item = table["item"].is_in([MISSING, *no_item]) if len(no_item) else table["item"] < 0
+    drop(is_no_item, "rows with no item", "check --data.item_column")
     if "session" in table:
         drop(table["session"] == MISSING, "rows with no session", "check --data.session_column")
     if "unwanted" in table:
@@ -122,42 +121,34 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
     drop(find_repetitions(table), "copies of the whole log", "remove them")
     table = oldest_first(table, settings, ledger)
     if has_users:
-        put("user", identify_users(table, names, settings, ledger))
+        codes, names["user"] = identify_users(table, names, settings, ledger)
+        table = table.with_columns(user=codes)
         drop(
             table["user"] == MISSING,
             "rows with no user, or a guest's id, and no session or device of their own",
             "check --data.user_column and --data.guest_ids",
         )
 
-    columns, type_names = {}, None
-    if "event" in table and (types := _types(get("event"), ledger)):
-        columns["event_types"], type_names = types
+    roles = ["user", "item", "time", "session", "interaction"]
+    columns = {role: table[role].to_numpy() for role in roles if role in table}
+    if "event" in table and (types := _types(table["event"].to_numpy(), names["event"], ledger)):
+        columns["type"], names["type"] = types
     if settings.value_column is not None:
         require("value" in table, f"--format {settings.format} has no --data.value_column.")
-        columns["event_values"] = parse_values(table["value"], settings, ledger)
-    return Events(
-        users=table["user"].to_numpy(),
-        items=table["item"].to_numpy(),
-        times=table["time"].to_numpy(),
-        sessions=table["session"].to_numpy() if "session" in table else None,
-        user_ids=names["user"],
-        item_ids=names["item"],
-        kinds=table[layout.unique_with].to_numpy() if layout.unique_with else None,
-        columns=columns,
-        type_names=type_names,
-    )
+        columns["value"] = parse_values(table["value"], settings, ledger)
+    return Events(columns, names)
 
 
-def _types(types: Ids, ledger: Ledger) -> tuple[np.ndarray, list[str]] | None:
-    """Return the codes and the names of the types that occur, unless they are too many."""
-    is_used = np.zeros(len(types.names) + 1, bool)  # the last stands for MISSING
-    is_used[types.codes] = True
+def _types(codes: np.ndarray, names: pl.Series, ledger: Ledger) -> Ids | None:
+    """Return the types that occur, unless they are too many. A row with none has the type ""."""
+    is_used = np.zeros(len(names) + 1, bool)  # the last stands for MISSING
+    is_used[codes] = True
     if (count := is_used[:-1].sum()) > MAX_TYPES:
         ledger.notice(f"The event column has {count:,} distinct values, too many for event types.")
     if not 0 < count <= MAX_TYPES:
         return None
     numbers = (np.cumsum(is_used) - 1).astype(np.int8)
-    return take(numbers, types.codes), pl.Series([*types.names, ""]).filter(is_used).to_list()
+    return Ids(take(numbers, codes), pl.Series([*names, ""]).filter(is_used))
 
 
 def _event_codes(types: pl.Series | None, settings: DataSettings, ledger: Ledger) -> list[int]:

@@ -20,11 +20,10 @@ class Format:
         signature: A pattern for the first line, by which a file is recognised without `--format`.
         parse_lines: For a file that is no table: turns its lines into one column for each role. A
             line number in the column `malformed` refuses the log.
-        convert: Turns the format's own columns into the usual roles.
+        convert: Turns the format's own columns into the usual roles. If it leaves a column
+            `interaction`, a session keeps only the first event with each item and interaction.
         dropped: What the rows are that `convert` marks in an `unwanted` column.
         keep_anonymous: False if the published counts leave out the rows that have no user.
-        unique_with: A column such that a session keeps only the first event with each pair of
-            an item and its value.
         max_user_sessions: Users who have more sessions after the filters are dropped.
     """
 
@@ -34,7 +33,6 @@ class Format:
     convert: Callable[[pl.LazyFrame], pl.LazyFrame] = lambda frame: frame
     dropped: str = ""
     keep_anonymous: bool = True
-    unique_with: str | None = None
     max_user_sessions: int | None = None
 
 
@@ -150,7 +148,6 @@ FORMATS: dict[FormatName | None, Format] = {
         {"time": "created_at", "interaction": "interaction_type"},
         convert=_xing,
         dropped="deleted recommendations",
-        unique_with="interaction",
         max_user_sessions=199,
     ),
 }

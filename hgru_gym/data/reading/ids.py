@@ -1,7 +1,7 @@
 """From columns of ids to integer codes, with the ids kept as they were written."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -18,37 +18,40 @@ WHOLE_NUMBER = r"^-?(0|[1-9]\d*)([.,]0)?$"
 MANY_EVENTS, ZERO_RATIO = 50, 5
 
 
-@dataclass(frozen=True, eq=False)
-class Ids:
+class Ids(NamedTuple):
     """A column of ids."""
 
     codes: np.ndarray  # [rows] int32, into names, or MISSING
-    names: pl.Series  # distinct, and sorted as strings
+    names: pl.Series  # distinct
 
-    @classmethod
-    def of(cls, text: pl.Series) -> "Ids":
-        """Encode a column of strings, in which null is no id."""
-        codes = text.rank("dense").cast(pl.Int32).fill_null(0).to_numpy() - 1
-        rows = np.zeros(codes.max(initial=MISSING) + 2, np.int64)  # the last stands for MISSING
-        rows[codes] = np.arange(len(codes))
-        return cls(codes, text.gather(rows[:-1]))
 
-    def counts(self) -> np.ndarray:
-        """Return how many rows have each name."""
-        return tally(self.codes, len(self.names) + 1)[:-1]  # the last stands for MISSING
+def encode(text: pl.Series, names: pl.Series | None = None) -> Ids:
+    """Return a column of strings as codes into `names`, which by default are its own, sorted."""
+    if names is None:
+        names = text.drop_nulls().unique().cast(pl.String).sort()
+    codes = text.cast(pl.Enum(names), strict=False).to_physical().cast(pl.Int32)
+    return Ids(codes.fill_null(MISSING).to_numpy(), names)
 
-    def fillers(self) -> list[str]:
-        """Return the ids, -1 or 0, that stand for no id in this column, judging by their counts."""
-        counts = self.counts()
-        is_minus_one = (self.names == "-1").to_numpy()
-        is_zero = self.names.str.contains("^0+$").to_numpy()
-        others = counts[~is_minus_one & ~is_zero]
-        busiest = others.max(initial=0)
-        is_zero = is_zero & (counts >= max(MANY_EVENTS, ZERO_RATIO * busiest)) & (len(others) > 1)
-        # Where the ids run through 0 or below it, -1 may be just one of them.
-        is_in_line = self.names.filter(~is_minus_one).str.contains(r"^(0|-\d+)$").any()
-        is_filler = not is_in_line or counts[is_minus_one].sum() > busiest
-        return [*self.names.filter(is_zero), *(["-1"] if is_filler else [])]
+
+def find_fillers(codes: np.ndarray, names: pl.Series) -> list[str]:
+    """Return the ids, -1 or 0, that stand for no id in a column, judging by their counts."""
+    is_minus_one = (names == "-1").to_numpy()
+    is_zero = names.str.contains("^0+$").to_numpy()
+    # Counting takes a pass over all rows, which most logs do not need.
+    counts = tally(codes if (is_minus_one | is_zero).any() else codes[:0], len(names))
+    others = counts[~is_minus_one & ~is_zero]
+    busiest = others.max(initial=0)
+    is_zero = is_zero & (counts >= max(MANY_EVENTS, ZERO_RATIO * busiest)) & (len(others) > 1)
+    # Where the ids run through 0 or below it, -1 may be just one of them.
+    is_in_line = names.filter(~is_minus_one).str.contains(r"^(0|-\d+)$").any()
+    is_filler = not is_in_line or counts[is_minus_one].sum() > busiest
+    return [*names.filter(is_zero), *(["-1"] if is_filler else [])]
+
+
+def clean_text(column: pl.Series, missing_values: Sequence[str]) -> pl.Series:
+    """Return a column as text without surrounding spaces, and null where it has no value."""
+    text = column.cast(pl.String).str.strip_chars()
+    return text.set(text.is_in(["", *missing_values]), None)
 
 
 def as_text(frame: pl.LazyFrame, role: str) -> pl.Expr:
@@ -67,41 +70,46 @@ def as_text(frame: pl.LazyFrame, role: str) -> pl.Expr:
     return pl.coalesce(whole, ids.cast(pl.String))
 
 
-def pack(role: str) -> pl.Expr:
-    """Compress a column of strings to eight bytes a row, for `unpack` to read."""
-    text = pl.col(role)
-    number = text.cast(pl.UInt32, strict=False)
-    # "007" and "+7" parse too, but they sort before "1".
-    is_small = ((number < SMALL_IDS - 1) & ((text >= "1") | (text == "0"))).fill_null(False)
-    hashed = pl.when(~is_small).then(text).cast(pl.Categorical(pl.Categories.random()))
-    return pl.struct(number=pl.when(is_small).then(number + 1).otherwise(0), text=hashed).alias(
-        role
-    )
+class IdPacker:
+    """Holds a column of ids in four bytes a row while it is loaded, and then encodes it.
+
+    The key of an empty field is 0, and that of a small integer is one more than itself. All other
+    ids are numbered from `SMALL_IDS` on, by a categorical type.
+    """
+
+    def __init__(self, role: str) -> None:
+        self.role = role
+        # Polars forgets a type's categories once no series has that type.
+        self._texts = pl.Series(dtype=pl.Categorical(pl.Categories.random()))
+
+    def keys(self) -> pl.Expr:
+        """Return the keys of this role's column of strings."""
+        text = pl.col(self.role)
+        number = text.cast(pl.UInt32, strict=False)
+        # "007" and "+7" parse too, but they sort before "1".
+        is_small = ((number < SMALL_IDS - 1) & ((text >= "1") | (text == "0"))).fill_null(False)
+        other = pl.when(~is_small).then(text).cast(self._texts.dtype).to_physical() + SMALL_IDS
+        return pl.when(is_small).then(number + 1).otherwise(other).fill_null(0)
+
+    def unpack(self, keys: np.ndarray, missing_values: Sequence[str]) -> Ids:
+        """Return the ids with these keys. Only the distinct ids are handled as strings."""
+        is_used = np.zeros(keys.max(initial=0) + 1, bool)
+        is_used[keys] = True
+        used = np.flatnonzero(is_used[1:]) + 1
+        numbers = clean_text(pl.Series(used[used < SMALL_IDS] - 1), missing_values)
+        texts = pl.Series(used[len(numbers) :] - SMALL_IDS, dtype=pl.UInt32).cat.to(
+            self._texts.dtype
+        )
+        ids = encode(pl.concat([numbers, _clean(texts, self.role, missing_values)]))
+        codes = np.empty(len(is_used), np.int32)  # pages that no id falls in are never touched
+        codes[0] = MISSING
+        codes[used] = ids.codes
+        return Ids(take(codes, keys), ids.names)
 
 
-def unpack(packed: pl.Series, missing_values: Sequence[str]) -> Ids:
-    """Return the ids of a column from `pack`. Only the distinct ids are handled as strings."""
-    number, text = packed.struct.unnest()
-    texts = text.drop_nulls().unique()
-    keys = ((text.to_physical() + SMALL_IDS).fill_null(number) if len(texts) else number).to_numpy()
-    is_used = np.zeros(SMALL_IDS + len(texts), bool)
-    is_used[keys] = True
-    numbers = np.flatnonzero(is_used[1:SMALL_IDS]) + 1  # key 0 is an empty field, 1 is "0"
-    spellings = pl.concat([pl.Series(numbers - 1).cast(pl.String), texts.cast(pl.String)])
-    names = _clean(spellings.alias(packed.name), missing_values)
-
-    ids = Ids.of(names)
-    codes = np.empty(len(is_used), np.int32)  # pages that no id falls in are never touched
-    codes[0] = MISSING
-    codes[np.concatenate([numbers, texts.to_physical().to_numpy() + SMALL_IDS])] = ids.codes
-    return Ids(take(codes, keys), ids.names)
-
-
-def _clean(spellings: pl.Series, missing_values: Sequence[str]) -> pl.Series:
+def _clean(spellings: pl.Series, role: str, missing_values: Sequence[str]) -> pl.Series:
     """Return the id that each spelling stands for, or null if it stands for none."""
-    role = spellings.name
-    names = spellings.str.strip_chars()
-    names = names.set(names.is_in(["", *missing_values]), None)
+    names = clean_text(spellings, missing_values)
     if missing_values and role not in ("user", "event"):  # a user's placeholder means a guest
         names = names.set(names.str.contains(PLACEHOLDER), None)
     for pattern, complaint in MALFORMED_IDS.items() if role != "event" else ():

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 from urllib.parse import unquote
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 import polars as pl
 
 from hgru_gym._support.files import local_path
+from hgru_gym.data.blocks import in_threads
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading import ids
 from hgru_gym.data.reading.columns import OPTIONAL_ROLES, Columns, MissingColumnsError
@@ -35,24 +37,23 @@ NEGATIVE = r"^\s*[-\u2212(].*[1-9]|[1-9].*-\s*$"
 
 def load_table(
     source: Source, settings: DataSettings, ledger: Ledger, columns: Columns | None = None
-) -> pl.DataFrame:
-    """Return the rows in file order, with a column for each role and the ids packed.
+) -> tuple[pl.DataFrame, dict[str, pl.Series]]:
+    """Return the rows in file order with a column for each role, and the ids that its codes index.
 
     The roles are a log's, unless `columns` gives others. If there are several parts, the column
     `part` names each row's.
     """
     name = repr(str(source)) if isinstance(source, str | Path) else "the frame"
     with _explained(name, settings), tempfile.TemporaryDirectory() as scratch:
-        layout = FORMATS[settings.format]
-        reader = TableReader(columns or Columns(settings, layout.columns), Path(scratch), ledger)
-        parts = _Parts(reader, layout)
+        columns = columns or Columns(settings, FORMATS[settings.format].columns)
+        parts = _Parts(columns, Path(scratch), ledger, FORMATS[settings.format])
         if isinstance(source, str | Path):
             parts.add_files(local_path(source))
         else:
             parts.add(frame_table(_as_lazy_frame(source)), name, {})
         frame = parts.layout.convert(parts.joined())
-        packed = [ids.pack(role) for role in ID_ROLES if role in frame.collect_schema()]
-        table = frame.with_columns(packed).collect(engine="streaming")
+        packers = [ids.IdPacker(role) for role in ID_ROLES if role in frame.collect_schema()]
+        table = frame.with_columns(map(ids.IdPacker.keys, packers)).collect(engine="streaming")
     if "malformed" in table and table["malformed"].count():
         cause = "does not have the layout of its --format: correct it, or choose another"
         if not parts.layout.parse_lines:  # so far, the column holds the part's first line
@@ -61,7 +62,17 @@ def load_table(
             cause = "has more fields than the header: put quotes around values with the separator"
         first = table.drop_nulls("malformed").row(0, named=True)
         raise InputError(f"Line {first['malformed']:,} of {first.get('part', name)} {cause}.")
-    return table.drop("malformed", strict=False)
+    loaded = table.drop("malformed", strict=False).to_dict()
+    del table  # so that each role's keys are freed once they are unpacked
+    names = {}
+
+    def unpack(packer: ids.IdPacker) -> None:
+        role = packer.role
+        codes, names[role] = packer.unpack(loaded[role].to_numpy(), settings.missing_values)
+        loaded[role] = pl.Series(codes)
+
+    in_threads(unpack, packers)
+    return pl.DataFrame(loaded), names
 
 
 def _as_lazy_frame(source: object) -> pl.LazyFrame:
@@ -74,20 +85,19 @@ def _as_lazy_frame(source: object) -> pl.LazyFrame:
     return from_pandas(source)
 
 
-class _Parts:
+@dataclass
+class _Parts(TableReader):
     """The files, sheets or frames of one log, each reduced to a column for each role."""
 
-    def __init__(self, reader: TableReader, layout: Format) -> None:
-        self.reader = reader
-        self.layout = layout
-        self.frames: list[tuple[str, pl.LazyFrame]] = []
-        self.rows = 0
-        self.positions: dict[tuple[str, ...], dict[str, int]] = {}  # by header
+    layout: Format
+    frames: list[tuple[str, pl.LazyFrame]] = field(default_factory=list)
+    positions: dict[tuple, dict] = field(default_factory=dict)  # of the roles, by header
+    rows: int = 0
 
     def add_files(self, root: Path) -> None:
         """Add the tables in the files under `root`, and skip the notes among them."""
-        paths = list_parts(root, self.reader.scratch, self.reader.ledger)
-        columns = self.reader.columns
+        paths = list_parts(root, self.scratch, self.ledger)
+        columns = self.columns
         # A log whose time column is not named may be in a format that shows in its first line.
         if columns.key == "time" and "time" not in columns.named and paths and paths[0].is_file():
             self.layout = FORMATS[columns.settings.format or recognise(first_line(paths[0]))]
@@ -105,15 +115,15 @@ class _Parts:
                 if is_note and content_suffix(path) in NOTE_SUFFIXES:
                     raise MissingColumnsError
                 if self.layout.parse_lines:
-                    lines = scan_lines(self.reader.text(path))
+                    lines = scan_lines(self.text(path))
                     self.frames.append((name, self.layout.parse_lines(lines)))
                     continue
-                for table in self.reader.open(path):
+                for table in self.open(path):
                     self.add(table, f"{name}: {table.name}".removesuffix(": "), partitions)
             except InputError as error:
                 if not (is_note and isinstance(error, MissingColumnsError)):
                     raise error if path == root else type(error)(f"In {name!r}: {error}") from None
-                self.reader.ledger.skip("notes and markers without the log's columns")
+                self.ledger.skip("notes and markers without the log's columns")
 
     def add(self, table: Table, name: str, partitions: dict[str, str | None]) -> None:
         """Add a table, with a row for each element of its lists."""
@@ -124,22 +134,22 @@ class _Parts:
             "keep a sample of its users, or a shorter period.",
         )
         header = (*table.header, *partitions)
-        values = [pl.nth(at) for at in range(len(table.header))]
-        values += [pl.lit(value, pl.String) for value in partitions.values()]
+        width = len(table.header)
+        values = [*map(pl.nth, range(width)), *(pl.lit(x, pl.String) for x in partitions.values())]
         if header not in self.positions:
             numbered = (value.alias(str(at)) for at, value in enumerate(values))
             head = table.body.head(SAMPLE_ROWS).select(numbered).collect()
             sample = [_first_elements(column) for column in head]
-            self.positions[header] = self.reader.columns.find(header, sample, self.reader.ledger)
+            self.positions[header] = self.columns.find(header, sample, self.ledger)
         positions = self.positions[header]
         roles = {role: values[at] for role, at in positions.items()}
         if table.first_line:  # a final ", " is harmless
-            roles["malformed"] = pl.when(pl.nth(len(table.header)) > " ").then(table.first_line)
+            roles["malformed"] = pl.when(pl.nth(width) > " ").then(table.first_line)
         frame = table.body.select(**roles)
         schema = frame.collect_schema()
         # A header that is repeated among the rows becomes a blank row. Where files were joined
         # end to end, it may start with a byte-order mark.
-        own = {role: header[at] for role, at in positions.items() if at < len(table.header)}
+        own = {role: header[at] for role, at in positions.items() if at < width}
         if all(own.values()) and all(schema[role] == pl.String for role in own):
             is_header = pl.all_horizontal(
                 pl.col(role).str.ends_with(cell) for role, cell in own.items()
@@ -147,7 +157,7 @@ class _Parts:
             frame = frame.with_columns(
                 pl.when(is_header).then(None).otherwise(pl.all()).name.keep()
             )
-        frame = self.reader.columns.convert(frame)
+        frame = self.columns.convert(frame)
         while lists := {role for role, kind in frame.collect_schema().items() if kind == pl.List}:
             if not lists & {"user", "item", "time"}:
                 frame = frame.drop(lists & OPTIONAL_ROLES)

@@ -74,7 +74,7 @@ def from_pandas(frame: Any) -> pl.LazyFrame:
     return pl.LazyFrame(columns)
 
 
-@dataclass(frozen=True)
+@dataclass
 class TableReader:
     """Opens the files of one log. Its tables may read from `scratch` until they are collected."""
 

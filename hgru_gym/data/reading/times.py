@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Any, get_args
 
 import polars as pl
 
@@ -22,6 +22,7 @@ from hgru_gym.data.reading.dates import (
     require_parsed,
     to_epoch,
 )
+from hgru_gym.data.reading.ids import clean_text
 from hgru_gym.data.settings import DataSettings, DateOrder, TimeUnit
 from hgru_gym.errors import InputError, require
 
@@ -59,8 +60,7 @@ class TimeParser:
             return times.dt.total_microseconds()
         pattern = self.settings.time_format
         if not times.dtype.is_numeric() or pattern:
-            text = times.cast(pl.String).str.strip_chars()
-            text = text.set(text.is_in(["", *self.settings.missing_values]), None)
+            text = clean_text(times, self.settings.missing_values)
             if pattern and not GIVES_DAY.search(pattern):
                 if dates is None:
                     raise InputError("--data.time_format gives no date: add one, such as %F.")
@@ -83,9 +83,9 @@ class TimeParser:
                 "The times are Float32, whose precision has rounded them, so order and sessions "
                 "are lost: load the time column again as integers, Float64 or datetimes.",
             )
-        numbers = times.cast(pl.Int64) if times.dtype.is_integer() else times.cast(pl.Float64)
-        numbers = numbers.fill_nan(None) if numbers.dtype.is_float() else numbers
-        if numbers.null_count() == len(numbers):
+        is_whole = times.dtype.is_integer()
+        numbers = times.cast(pl.Int64) if is_whole else times.cast(pl.Float64).fill_nan(None)
+        if not numbers.count():
             return numbers.cast(pl.Int64)
         if dates is not None and dates.count() and _range(numbers)[1] < 240_000:
             return self._add_clock(numbers, dates)
@@ -173,9 +173,8 @@ def possible_times(
     return readings
 
 
-def _range(numbers: pl.Series) -> tuple[float, float]:
-    low, high = numbers.to_frame("n").select(low=pl.min("n"), high=pl.max("n")).row(0)
-    return low, high
+def _range(numbers: pl.Series) -> tuple[Any, Any]:
+    return numbers.min(), numbers.max()
 
 
 def _as_numbers(text: pl.Series) -> pl.Series | None:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.blocks import take
+from hgru_gym.data.blocks import tally
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.dates import DAY
-from hgru_gym.data.reading.ids import MANY_EVENTS, MISSING, Ids
+from hgru_gym.data.reading.ids import MANY_EVENTS, MISSING, Ids, encode, find_fillers
 from hgru_gym.data.rules import GUEST
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError
@@ -22,18 +22,18 @@ MAX_DEVICE_USERS = 3  # an id that more users share is a kiosk, or a kind of dev
 
 def find_guests(users: Ids, settings: DataSettings, ledger: Ledger) -> np.ndarray:
     """Return which user ids stand for many people, or refuse an id that is in doubt."""
-    names = users.names
+    codes, names = users
     if settings.guest_ids is not None:
         return names.is_in([str(name) for name in settings.guest_ids]).to_numpy()
-    fillers = ledger.fillers.setdefault("user", users.fillers())
+    fillers = ledger.fillers.setdefault("user", find_fillers(codes, names))
     is_guest = (names.str.contains(GUEST) | names.is_in(fillers)).to_numpy()
     if ledger.is_update:  # any one busy user may dominate a day
         return is_guest
-    counts = users.counts() * ~is_guest
+    counts = tally(codes, len(names)) * ~is_guest
     busiest = np.argsort(-counts, kind="stable")
     for size in range(1, min(MAX_OUTLIERS, int((counts > 0).sum()) - MIN_OTHER_USERS) + 1):
         least, following = counts[busiest[size - 1 : size + 1]]
-        share = counts[busiest[:size]].sum() / len(users.codes)
+        share = counts[busiest[:size]].sum() / len(codes)
         if least >= max(MANY_EVENTS, OUTLIER_RATIO * following) and share >= LARGE_SHARE:
             outliers = names.gather(busiest[:size]).to_list()
             guests = names.filter(is_guest).to_list()
@@ -59,12 +59,12 @@ def identify_users(
         names: The ids that each of those columns indexes.
     """
     users = Ids(table["user"].to_numpy(), names["user"])
-    is_anonymous = take(np.append(find_guests(users, settings, ledger), True), users.codes)
-    if not is_anonymous.any():
+    is_guest = find_guests(users, settings, ledger)
+    if not (is_guest.any() or MISSING in users.codes):
         return users
     rows = table.select(
         "time",
-        anonymous=is_anonymous,
+        anonymous=np.append(is_guest, True)[users.codes],
         **{
             role: names[role].gather(table[role].replace(MISSING, None))
             if role in table
@@ -99,4 +99,4 @@ def identify_users(
         if count := choice.filter(found.is_null()).count():
             ledger.notice(f"{count:,} rows with no user, or with a guest's id, {outcome}.")
         found = found.fill_null(choice)
-    return Ids.of(found)
+    return encode(found)

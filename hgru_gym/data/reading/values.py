@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from hgru_gym.data.ledger import Ledger
+from hgru_gym.data.reading.ids import clean_text
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import InputError, require
 
@@ -22,8 +23,7 @@ def parse_values(
     which becomes NaN too.
     """
     if not column.dtype.is_numeric():
-        text = column.cast(pl.String).str.strip_chars()
-        text = text.set(text.is_in(["", *settings.missing_values]), None)
+        text = clean_text(column, settings.missing_values)
         column = _read(text, settings.decimal_mark)
         if len(unread := text.filter(column.is_null()).drop_nulls()):
             cause = (
