@@ -82,7 +82,7 @@ class Catalogue:
 
     def __init__(self, embeddings: Tensor, bias: Tensor) -> None:
         # With the bias as one more column, a score is a single dot product.
-        self._weights = torch.column_stack([embeddings, bias]).detach()
+        self.weights = torch.column_stack([embeddings, bias]).detach()
         self._n_items = len(bias)
 
     def scores(self, states: Tensor, items: slice | Tensor = slice(None)) -> Tensor:
@@ -92,20 +92,10 @@ class Catalogue:
         of rows. An item beyond the catalogue scores -100.
         """
         if isinstance(items, slice):
-            return _append_one(states) @ self._weights_for(states)[items].T
-        weights = torch.embedding(self._weights, items.clamp(max=self._n_items - 1))
+            return _append_one(states) @ self._layout_for(states)[items].T
+        weights = torch.embedding(self.weights, items.clamp(max=self._n_items - 1))
         unknown = (items >= self._n_items).unsqueeze(-2)
         return (_append_one(states) @ weights.mT).masked_fill_(unknown, _UNKNOWN_SCORE)
-
-    def probs(self, states: Tensor, out: Tensor) -> Tensor:
-        """Write the softmax of the scores into `out` [rows, items], and return it.
-
-        With 232k items, allocating each block of rows would take longer than its product.
-        """
-        if len(states) == 1:
-            return torch.softmax(self.scores(states), 1, out=out)
-        torch.mm(_append_one(states), self._weights.T, out=out)
-        return torch.softmax(out, 1, out=out)
 
     def rank(self, states: Tensor, targets: Tensor, cutoff: int = CUTOFF) -> Tensor:
         """Return the ranks of `targets` [rows] for `states` [rows, H]. Unknown items are misses."""
@@ -129,8 +119,8 @@ class Catalogue:
         catalogue the CPU estimates the normaliser, unless that must be `exact` too.
         """
         if states.is_cpu:
-            states = _append_one(states.detach().to(self._weights))
-            found = self._search.top_k(states, k, exact, self._weights_for(states))
+            states = _append_one(states.detach().to(self.weights))
+            found = self._search.top_k(states, k, exact, self._layout_for(states))
             return tuple(map(torch.from_numpy, found))
         parts = []
         for block in self._split(states):
@@ -150,12 +140,12 @@ class Catalogue:
 
     @full_precision()
     def _rank_by_screens(self, states: Tensor, targets: Tensor, cutoff: int) -> Tensor:
-        states = _append_one(states.to(self._weights))
+        states = _append_one(states.to(self.weights))
         require_finite(states.norm(dim=1) * self._search.max_norm)  # this bounds every score
         return self._search.rank(states, targets, cutoff)
 
-    def _weights_for(self, states: Tensor) -> Tensor:
-        return self._by_column if len(states) == 1 and states.is_cpu else self._weights
+    def _layout_for(self, states: Tensor) -> Tensor:
+        return self._by_column if len(states) == 1 and states.is_cpu else self.weights
 
     @cached_property
     def _by_column(self) -> Tensor:
@@ -163,14 +153,14 @@ class Catalogue:
 
         That saves a quarter of a `recommend` call at 50k items.
         """
-        return self._weights.T.contiguous().T
+        return self.weights.T.contiguous().T
 
     @cached_property
     def _search(self) -> "ScreenedSearch":
         # numba is slow to import, and not every user of this module ranks on the CPU.
         from hgru_gym.models.top_k import ScreenedSearch
 
-        return ScreenedSearch(self._weights)
+        return ScreenedSearch(self.weights)
 
 
 def _append_one(states: Tensor) -> Tensor:

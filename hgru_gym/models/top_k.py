@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import pad
 
 from hgru_gym._support.compiled import compiled
+from hgru_gym._support.products import linear
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _TILE_SCORES = 1 << 19  # a tile of this size is still in the CPU's cache when it is scanned
 _BLOCK_ROWS = 128
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
-_ONEDNN_ROWS = 32  # oneDNN compiles code for each shape, so it only gets multiples of this
+_ROW_MULTIPLE = 32  # rows are padded to this, because each new shape of a product is compiled
 _HEAD_ITEMS = 512  # the most popular items settle most misses, so ranking scores them in full
 _BAND_GROWTH = 4
 _AXES_PER_KEPT = 7  # the screen keeps one in this many principal axes
@@ -105,7 +105,7 @@ class ScreenedSearch:
         while start < len(self._weights) and len(rows := np.flatnonzero(scan.thresholds < np.inf)):
             band = slice(start, _BAND_GROWTH * start)
             queries, screen = self._project(states[rows]), self._projected[band]
-            probed = linear(queries, screen[:: len(screen) // _PROBED_ITEMS + 1]).numpy()
+            probed = (queries @ screen[:: len(screen) // _PROBED_ITEMS + 1].T).numpy()
             narrow = (probed >= scan.thresholds[rows, None]).mean(1) < _MAX_PASSING
             for tile in _tiles(rows[narrow], queries[narrow], screen, start):
                 scan.add(*tile)
@@ -162,14 +162,13 @@ def _tiles(
 ) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
     """Yield each tile of `queries @ weights.T`, with `offset` plus its first item, and its rows."""
     for first in range(0, len(rows), _BLOCK_ROWS):
-        block = queries[first : first + _BLOCK_ROWS]
+        own, block = rows[first : first + _BLOCK_ROWS], queries[first : first + _BLOCK_ROWS]
+        if 2 * len(own) >= _ROW_MULTIPLE and len(own) % _ROW_MULTIPLE:
+            block = pad(block, (0, 0, 0, -len(own) % _ROW_MULTIPLE))
         width = _TILE_SCORES // len(block)
-        # On AMD's processors, oneDNN's product takes half the time of the default one.
-        if _HAS_ONEDNN and not len(block) % _ONEDNN_ROWS and block.dtype == torch.float32:
-            block = block.to_mkldnn()
         for start in range(0, len(weights), width):
-            tile = linear(block, weights[start : start + width]).to_dense()
-            yield tile.numpy(), offset + start, rows[first : first + _BLOCK_ROWS]
+            tile = linear(block, weights[start : start + width])
+            yield tile.numpy()[: len(own)], offset + start, own
 
 
 def _log_total(scores: np.ndarray) -> np.ndarray:
@@ -272,13 +271,3 @@ def _insert(items: np.ndarray, scores: np.ndarray, item: int, score: float) -> N
     if place < len(items):
         items[place] = item
         scores[place] = score
-
-
-@compiled(nogil=True, inline="always")
-def reaches(values: np.ndarray, threshold: float) -> bool:
-    """Return whether any of `values` is at least `threshold`."""
-    # This loop has no branch, so it compiles to vector instructions.
-    found = False
-    for index in range(len(values)):
-        found |= values[index] >= threshold
-    return found

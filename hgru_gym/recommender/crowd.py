@@ -9,11 +9,11 @@ import numpy as np
 from hgru_gym.data.log import Log
 from hgru_gym.data.rules import SECOND
 from hgru_gym.models.frozen import FrozenModel
-from hgru_gym.signals.families import CrowdEvents, Live
+from hgru_gym.signals.families import LIVE, CrowdEvents
 from hgru_gym.signals.kernels import REACH
 from hgru_gym.signals.table import CandidateGenerator
 
-WINDOW = Live.tally_window
+WINDOW = LIVE.tally_window
 MAX_VISITOR_EVENTS = 600  # a wholesaler's order may have 500 lines
 FREE_REPEATS = 2
 _DAY = 86_400 * SECOND
@@ -57,7 +57,7 @@ def within_limit(log: Log) -> Log:
     for event in np.argsort(log.times, kind="stable")[::-1]:
         kept[event] = limit.admit(users.item(event), log.items.item(event), log.times.item(event))
         admitted += kept.item(event)
-        if admitted == Live.window:
+        if admitted == LIVE.window:
             break
     return log.keep_events(kept)
 

@@ -5,12 +5,11 @@ from torch.nn.functional import normalize
 
 from hgru_gym._support.compiled import compiled
 from hgru_gym.data.content import ContentIndex
-from hgru_gym.data.log import Log, offsets
+from hgru_gym.data.log import Log
 from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.sessions import SessionBatch
-from hgru_gym.signals.families import CrowdEvents, Live
+from hgru_gym.signals.families import LIVE, Columns, CrowdEvents
 from hgru_gym.signals.kernels import LAG_DECAY, scratch
-from hgru_gym.signals.stream import Evidence
 
 _VIEWS = {"text": "text or embedding is", "category": "category is", "attributes": "attributes are"}
 _COMPARED = {
@@ -58,20 +57,18 @@ def anchors_of(sessions: SessionBatch) -> np.ndarray:
     return np.concatenate([sessions.latest_items(_SESSION_ANCHORS), past], 1)
 
 
-def catalogue_signals(log: Log, anchors: np.ndarray, items: np.ndarray) -> list[np.ndarray]:
-    """Return the `CATALOGUE_SIGNALS` [rows, n] of `items`. What the catalogue lacks is zero."""
-    signals, zeros = [], np.zeros(items.shape, np.float32)
+def catalogue_signals(log: Log, anchors: np.ndarray, items: np.ndarray) -> Columns:
+    """Return those `CATALOGUE_SIGNALS` [rows, n] of `items` that the catalogue has the data for."""
+    signals: Columns = {}
     cosines = {} if log.content.is_empty else _profile_cosines(log.content, anchors, items)
-    for view in _VIEWS:
-        if view in cosines:
-            # The root spreads the small means over more levels.
-            own = 2 * np.sqrt(cosines[view])
-            signals += [own[0], own[:_RECENT].max(0), own[_SESSION], own[_PAST]]
-        else:
-            signals += [zeros] * len(_COMPARED)
-    if log.item_values is None:
-        return [*signals, zeros, zeros]
-    return [*signals, *_price_closeness(log.item_values, anchors, items)]
+    for view, means in cosines.items():
+        own = 2 * np.sqrt(means)  # the root spreads the small means over more levels
+        values = own[0], own[:_RECENT].max(0), own[_SESSION], own[_PAST]
+        signals |= zip((f"catalogue_{view}_{name}" for name in _COMPARED), values, strict=True)
+    if log.item_values is not None:
+        closeness = _price_closeness(log.item_values, anchors, items)
+        signals["catalogue_price_last"], signals["catalogue_price_usual"] = closeness
+    return signals
 
 
 def _stand_ins(has_row: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -93,7 +90,7 @@ def _profile_cosines(
     sums = {}
     for name, view in content.views.items():
         matrix = view.indptr, view.indices, view.data
-        sums[name] = _sum_cosines(*matrix, anchors, _PROFILES, items, scratch(view.shape[1])[0])
+        sums[name] = _sum_cosines(*matrix, anchors, _PROFILES, items, scratch(view.shape[1], 8))
     weights = (anchors >= 0)[:, None] * _PROFILES.T
     if content.embeddings is not None:
         vectors = content.embeddings[items].swapaxes(1, 2)
@@ -161,8 +158,8 @@ def _price_closeness(values: np.ndarray, anchors: np.ndarray, items: np.ndarray)
 
 def suggested_candidates(
     sessions: SessionBatch, anchors: np.ndarray, events: CrowdEvents
-) -> tuple[Evidence, np.ndarray]:
-    """Return the catalogue's votes for candidates, as `select_candidates` takes them.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the items [rows, n] that the catalogue suggests, and their votes in the mixture.
 
     Each of the user's latest items, in this session or before it, votes for its neighbours.
     """
@@ -171,16 +168,11 @@ def suggested_candidates(
     voters = anchors[np.arange(len(anchors))[:, None], places]
     items, similarities = sessions.source.log.content.neighbours(voters)
     votes = similarities**2
-    votes *= LAG_DECAY ** lags[:, None] / (votes.sum(2, keepdims=True) + 1)
-    highs = events.live.keys_before(sessions.times)
-    lows = highs[None] - Live.window
-    counts = events.live.item_statistics(items.reshape(len(items), -1), lows, highs)[0]
-    votes *= np.where(counts, 1, _IDLE_SHARE).reshape(votes.shape)
-    is_real = votes > 0
-    values = np.zeros((is_real.sum(), 3), np.float32)  # the selection reads columns in threes
-    values[:, 0] = votes[is_real]
-    weights = np.full((len(items), 3), _VOTE_WEIGHT, np.float32)
-    return Evidence(offsets(is_real.sum((1, 2))), items[is_real], values, weights), weights
+    votes *= _VOTE_WEIGHT * LAG_DECAY ** lags[:, None] / (votes.sum(2, keepdims=True) + 1)
+    items, highs = items.reshape(len(items), -1), events.live.keys_before(sessions.times)
+    idle = events.live.item_statistics(items, highs[None])[-1]
+    is_active = (idle > 0) & (idle <= LIVE.window)
+    return items, votes.reshape(items.shape) * np.where(is_active, 1, np.float32(_IDLE_SHARE))
 
 
 def content_scores(sessions: SessionBatch) -> np.ndarray:

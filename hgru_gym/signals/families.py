@@ -1,35 +1,107 @@
 """The signals that count events: the user's past, this session, the crowd, and recent events."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from hgru_gym.data.log import Histories, Log
 from hgru_gym.sessions import SessionBatch
-from hgru_gym.signals import kernels
-from hgru_gym.signals.kernels import COUNT, FADED
-from hgru_gym.signals.stream import Evidence, Stream, TimedStream, grown
+from hgru_gym.signals.kernels import COLUMNS, COUNT, LATEST
+from hgru_gym.signals.stream import Stream, TimedStream, grown
 
 Columns = dict[str, np.ndarray]
 CONTEXT = 8  # how many of a session's latest items the signals start from
-# The column of `Stream.neighbours` that each signal shows, by the end of the signal's name.
-NEIGHBOURS = {
-    "next": kernels.NEXT,
-    "pair": kernels.NEXT_OF_PAIR,
-    "after": kernels.AFTER,
-    "before": kernels.BEFORE,
-    "earlier": kernels.NEAR_EARLIER,
-    "alike": kernels.NEAR_ALIKE,
+_ALL = 1 << 40
+# The weights in the mixture of the columns of `count_neighbours`, and of those of `tally`.
+NEIGHBOUR_VOTES, TALLY_VOTES = np.array([1, 0.5, 0.5, 0.3, 0.3, 0.7]), np.array([1, 1, 0])
+
+
+class Family(NamedTuple):
+    """How one source of evidence is counted.
+
+    Attributes:
+        window: How many of its latest events are read. Windows count events, so they suit busy and
+            quiet logs alike.
+        occurrences, occurrence_scale: The `limit` and the `scale` of `count_neighbours`.
+        tally_window: How many of its latest events are tallied.
+        tally_scale: In the tally, an event that n others followed weighs (1 + n / scale) ** -2.
+        neighbour_weight, tally_weight: The weights in the mixture, where the model has 1.
+    """
+
+    window: int
+    occurrences: int
+    occurrence_scale: float
+    tally_window: int
+    tally_scale: float
+    neighbour_weight: float
+    tally_weight: float
+
+
+FAMILIES = {
+    # The user's sessions that have ended.
+    "past": Family(_ALL, 32, 1000, 2048, 100, 0.3, 0.15),
+    # This session so far.
+    "session": Family(256, 16, 100, 256, 5, 0.2, 0.05),
+    # Everyone's sessions: those that the model was trained on, and any others from earlier.
+    "crowd": Family(_ALL, 192, 1e18, 0, 1, 0.4, 0),
+    # Everyone's latest events.
+    "live": Family(20_000, 512, 2000, 2000, 200, 0.4, 0.1),
 }
-# The weights in the mixture of those columns, and of the columns of `Stream.tally`.
-_VOTES = np.array([1, 0.5, 0.5, 0.3, 0.3, 0.7], np.float32), np.array([1, 1, 0], np.float32)
-# Logarithms are divided by these units, so that signals lie in about [0, 2].
-_LOG_UNIT, _POPULARITY_UNIT, _COUNT_UNIT, _AGE_UNIT, _HOURS_UNIT = 3, 5, 4, 8, 6
-_HOUR = 3_600_000_000  # in microseconds
-_CLOCK_WINDOWS = _HOUR * np.array([1, 24, 7 * 24])
+LIVE = FAMILIES["live"]
+_PART = "how much of its probability in the mixture comes from this family"
+FAMILY_SIGNALS = {
+    "past_had": "the user had it before",
+    "past_count": "how often they had it",
+    "past_faded": "how much of their latest past it is",
+    "past_since": "1 / the sessions since they had it",
+    "past_likely": "they had it, and the mixture likes it",
+    "past_next": "it followed the last item in their past",
+    "past_pair": "it followed the last two items there",
+    "past_after": "it came soon after the last item there",
+    "past_before": "it came just before the last item there",
+    "past_earlier": "it was near this session's earlier items there",
+    "past_part": _PART,
+    "session_had": "it is in this session",
+    "session_count": "how often it is",
+    "session_faded": "how much of the latest events it is",
+    "session_last": "it is the last item",
+    "session_next": "it followed the last item, earlier in this session",
+    "session_after": "it came soon after the last item there",
+    "session_earlier": "it was near the items before the last",
+    "session_part": _PART,
+    "crowd_next": "people took it after the last item",
+    "crowd_pair": "people took it after the last two items",
+    "crowd_after": "people took it soon after the last item",
+    "crowd_before": "people took it just before the last item",
+    "crowd_earlier": "people took it near this session's earlier items",
+    "crowd_alike": "it was close by in stretches like this one",
+    "crowd_part": _PART,
+    "crowd_popular": "its events in the model's training sessions",
+    "live_faded": "its share of the last few hundred events",
+    "live_count": "its count in the last 2,000",
+    "live_steady": "its count in the last 20,000",
+    "live_age": "the events since its first",
+    "live_idle": "the events since its latest",
+    "live_next": "it has lately followed the last item",
+    "live_pair": "it has lately followed the last two items",
+    "live_before": "it has lately come just before the last item",
+    "live_earlier": "it has lately been near this session's earlier items",
+    "live_alike": "it has lately been close by in stretches like this one",
+    "live_part": _PART,
+}
+# A feature that ends in `evidence` is the total, over all items, behind the signal of that name.
+FAMILY_FEATURES = (
+    *("past_next_evidence", "past_pair_evidence", "past_after_evidence", "past_before_evidence"),
+    *("past_earlier_evidence", "past_sessions", "past_events", "past_variety", "past_holds_last"),
+    *("past_holds_context", "session_next_evidence", "session_after_evidence"),
+    *("session_earlier_evidence", "session_events", "session_opening", "session_variety"),
+    *("session_last_is_repeat", "session_last_two_equal", "crowd_next_evidence"),
+    *("crowd_pair_evidence", "crowd_after_evidence", "crowd_before_evidence"),
+    *("crowd_earlier_evidence", "crowd_alike_evidence", "live_next_evidence", "live_pair_evidence"),
+    *("live_before_evidence", "live_earlier_evidence", "live_alike_evidence"),
+)
 CLOCK_SIGNALS = {
     "clock_hour": "its events in the last hour",
     "clock_day": "its events in the last day",
@@ -37,7 +109,13 @@ CLOCK_SIGNALS = {
     "clock_age": "the time since its first event",
     "clock_idle": "the time since its latest event",
 }
-_PART = "how much of its probability in the mixture comes from this family"
+# Logarithms are divided by these units, so that signals lie in about [0, 2].
+_LOG_UNIT, _POPULARITY_UNIT, _COUNT_UNIT, _AGE_UNIT, _HOURS_UNIT = 3, 5, 4, 8, 6
+_HOUR = 3_600_000_000  # in microseconds
+_CLOCK_WINDOWS = _HOUR * np.array([1, 24, 7 * 24])
+_NAMES = [f"{family}_{column}" for family in FAMILIES for column in COLUMNS]
+_EVIDENCE_NAMES = [f"{name}_evidence" for name in _NAMES]
+_PART_NAMES = [f"{family}_part" for family in FAMILIES]
 _streams: WeakKeyDictionary[Histories, Stream] = WeakKeyDictionary()
 
 
@@ -49,11 +127,6 @@ def scaled_count(counts: np.ndarray) -> np.ndarray:
 def scaled_prob(probs: np.ndarray) -> np.ndarray:
     """Return probabilities on a logarithmic scale, from 0 at six in a million to 2 at certainty."""
     return np.maximum(2 + np.log(probs) / (2 * _LOG_UNIT), 0)
-
-
-def scaled_share(values: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """Return `values` [..., n] as smoothed percentages of `totals` [...], on a log scale."""
-    return scaled_count(values * (100 / (totals + 1))[..., None])
 
 
 def stream_of(histories: Histories) -> Stream:
@@ -95,243 +168,95 @@ class CrowdEvents:
         return self.live.append_at(time, item, earlier)
 
 
-class Family:
-    """One source of evidence, counted for a batch of sessions.
+class FamilyReader:
+    """Finds the events that each of `FAMILIES` may read for a batch, and turns sums into signals.
 
     Attributes:
-        signals: The meaning of each signal, by its name after the family's.
-        features: The names of its features, besides those that measure its amount of evidence.
-        weights: The weights of `neighbours` and of `tally` in the mixture, where the model has 1.
-        occurrences, occurrence_scale: The `limit` and the `scale` of `Stream.neighbours`.
+        context: [rows, CONTEXT] The sessions' latest items.
+        indexes, ranges: Those arguments of `select_candidates`.
     """
 
-    name: ClassVar[str]
-    signals: ClassVar[Mapping[str, str]]
-    features: ClassVar[tuple[str, ...]] = ()
-    weights: ClassVar[tuple[float, ...]]
-    occurrences: ClassVar[int]
-    occurrence_scale: ClassVar[float]
-    neighbours: Evidence
-    tally: Evidence
+    def __init__(self, sessions: SessionBatch, events: CrowdEvents) -> None:
+        self._sessions = sessions
+        self._events = events
+        histories, (current, starts, stops) = sessions.source.histories, sessions.current
+        self.context = sessions.latest_items(CONTEXT)
+        self._past = np.array(histories.past(sessions.sessions))
+        streams = stream_of(histories), stream_of(current), events.crowd, events.live
+        self.indexes = tuple(stream.index for stream in streams)
+        self.ranges = np.zeros((len(FAMILIES), 2, len(starts)), np.int64)
+        self.ranges[:2] = histories.session_offsets[self._past], (starts, stops)
+        self.ranges[2, 1] = np.maximum(events.crowd.keys_before(sessions.times), events.num_trained)
+        self.ranges[3, 1] = events.live.keys_before(sessions.times)
 
-    def __init__(self, sessions: SessionBatch, context: np.ndarray, events: CrowdEvents) -> None:
-        self.sessions = sessions
-        self.context = context
-        self.events = events
-        self.n_items = sessions.source.histories.n_items
-        self.count()
+    def measure(
+        self,
+        items: np.ndarray,
+        mixed: np.ndarray,
+        found: np.ndarray,
+        totals: np.ndarray,
+        weights: np.ndarray,
+    ) -> tuple[Columns, Columns]:
+        """Return the signals [rows, n] of `items` and the features [rows], among other columns.
 
-    def count(self) -> None:
-        """Set `neighbours` and, if the family has a weight for it, `tally`."""
-        raise NotImplementedError
-
-    def count_neighbours(self, stream: Stream, lows: np.ndarray, highs: np.ndarray) -> None:
-        """Set `neighbours` from a range of a stream."""
-        limits = self.occurrences, self.occurrence_scale
-        self.neighbours = stream.neighbours(self.context, lows, highs, *limits)
-
-    @cached_property
-    def votes(self) -> list[tuple[Evidence, np.ndarray]]:
-        """Its evidence, with the weights [rows, columns] that turn it into probabilities."""
-        sources = [getattr(self, name) for name in ("neighbours", "tally")[: len(self.weights)]]
-        parts = zip(sources, self.weights, _VOTES, strict=False)
-        return [(one, weight * votes / (one.totals + 1)) for one, weight, votes in parts]
-
-    def measure(self, items: np.ndarray, mixed: np.ndarray) -> tuple[Columns, Columns]:
-        """Return the signals [rows, n] of `items`, and the features [rows].
-
-        `mixed` holds the items' probabilities in the mixture. Undeclared names are ignored.
+        `found` and `totals` come from `select_candidates`, and `mixed` [rows, n] holds the items'
+        probabilities in the mixture.
         """
-        values, totals = self.neighbours.at(items, self.n_items), self.neighbours.totals
-        shares, amounts = scaled_share(values, totals.T), scaled_count(totals.T)
-        signals = {name: shares[column] for name, column in NEIGHBOURS.items()}
-        signals["part"] = (self.votes[0][1][:, None] @ values.swapaxes(0, 1))[:, 0] / mixed
-        return signals, {f"{name}_evidence": amounts[column] for name, column in NEIGHBOURS.items()}
+        context, size, lengths = self.context, items.shape[1], np.diff(self.ranges[1], axis=0)[0]
+        sums = found.reshape(*totals.shape, -1)
+        (past, session, *_), shares = sums, 1 / (totals + 1)
+        parts = np.einsum(
+            "fcr,fcrn->frn", (weights[..., None] * shares)[:, :COUNT], sums[:, :COUNT]
+        )
+        # All columns but the counts become smoothed percentages of their totals.
+        shares[:, COUNT] = 0.01
+        scaled = scaled_count(sums * (100 * shares)[..., None]).reshape(found.shape)
+        signals = dict(zip(_NAMES, scaled[..., :size], strict=True))
+        signals |= zip(_PART_NAMES, parts[..., :size] / mixed, strict=True)
+        amounts = scaled_count(totals).reshape(len(found), -1)
+        features = dict(zip(_EVIDENCE_NAMES, amounts, strict=True))
 
-    @classmethod
-    def feature_names(cls) -> list[str]:
-        """Return the names of all its features, in order."""
-        return [*(f"{name}_evidence" for name in NEIGHBOURS if name in cls.signals), *cls.features]
-
-
-class Past(Family):
-    """The user's sessions that have ended."""
-
-    name = "past"
-    signals = {
-        "had": "the user had it before",
-        "count": "how often they had it",
-        "faded": "how much of their latest past it is",
-        "since": "1 / the sessions since they had it",
-        "likely": "they had it, and the mixture likes it",
-        "next": "it followed the last item in their past",
-        "pair": "it followed the last two items there",
-        "after": "it came soon after the last item there",
-        "before": "it came just before the last item there",
-        "earlier": "it was near this session's earlier items there",
-        "part": _PART,
-    }
-    features = ("sessions", "events", "variety", "holds_last", "holds_context")
-    weights = (0.3, 0.15)
-    occurrences, occurrence_scale = 32, 1000.0
-    tally_window, tally_scale = 2048, 100.0
-
-    def count(self) -> None:
-        histories = self.sessions.source.histories
-        self._firsts, self._stops = histories.past(self.sessions.sessions)
-        lows, highs = (histories.session_offsets[bound] for bound in (self._firsts, self._stops))
-        self.count_neighbours(stream := stream_of(histories), lows, highs)
-        lows = np.maximum(lows, highs - self.tally_window)
-        self.tally = stream.tally(lows, highs, self.tally_scale)
-
-    def measure(self, items: np.ndarray, mixed: np.ndarray) -> tuple[Columns, Columns]:
-        signals, features = super().measure(items, mixed)
-        histories, totals, size = self.sessions.source.histories, self.tally.totals, items.shape[1]
-        found = self.tally.at(np.concatenate([items, self.context], 1), self.n_items)
-        counts, faded, ages = found[..., :size]
-        had, held = counts > 0, found[COUNT, :, size:] > 0
-        latest = histories.session_offsets[self._stops, None] - np.maximum(ages, 1).astype(np.int32)
-        since = self._stops[:, None] - histories.session_of_event[latest] if had.any() else had
+        had, held = past[COUNT, :, :size] > 0, past[COUNT, :, size:] > 0
+        latest = self.ranges[0, 1, :, None] - past[LATEST, :, :size].astype(np.int32)
+        since = np.zeros(had.shape, np.float32)
+        since[had] = 1 / (
+            self._past[1].repeat(had.sum(1))
+            - self._sessions.source.histories.session_of_event[latest[had]]
+        )
+        varieties = totals[:2, LATEST] / np.maximum(totals[:2, COUNT], 1)
         return signals | {
-            "had": had,
-            "count": scaled_count(counts),
-            "faded": scaled_share(faded, totals[:, FADED]),
-            "since": had / np.maximum(since, 1, dtype=np.float32),
-            "likely": had * scaled_prob(mixed),
+            "past_had": had,
+            "past_since": since,
+            "past_likely": had * scaled_prob(mixed),
+            "session_had": session[COUNT, :, :size] > 0,
+            "session_last": session[LATEST, :, :size] == 1,
+            "crowd_popular": self._events.popularity[items],
         }, features | {
-            "sessions": scaled_count(self._stops - self._firsts),
-            "events": scaled_count(totals[:, COUNT]),
-            "variety": self.tally.variety,
-            "holds_last": held[:, 0],
-            "holds_context": held.sum(1) / np.maximum((self.context >= 0).sum(1), 1),
+            "past_sessions": scaled_count(self._past[1] - self._past[0]),
+            "past_events": features["past_count_evidence"],
+            "past_variety": varieties[0],
+            "past_holds_last": held[:, 0],
+            "past_holds_context": held.sum(1) / np.maximum(np.minimum(lengths, CONTEXT), 1),
+            "session_events": scaled_count(lengths),
+            "session_opening": lengths == 0,
+            "session_variety": varieties[1],
+            "session_last_is_repeat": session[COUNT, :, size] > 1,
+            "session_last_two_equal": (lengths > 1) & (context[:, 0] == context[:, 1]),
         }
 
-
-class Session(Family):
-    """This session so far. Of a long session, only the last `window` events are read."""
-
-    name = "session"
-    signals = {
-        "had": "it is in this session",
-        "count": "how often it is",
-        "faded": "how much of the latest events it is",
-        "last": "it is the last item",
-        "next": "it followed the last item, earlier in this session",
-        "after": "it came soon after the last item there",
-        "earlier": "it was near the items before the last",
-        "part": _PART,
-    }
-    features = ("events", "opening", "variety", "last_is_repeat", "last_two_equal")
-    weights = (0.2, 0.05)
-    occurrences, occurrence_scale = 16, 100.0
-    window, tally_scale = 256, 5.0
-
-    def count(self) -> None:
-        histories, starts, highs = self.sessions.current
-        self._lengths = highs - starts
-        lows = np.maximum(starts, highs - self.window)
-        self.count_neighbours(stream := stream_of(histories), lows, highs)
-        self.tally = stream.tally(lows, highs, self.tally_scale)
-
-    def measure(self, items: np.ndarray, mixed: np.ndarray) -> tuple[Columns, Columns]:
-        signals, features = super().measure(items, mixed)
-        context, lengths = self.context, self._lengths
-        found = self.tally.at(np.concatenate([context[:, :1], items], 1), self.n_items)
-        counts, faded, ages = found[..., 1:]
-        return signals | {
-            "had": counts > 0,
-            "count": scaled_count(counts),
-            "faded": scaled_share(faded, self.tally.totals[:, FADED]),
-            "last": ages == 1,
-        }, features | {
-            "events": scaled_count(lengths),
-            "opening": lengths == 0,
-            "variety": self.tally.variety,
-            "last_is_repeat": found[COUNT, :, 0] > 1,
-            "last_two_equal": (lengths > 1) & (context[:, 0] == context[:, 1]),
-        }
-
-
-class Crowd(Family):
-    """Everyone's sessions: those that the model was trained on, and any others from earlier."""
-
-    name = "crowd"
-    signals = {
-        "next": "people took it after the last item",
-        "pair": "people took it after the last two items",
-        "after": "people took it soon after the last item",
-        "before": "people took it just before the last item",
-        "earlier": "people took it near this session's earlier items",
-        "alike": "it was close by in stretches like this one",
-        "part": _PART,
-        "popular": "its events in the model's training sessions",
-    }
-    weights = (0.4,)
-    occurrences, occurrence_scale = 192, np.inf
-
-    def count(self) -> None:
-        stream = self.events.crowd
-        highs = np.maximum(stream.keys_before(self.sessions.times), self.events.num_trained)
-        self.count_neighbours(stream, 0 * highs, highs)
-
-    def measure(self, items: np.ndarray, mixed: np.ndarray) -> tuple[Columns, Columns]:
-        signals, features = super().measure(items, mixed)
-        return signals | {"popular": self.events.popularity[items]}, features
-
-
-class Live(Family):
-    """Everyone's latest events. Windows count events, so they suit busy and quiet logs alike."""
-
-    name = "live"
-    signals = {
-        "faded": "its share of the last few hundred events",
-        "count": "its count in the last 2,000",
-        "steady": "its count in the last 20,000",
-        "age": "the events since its first",
-        "idle": "the events since its latest",
-        "next": "it has lately followed the last item",
-        "pair": "it has lately followed the last two items",
-        "before": "it has lately come just before the last item",
-        "earlier": "it has lately been near this session's earlier items",
-        "alike": "it has lately been close by in stretches like this one",
-        "part": _PART,
-    }
-    weights = (0.4, 0.1)
-    occurrences, occurrence_scale = 512, 2000.0
-    window, tally_window, tally_scale = 20_000, 2000, 200.0
-
-    def count(self) -> None:
-        stream = self.events.live
-        highs = stream.keys_before(self.sessions.times)
-        self._range = np.maximum(highs - self.window, 0), highs
-        self.count_neighbours(stream, *self._range)
-        self.tally = stream.tally(np.maximum(highs - self.tally_window, 0), highs, self.tally_scale)
-
-    def measure(self, items: np.ndarray, mixed: np.ndarray) -> tuple[Columns, Columns]:
-        signals, features = super().measure(items, mixed)
-        found = self.tally.at(items, self.n_items)
-        statistics = self.events.live.item_statistics(items, self._range[0][None], self._range[1])
-        steady, age, idle = np.log1p(statistics, dtype=np.float32)
-        return signals | {
-            "faded": scaled_share(found[FADED], self.tally.totals[:, FADED]),
-            "count": scaled_count(found[COUNT]),
-            "steady": steady / _COUNT_UNIT,
-            "age": age / _AGE_UNIT,
-            "idle": idle / _AGE_UNIT,
-        }, features
-
-
-def clock_signals(sessions: SessionBatch, items: np.ndarray, events: CrowdEvents) -> list:
-    """Return the `CLOCK_SIGNALS` [rows, n] of `items`. An item with no event has zeros."""
-    stream, times = events.live, sessions.times
-    lows, highs = stream.keys_before(times - _CLOCK_WINDOWS[:, None]), stream.keys_before(times)
-    statistics = stream.item_statistics(items, lows, highs)
-    counts, ages = statistics[:-2], statistics[-2:]
-    has_event = ages > 0
-    hours = (
-        stream.time_since(times[:, None], (highs[:, None] - ages) * has_event) * has_event / _HOUR
-    )
-    return [
-        *np.log1p(counts, dtype=np.float32) / _COUNT_UNIT,
-        *np.log1p(hours, dtype=np.float32) / _HOURS_UNIT,
-    ]
+    def activity(self, items: np.ndarray, by_clock: bool) -> Columns:
+        """Return the signals [rows, n] of when `items` were taken, in events and `by_clock`."""
+        stream, times, highs = self._events.live, self._sessions.times, self.ranges[3, 1]
+        lows = stream.keys_before(times - _CLOCK_WINDOWS[:, None]) if by_clock else ()
+        bounds = np.array([highs - FAMILIES["live"].window, *lows, highs])
+        statistics = stream.item_statistics(items, bounds)
+        logs, ages = np.log1p(statistics, dtype=np.float32), statistics[-2:]
+        counts = logs[:-2] / _COUNT_UNIT
+        signals = {"live_steady": counts[0]}
+        signals["live_age"], signals["live_idle"] = logs[-2:] / _AGE_UNIT
+        if by_clock:
+            has_event = ages > 0
+            elapsed = stream.time_since(times[:, None], (highs[:, None] - ages) * has_event)
+            hours = np.log1p(elapsed * has_event / _HOUR, dtype=np.float32) / _HOURS_UNIT
+            signals |= zip(CLOCK_SIGNALS, [*counts[1:], *hours], strict=True)
+        return signals

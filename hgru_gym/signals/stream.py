@@ -1,41 +1,22 @@
-"""An inverted index over events, and the counts that the signals take from a range of them."""
+"""An inverted index over events, from which the signals are counted."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from hgru_gym.data.log import Histories, Log
 from hgru_gym.signals import kernels
-from hgru_gym.signals.kernels import COUNT, REACH, scratch
+from hgru_gym.signals.kernels import REACH
 
 _BOUNDARY = np.iinfo(np.int32).max
 _PAST = np.iinfo(np.int64).min
 
 
-class Evidence(NamedTuple):
-    """Sparse values by row and item. Row r lists each of its items once, from `offsets[r]`."""
-
-    offsets: np.ndarray  # [rows + 1]
-    items: np.ndarray  # [entries and spare room] int32
-    values: np.ndarray  # [entries, columns] float32
-    totals: np.ndarray  # [rows, columns] float32, the sums of the values
-
-    def at(self, items: np.ndarray, n_items: int) -> np.ndarray:
-        """Return the values [columns, rows, n] of `items` [rows, n]. Item -1 has zeros."""
-        return kernels.look_up(*self[:3], items, scratch(n_items)[1].view(np.int32))
-
-    @property
-    def variety(self) -> np.ndarray:
-        """For a tally, each row's distinct items as a share of its events."""
-        return np.diff(self.offsets) / np.maximum(self.totals[:, COUNT], 1)
-
-
 class Stream:
     """Events in some `order`, by default their own, indexed by item.
 
-    An event's position in that order is its *key*. Each query reads the keys from `lows` up to
-    `highs`, exclusive, and never sees an event with a later key.
+    An event's position in that order is its *key*. A query reads a range of keys, and never sees an
+    event with a later key.
     """
 
     def __init__(self, log: Histories, order: np.ndarray | None = None) -> None:
@@ -58,42 +39,18 @@ class Stream:
         self._first_place = len(self._events) + REACH
         self._limits: dict[int, int] = {}
 
-    def tally(self, lows: np.ndarray, highs: np.ndarray, scale: float) -> Evidence:
-        """Count the events of each item.
+    @property
+    def index(self) -> tuple[np.ndarray, ...]:
+        """The arrays that the kernels read."""
+        return self._items, self._events, self._spans, self._keys, self._places
 
-        The columns are `COUNT`; `FADED`, in which an event n keys ago weighs (1 + n / scale) ** -2;
-        and `LATEST`, which is how many keys ago the item's latest event was, and has no total.
-        """
-        return Evidence(*kernels.tally(self._items, lows, highs, scale, scratch(self.n_items)[0]))
-
-    def neighbours(
-        self, context: np.ndarray, lows: np.ndarray, highs: np.ndarray, limit: int, scale: float
-    ) -> Evidence:
-        """Count the items that co-occurred with each row's `context`, its latest items.
-
-        It reads the latest `limit` occurrences of the last item, and fewer of the items before it.
-        An occurrence n keys ago weighs 1 / (1 + n / scale).
-
-        At a distance d from an occurrence, an item gets that weight in:
-            NEXT, if it directly followed the last item;
-            NEXT_OF_PAIR, if it followed the last two;
-            AFTER, over d - 1, if it followed the last item later;
-            BEFORE, over d, if it came before the last item;
-            NEAR_EARLIER, over d, on either side of an earlier item, which share a weight of one;
-            NEAR_ALIKE, over d, on either side of any, times the square of how much of the rest
-                of the context lay around that occurrence too.
-        """
-        index = self._events, self._spans[: self.n_items], self._keys, self._places
-        query = context, lows, highs, limit, scale
-        return Evidence(*kernels.neighbours(*index, *query, *scratch(self.n_items)))
-
-    def item_statistics(self, items: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    def item_statistics(self, items: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         """Return [windows + 2, rows, n] counts of `items`, then their first and latest events' age.
 
-        Each row of `lows` [windows, rows] starts one window. Ages are in keys, and are zero for an
-        item with no event yet.
+        `bounds` [windows + 1, rows] are the keys at which the windows start, and then the key at
+        which they all stop. Ages are in keys, and are zero for an item with no event yet.
         """
-        return kernels.item_statistics(self._spans, self._keys, items, lows, highs)
+        return kernels.item_statistics(self._spans, self._keys, items, bounds)
 
     def grow(self, n_items: int) -> None:
         """Make room for queries about items that were added with no event."""

@@ -1,7 +1,6 @@
 """Generates candidates for a batch of sessions, with the table of their signals."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ from hgru_gym._support.devices import shared_out
 from hgru_gym.data.log import Log
 from hgru_gym.models.frozen import FrozenModel
 from hgru_gym.sessions import SessionBatch
-from hgru_gym.signals import families
 from hgru_gym.signals.content import (
     CATALOGUE_SIGNALS,
     anchors_of,
@@ -22,16 +20,25 @@ from hgru_gym.signals.content import (
 )
 from hgru_gym.signals.families import (
     CLOCK_SIGNALS,
-    CONTEXT,
+    FAMILIES,
+    FAMILY_FEATURES,
+    FAMILY_SIGNALS,
+    NEIGHBOUR_VOTES,
+    TALLY_VOTES,
     CrowdEvents,
-    clock_signals,
+    FamilyReader,
     scaled_prob,
     stream_of,
 )
-from hgru_gym.signals.kernels import LAG_DECAY
-from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL, select_candidates
+from hgru_gym.signals.kernels import LAG_DECAY, scratch
+from hgru_gym.signals.selection import (
+    CANDIDATES,
+    CONTENDERS,
+    EXTRA_ROWS,
+    FROM_MODEL,
+    select_candidates,
+)
 
-FAMILIES = (families.Past, families.Session, families.Crowd, families.Live)
 # The meaning of each signal, by name. Each lies in [0, 2].
 SIGNALS = {
     "mixture": "its probability in the mixture of the model and the families",
@@ -39,21 +46,20 @@ SIGNALS = {
     "model_unknown": "the model never learnt it",
     "model_like_last": "its embedding is like the last item's",
     "model_like_context": "its embedding is like those of the latest items",
-} | {f"{family.name}_{name}": text for family in FAMILIES for name, text in family.signals.items()}
+} | FAMILY_SIGNALS
 # `boost` has an action for each of `SIGNALS`, so those stay as they are, and new ones go here.
 RANKER_SIGNALS = SIGNALS | CLOCK_SIGNALS | CATALOGUE_SIGNALS
-_FEATURE_NAMES = [family.feature_names() for family in FAMILIES]
+_OWN_FEATURES = ("model_doubt", "model_lacks_last", *FAMILY_FEATURES)
 # The names of the features, which summarise all candidates. Each lies in [0, 4].
 FEATURES = (
     *(f"{name}_{summary}" for summary in ("peak", "expected") for name in SIGNALS),
-    *("model_doubt", "model_lacks_last"),
-    *(f"{family.name}_{name}" for family in FAMILIES for name in family.feature_names()),
+    *_OWN_FEATURES,
 )
 HIGHEST_SIGNAL, HIGHEST_FEATURE = 2, 4
 LEVELS = 127  # a signal is quantised to one byte, with this many levels per unit
 _MIN_PROB = 1e-12
 _DOUBT_UNIT = 5
-_BLOCK_ROWS, _BLOCK_SCORES = 96, 1 << 25
+_BLOCK_ROWS = 256
 
 
 class Candidates(NamedTuple):
@@ -83,26 +89,17 @@ def generate_candidates(
     return Candidates(items, logp, items[:, None][:, :0], logp[:, :0])
 
 
-def _block_rows(model: FrozenModel) -> int:
-    return min(_BLOCK_ROWS, _BLOCK_SCORES // model.n_items + 1)
-
-
-def _probabilities(
-    model: FrozenModel, states: Tensor, starts: range, size: int
-) -> Iterator[tuple[slice, Tensor]]:
-    """Yield blocks of rows with the model's probabilities, which all share one buffer."""
-    buffer = model.empty(min(size, len(states)), model.n_items)
-    for block in (slice(start, start + size) for start in starts):
-        part = states[block].detach()
-        yield block, model.catalogue.probs(part, buffer[: len(part)])
-
-
 class CandidateGenerator:
     """Counts the signals of a `model` and of everyone's events in `log`, on the CPU."""
 
     def __init__(self, model: FrozenModel, log: Log) -> None:
         self.events = CrowdEvents(log, log.sessions(model.split))
-        self._unit_vectors = unit_embeddings(model, log)
+        self._unit_vectors = model.derived(unit_embeddings, log)
+        self._model = model.catalogue.weights.numpy(force=True)
+        self._families = np.array(list(FAMILIES.values()))
+        *_, windows, scales, near, tallied = self._families.T[..., None]
+        self._weights = np.hstack([near * NEIGHBOUR_VOTES, tallied * TALLY_VOTES], dtype=np.float32)
+        self._fadings = ((1 + np.arange(windows.max()) / scales) ** -2).astype(np.float32)
 
     def generate(self, sessions: SessionBatch, extended: bool = False) -> Candidates:
         """Return the candidates, on the model's device."""
@@ -113,7 +110,6 @@ class CandidateGenerator:
             np.empty((rows, len(RANKER_SIGNALS if extended else SIGNALS), CANDIDATES), np.uint8),
             np.empty((rows, len(FEATURES)), np.float32),
         )
-        size = _block_rows(model)
         # What several threads will read is made first.
         stream_of(sessions.source.histories)
         self.events.grow(sessions.source.histories.n_items)
@@ -121,78 +117,83 @@ class CandidateGenerator:
             _ = sessions.source.log.content
 
         def fill_blocks(starts: range) -> None:
-            for block, probs in _probabilities(model, sessions.state, starts, size):
-                part = sessions.take(block) if rows > size else sessions
-                own = [whole[block] for whole in outputs]
-                self._fill(part, probs.numpy(force=True), extended, *own)
+            for block in (slice(start, start + _BLOCK_ROWS) for start in starts):
+                part = sessions.take(block) if rows > _BLOCK_ROWS else sessions
+                self._fill(part, extended, *(whole[block] for whole in outputs))
 
-        shared_out(fill_blocks, range(0, rows, size))
+        shared_out(fill_blocks, range(0, rows, _BLOCK_ROWS))
         return Candidates(*map(model.tensor, outputs))
 
-    def _fill(
-        self, sessions: SessionBatch, probs: np.ndarray, extended: bool, *outputs: np.ndarray
-    ) -> None:
+    def _fill(self, sessions: SessionBatch, extended: bool, *outputs: np.ndarray) -> None:
         items, logp, levels, summary = outputs
-        log, context = sessions.source.log, sessions.latest_items(CONTEXT)
-        counted = [family(sessions, context, self.events) for family in FAMILIES]
-        votes = [vote for family in counted for vote in family.votes]
-        if extended:
-            anchors = anchors_of(sessions)
-            if not log.content.is_empty:
-                votes.append(suggested_candidates(sessions, anchors, self.events))
-        items[:], mixed = select_candidates(probs, votes, sessions.source.histories.n_items)
-        mixed = np.maximum(mixed, _MIN_PROB)
-        logp[:], signals, features = self._model_signals(context, items, probs, mixed)
-        for family, names in zip(counted, _FEATURE_NAMES, strict=True):
-            own_signals, own_features = family.measure(items, mixed)
-            signals += [own_signals[name] for name in family.signals]
-            features += [own_features[name] for name in names]
-        if extended:
-            signals += clock_signals(sessions, items, self.events)
-            signals += catalogue_signals(log, anchors, items)
-        stacked = np.array(signals, np.float32), np.array(features, np.float32)
-        _quantise(*stacked, mixed, levels, summary)
+        log, known, reader = (
+            sessions.source.log,
+            len(self._model),
+            FamilyReader(sessions, self.events),
+        )
+        # `boost` agents were trained on the exact softmax, so only the ranker takes an estimate.
+        top = sessions.source.model.catalogue.top_scores(sessions.state, CONTENDERS, not extended)
+        leaders, scores, log_totals, states = (x.numpy(force=True) for x in (*top, sessions.state))
+        suggested = np.zeros((len(items), 0), np.int32), np.zeros((len(items), 0), np.float32)
+        signals = dict.fromkeys(CATALOGUE_SIGNALS, np.zeros(items.shape, np.float32))
+        is_listed = extended and (log.item_values is not None or not log.content.is_empty)
+        anchors = anchors_of(sessions) if is_listed else None
+        if anchors is not None and not log.content.is_empty:
+            suggested = suggested_candidates(sessions, anchors, self.events)
+        found, totals = select_candidates(
+            *(reader.indexes, reader.ranges, self._families, self._weights, self._fadings),
+            *suggested,
+            *(leaders, np.exp(scores - log_totals), log_totals.astype(np.float32)),
+            *(np.ascontiguousarray(states), self._model, reader.context, items),
+            scratch(self._weights.size + EXTRA_ROWS, self.events.live.n_items + 2),
+        )
+        mixed, probs = np.maximum(found[-2:, :, :CANDIDATES], _MIN_PROB)
+        counted, features = reader.measure(items, mixed, found[:-2], totals, self._weights)
+        signals |= counted | reader.activity(items, extended)
+        if anchors is not None:
+            signals |= catalogue_signals(log, anchors, items)
 
-    def _model_signals(
-        self, context: np.ndarray, items: np.ndarray, probs: np.ndarray, mixed: np.ndarray
-    ) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
-        """Return the log-probabilities, and the signals and features that come from the model."""
-        size = probs.shape[1]
-        own, *similarities = _look_up_model(probs, self._unit_vectors, context, items, LAG_DECAY)
-        logp = np.log(np.maximum(own, _MIN_PROB))
+        logp[:], unknown = np.log(probs), items >= known
+        signals["mixture"] = scaled_prob(mixed)
+        signals["model_part"] = found[-1, :, :CANDIDATES] / mixed
+        signals["model_unknown"] = unknown
+        similarities = _similarities(self._unit_vectors, reader.context, items)
+        signals["model_like_last"], signals["model_like_context"] = similarities
+        features["model_doubt"] = logp[:, 0] / -_DOUBT_UNIT
+        features["model_lacks_last"] = reader.context[:, 0] >= known
         # An unknown item starts below all of the model's top items.
-        floor = np.minimum(logp[:, min(FROM_MODEL, size) - 1, None] - 1, -math.log(size))
-        unknown = items >= size
-        signals = [scaled_prob(mixed), own / mixed, unknown, *similarities]
-        features = [-logp[:, 0] / _DOUBT_UNIT, context[:, 0] >= size]
-        return np.where(unknown | (items < 0), floor, logp), signals, features
+        floor = np.minimum(logp[:, min(FROM_MODEL, known) - 1, None] - 1, -math.log(known))
+        np.copyto(logp, floor, where=unknown | (items < 0))
+        _quantise(
+            np.array(
+                [signals[name] for name in (RANKER_SIGNALS if extended else SIGNALS)], np.float32
+            ),
+            np.array([features[name] for name in _OWN_FEATURES], np.float32),
+            *(mixed, levels, summary),
+        )
 
 
 @compiled(nogil=True, fastmath={"reassoc", "contract"})
-def _look_up_model(
-    probs: np.ndarray, units: np.ndarray, context: np.ndarray, items: np.ndarray, decay: float
-) -> np.ndarray:
-    """Return [3, rows, n] the items' probabilities, and two cosine similarities, if positive.
+def _similarities(units: np.ndarray, context: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return [2, rows, n] the items' cosines with the last item and the latest ones, if positive.
 
-    The similarities are to the last item and to the latest items. Padding, and an item that the
-    model does not know, have zeros.
+    Padding, and an item that the model does not know, have zeros.
     """
-    found, (known, size) = np.zeros((3, *items.shape), np.float32), units.shape
+    found, (known, size) = np.zeros((2, *items.shape), np.float32), units.shape
     for row in range(len(items)):
         last, latest = np.zeros(size, np.float32), np.zeros(size, np.float32)
         for lag, item in enumerate(context[row]):
             if 0 <= item < known:
                 for axis in range(size):
                     last[axis] += np.float32(lag == 0) * units[item, axis]
-                    latest[axis] += np.float32(decay**lag / 2) * units[item, axis]
+                    latest[axis] += np.float32(LAG_DECAY**lag / 2) * units[item, axis]
         for place, item in enumerate(items[row]):
             if 0 <= item < known:
                 near = far = np.float32(0)
                 for axis in range(size):
                     near += last[axis] * units[item, axis]
                     far += latest[axis] * units[item, axis]
-                found[0, row, place] = probs[row, item]
-                found[1, row, place], found[2, row, place] = near * (near > 0), far * (far > 0)
+                found[0, row, place], found[1, row, place] = near * (near > 0), far * (far > 0)
     return found
 
 

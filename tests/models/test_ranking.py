@@ -12,7 +12,7 @@ from tests import references
 def small_tiles(monkeypatch):
     """So that a few hundred items go through the screen and every tile and block."""
     sizes = {"_TILE_SCORES": 1024, "_BLOCK_ROWS": 16, "_HEAD_ITEMS": 16, "_PROBED_ITEMS": 16}
-    sizes |= {"_ONEDNN_ROWS": 16, "_MAX_DENSE_ITEMS": 1000, "_DENSE_HEAD_ITEMS": 512}
+    sizes |= {"_ROW_MULTIPLE": 8, "_MAX_DENSE_ITEMS": 1000, "_DENSE_HEAD_ITEMS": 512}
     for name, size in sizes.items():
         monkeypatch.setattr(top_k, name, size)
     monkeypatch.setattr(ranking, "_SCREENED_ROWS", 37)

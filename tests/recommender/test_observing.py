@@ -15,6 +15,7 @@ from hgru_gym.envs.tensor_env import replays
 from hgru_gym.evaluation.stored import stored_ranks
 from hgru_gym.recommender import Event
 from hgru_gym.runs import DEMO_RUN
+from hgru_gym.signals import kernels
 from hgru_gym.signals.stream import Stream
 from tests.recommender.test_boost_serving import (
     SESSION,
@@ -81,11 +82,23 @@ def test_an_appended_stream_reads_as_a_whole_one(seed):
     context = rng.integers(-1, 30, (50, 8), np.int32)
     highs = rng.integers(len(first.items), len(log.items) + 1, 50)
     everything = np.tile(np.arange(30, dtype=np.int32), (50, 1))
-    for read in (
-        lambda one: one.neighbours(context, 0 * highs, highs, 16, 9.0).at(everything, 30),
-        lambda one: one.tally(highs // 2, highs, 9.0).at(everything, 30),
-        lambda one: one.item_statistics(everything, highs[None] // 2, highs),
-    ):
+
+    def count(stream):
+        """Return the sums [rows, columns, items] of the neighbours and of a tally."""
+        sums = np.zeros((50, len(kernels.COLUMNS), 31), np.float32)
+        for own, latest, high in zip(sums, context, highs, strict=True):
+            similarity = np.zeros(31, np.float32)
+            similarity[latest[::-1]] = kernels.LAG_DECAY ** np.arange(8)[::-1]
+            entries = np.arange(1, 32, dtype=np.int32), np.zeros(31, np.int32), 31
+            kernels.count_neighbours(
+                stream.index, latest, 0, high, 16, 9.0, similarity, own, *entries
+            )
+            fading = 1 / np.arange(1, high + 1, dtype=np.float32)
+            kernels.tally(stream.index[0][high // 2 : high], fading, own, *entries)
+        assert sums.any((0, 2)).all()
+        return sums
+
+    for read in (count, lambda one: one.item_statistics(everything, np.array([highs // 2, highs]))):
         assert read(whole).any()
         np.testing.assert_array_equal(read(grown), read(whole))
 

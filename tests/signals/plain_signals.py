@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from hgru_gym.signals import families, kernels, selection, table
-from hgru_gym.signals.families import Crowd, Live, Past, Session
+from hgru_gym.signals.families import FAMILIES
 from tests import references
 
 NEIGHBOURS = ("next", "pair", "after", "before", "earlier", "alike")
@@ -87,12 +87,6 @@ class Moment:
                         found["pair"][item] += weight * ([around.get(-1)] == context[1:2])
         return found
 
-    def live_neighbours(self):
-        return self.neighbours(self.live, Live.window, Live.occurrences, Live.occurrence_scale)
-
-    def live_tally(self):
-        return self.tally(self.live, Live.tally_window, Live.tally_scale)
-
 
 class Plain:
     """The mixture, the signals and the features of a `moment`, at which the model has `state`."""
@@ -105,30 +99,20 @@ class Plain:
         centred = network.output_embeddings.double().numpy()
         centred = centred - centred.mean(0)
         self.units = {item: row / np.linalg.norm(row) for item, row in enumerate(centred)}
-        self.neighbours = {
-            "past": at.neighbours(at.past, math.inf, Past.occurrences, Past.occurrence_scale),
-            "session": at.neighbours(
-                at.session, Session.window, Session.occurrences, Session.occurrence_scale
-            ),
-            "crowd": at.neighbours(at.crowd, math.inf, Crowd.occurrences, math.inf),
-            "live": at.live_neighbours(),
-        }
-        self.tallies = {
-            "past": at.tally(at.past, Past.tally_window, Past.tally_scale),
-            "session": at.tally(at.session, Session.window, Session.tally_scale),
-            "live": at.live_tally(),
-        }
-        self.parts, votes = {}, []
-        for one in table.FAMILIES:
-            self.parts[one.name] = self._vote(
-                self.neighbours[one.name], one.weights[0], families._VOTES[0]
-            )
-            tally = self._vote(self.tallies.get(one.name, {}), one.weights[-1], families._VOTES[1])
-            votes += [self.parts[one.name], tally]
+        self.neighbours, self.tallies, self.parts, votes = {}, {}, {}, []
+        for name, one in FAMILIES.items():
+            events = getattr(at, name)
+            near = at.neighbours(events, one.window, one.occurrences, one.occurrence_scale)
+            self.neighbours[name] = near
+            self.parts[name] = self._vote(near, one.neighbour_weight, families.NEIGHBOUR_VOTES)
+            votes.append(self.parts[name])
+            if name != "crowd":
+                self.tallies[name] = tally = at.tally(events, one.tally_window, one.tally_scale)
+                votes.append(self._vote(tally, one.tally_weight, families.TALLY_VOTES))
         # Only the model's best, and items with evidence, can be candidates.
         self.mixture = {
             item: self.chances.get(item, 0) + sum(vote.get(item, 0) for vote in votes)
-            for item in set(self.best[: selection._CONTENDERS]).union(*votes)
+            for item in set(self.best[: selection.CONTENDERS]).union(*votes)
         }
 
     @staticmethod
@@ -152,7 +136,7 @@ class Plain:
             self.units[item] @ self.units[other] if {item, other} <= self.units.keys() else 0
             for other in at.context
         ]
-        had, ages = at.ages(at.past, item, Past.tally_window), at.ages(at.live, item)
+        had, ages = at.ages(at.past, item, FAMILIES["past"].tally_window), at.ages(at.live, item)
         found = {
             "mixture": chance(mixed),
             "model_part": self.chances.get(item, 0) / mixed,
@@ -164,10 +148,10 @@ class Plain:
             "past_had": bool(had),
             "past_since": 1 / (at.past_sessions[-1] + 1 - at.past[-1 - had[0]][0]) if had else 0,
             "past_likely": bool(had) * chance(mixed),
-            "session_had": item in at.now[-Session.window :],
+            "session_had": item in at.now[-FAMILIES["session"].window :],
             "session_last": [item] == at.now[-1:],
             "crowd_popular": math.log1p(len(at.ages(at.fitted, item))) / families._POPULARITY_UNIT,
-            "live_steady": math.log1p(sum(age < Live.window for age in ages))
+            "live_steady": math.log1p(sum(age < FAMILIES["live"].window for age in ages))
             / families._COUNT_UNIT,
             "live_age": math.log1p(ages[-1] + 1 if ages else 0) / families._AGE_UNIT,
             "live_idle": math.log1p(ages[0] + 1 if ages else 0) / families._AGE_UNIT,

@@ -8,33 +8,33 @@ from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.models.trace import Trace
 from hgru_gym.signals import table
-from hgru_gym.signals.families import Crowd, Live, Past, Session
+from hgru_gym.signals.families import FAMILIES
 from hgru_gym.signals.selection import CANDIDATES, FROM_MODEL
 from hgru_gym.signals.table import FEATURES, LEVELS, SIGNALS
 from tests.signals.plain_signals import Moment, Plain
 from tests.signals.small_worlds import model_of, random_sessions, small_trace, timed_log
 
 SMALL = {
-    Past: {"tally_window": 12, "occurrences": 4, "occurrence_scale": 9.0, "tally_scale": 7.0},
-    Session: {"window": 6, "occurrences": 4, "occurrence_scale": 3.0},
-    Crowd: {"occurrences": 9},
-    Live: {
+    "past": {"tally_window": 12, "occurrences": 4, "occurrence_scale": 9.0, "tally_scale": 7.0},
+    "session": {"window": 6, "tally_window": 6, "occurrences": 4, "occurrence_scale": 3.0},
+    "crowd": {"occurrences": 9},
+    "live": {
         "window": 90,
         "occurrences": 5,
         "occurrence_scale": 20.0,
         "tally_window": 30,
         "tally_scale": 10.0,
     },
-    table: {"_BLOCK_ROWS": 7},
 }
 ROUNDING = 0.51 / LEVELS
 
 
 @pytest.fixture(params=["small windows", "real windows"])
 def windows(request, monkeypatch):
-    for module, constants in SMALL.items() if request.param == "small windows" else ():
-        for name, value in constants.items():
-            monkeypatch.setattr(module, name, value)
+    if request.param == "small windows":
+        monkeypatch.setattr(table, "_BLOCK_ROWS", 7)
+        for name, changes in SMALL.items():
+            monkeypatch.setitem(FAMILIES, name, FAMILIES[name]._replace(**changes))
 
 
 def assert_are_the_candidates(items, plain):
