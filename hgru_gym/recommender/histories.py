@@ -1,7 +1,7 @@
 """Finds a query's session and its user's past, in the run's log and in the event store."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,8 +9,9 @@ from operator import attrgetter
 
 import numpy as np
 
-from hgru_gym.data.log import Log, Split
+from hgru_gym.data.log import NO_TIMES, Log, Split
 from hgru_gym.data.rules import SAME_EVENT_GAP
+from hgru_gym.errors import require
 from hgru_gym.recommender.events import KnownEvents
 from hgru_gym.recommender.queries import Query, current_time, microseconds
 from hgru_gym.recommender.store import StoredEvent
@@ -62,23 +63,23 @@ def build_request(
     """Return what is known of a query's user. Its unknown items are added to `unknown`."""
     user = known.visitor(query.user, query.session)
     at = None if query.at is None else microseconds(query.at)
+    require(at is None or known.log.event_times is not None, NO_TIMES)
     items = None if query.items is None else known.encode(query.items, unknown)
     visits, logged_too = _stored_visits(known, user)
     is_known = bool(visits) or user in known.users or user in known.added
-    logged = _logged_sessions(known, user, at)
+    open_since = None
     if current := _open_visit(known, visits, logged_too, query, at, items):
         visits.remove(current)
         current.events = [one for one in current.events if at is None or one.time <= at]
         if logged_too and any(event.position in logged_too for event in current.events):
             # An update took in the start of the open session, which is therefore not yet the past.
-            starts = known.log.times[known.log.session_offsets[logged]]
-            logged = logged[starts <= current.start - SAME_EVENT_GAP]
+            open_since = current.start - SAME_EVENT_GAP
     if items is None:
         items = _indices(known, current.events if current else [])
     time = known.now if at is None else at
     request = Request(query, user, items, time, is_known, current, [], [])
-    if len(logged):
-        _add_logged_past(request, known.log, logged)
+    if user in known.users:
+        _add_logged_past(request, known.log, known.users[user], at, open_since)
 
     past, ends, latest_end = request.past, list[float](), -math.inf
     for visit in visits:
@@ -149,26 +150,29 @@ def _open_visit(
     return None if is_over else visit
 
 
-def _logged_sessions(known: KnownEvents, user: str | None, at: int | None) -> np.ndarray:
-    """Return the user's sessions in the log that had ended by `at`."""
-    log, index = known.log, known.users.get(user or "")
-    own = np.arange(0) if index is None else np.arange(*log.user_offsets[index : index + 2])
-    if at is not None:
-        return own[np.maximum.accumulate(log.times[log.session_offsets[own + 1] - 1]) < at]
+def _add_logged_past(
+    request: Request, log: Log, user: int, at: int | None, open_since: int | None
+) -> None:
+    """Start a request's past with the user's latest sessions in the log.
+
+    They must have ended by `at`, and have started by `open_since`.
+    """
+    first, stop = log.user_offsets[user : user + 2].tolist()
+    bounds = log.session_offsets[first : stop + 1]
+    trained = int(log.session_splits[first:stop].searchsorted(Split.TEST.value))
     # A run of format 1 has no times, so no `at` could hide its test sessions.
-    return own[log.session_splits[own] != Split.TEST] if log.event_times is None else own
-
-
-def _add_logged_past(request: Request, log: Log, sessions: np.ndarray) -> None:
-    """Make the latest of a user's first `sessions` in the log the start of a request's past."""
-    first, stop = sessions.item(0), sessions.item(-1) + 1
-    earliest = log.session_offsets.item(stop) - MAX_LOGGED_EVENTS
-    its_session = int(log.session_offsets.searchsorted(earliest, "right")) - 1
-    start = max(first, stop - MAX_LOGGED_SESSIONS, its_session)
-    bounds = log.session_offsets[start : stop + 1].tolist()
-    bounds[0] = max(bounds[0], earliest)
-    request.past = [log.items[low:high] for low, high in pairwise(bounds)]
-    request.past_counts = np.maximum(log.past_counts[start:stop] + (first - start), 0).tolist()
-    request.num_logged = stop - start
-    request.num_trained = int(log.session_splits[start:stop].searchsorted(Split.TEST.value))
-    request.last_logged = stop - 1
+    count = trained if log.event_times is None else stop - first
+    if at is not None:
+        count = bisect_left(np.maximum.accumulate(log.times[bounds[1:] - 1]), at)
+    if open_since is not None:
+        count = bisect_right(log.times[bounds[:count]], open_since)
+    if not count:
+        return
+    edges = np.maximum(bounds[: count + 1], bounds[count] - MAX_LOGGED_EVENTS).tolist()
+    skipped = max(count - MAX_LOGGED_SESSIONS, bisect_right(edges, edges[0]) - 1)
+    request.past = [log.items[start:end] for start, end in pairwise(edges[skipped:])]
+    counts = log.past_counts[first + skipped : first + count]
+    request.past_counts = np.maximum(counts - skipped, 0).tolist()
+    request.num_logged = count - skipped
+    request.num_trained = max(min(trained, count) - skipped, 0)
+    request.last_logged = first + count - 1

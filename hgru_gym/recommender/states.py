@@ -67,9 +67,7 @@ class SessionEncoder:
             start, first, states = trace.log.user_offsets.item(row), 0, None
             if request.last_logged in stored:
                 first, states = request.num_logged, self.model.tensor(stored[request.last_logged])
-            keys = list(
-                zip(map(np.ndarray.tobytes, request.past), request.past_counts, strict=True)
-            )
+            keys = [*zip(map(np.ndarray.tobytes, request.past), request.past_counts, strict=True)]
             if cached := self._recent.get((request.user, first)):
                 shared = sum(takewhile(bool, map(operator.eq, keys, cached.sessions)))
                 states = cached.users[: shared + 1 - first]
