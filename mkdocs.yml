@@ -11,6 +11,7 @@ watch: [README.md, CHANGELOG.md, hgru_gym, lightning_modules]
 nav:
   - Home: index.md
   - Tutorials:
+      - From a log to a server: tutorials/serving.md
       - Reproduce the thesis: tutorials/thesis.md
   - Training:
       - Data: data.md
