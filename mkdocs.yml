@@ -11,6 +11,7 @@ watch: [README.md, CHANGELOG.md, hgru_gym, lightning_modules]
 nav:
   - Home: index.md
   - Tutorials:
+      - Train your own RL agent: tutorials/rl-agent.md
       - From a log to a server: tutorials/serving.md
       - Reproduce the thesis: tutorials/thesis.md
   - Training:
@@ -23,6 +24,10 @@ nav:
       - Extending: extending.md
   - Environments:
       - Using the envs: environment.md
+      - HGRU4REC-Boost-v0: envs/boost.md
+      - HGRU4REC-Sim-v1: envs/sim.md
+      - HGRU4REC-v0: envs/hgru4rec.md
+      - HGRU4REC-Memory-v0: envs/memory.md
       - Simulator: simulator.md
       - Other RL libraries: libraries.md
   - Deploying:

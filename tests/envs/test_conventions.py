@@ -164,9 +164,14 @@ def test_a_policys_score_names_its_run(run_copy):
     assert (Path(own["run"]), own["synthetic"]) == (run_copy.path, False)
 
 
-def test_the_docs_give_the_sizes_of_the_spaces():
-    page, envs = (DOCS / "environment.md").read_text(), list(map(gym.make, (THESIS, MEMORY, BOOST)))
-    extras = [env.observation_space.shape[0] - 3 * 100 for env in envs]
-    assert [int(extra) for extra in re.findall(r"Box\(\(3H \+ (\d+),", page)] == extras
-    assert all(f"`Box(-1, 1, {env.action_space.shape})`" in page for env in envs[1:])
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [(THESIS, "hgru4rec"), (MEMORY, "memory"), (BOOST, "boost"), ("HGRU4REC-Sim-v1", "sim")],
+)
+def test_the_docs_give_the_sizes_of_the_spaces(name, page):
+    text, env = (DOCS / "envs" / f"{page}.md").read_text(), gym.make(name)
+    actions = "(H,)" if env.action_space.shape == (100,) else env.action_space.shape
+    assert f"## Action Space\n\n`Box(-1, 1, {actions})`" in text
+    extra = env.observation_space.shape[0] - 3 * 100
+    assert f"## Observation Space\n\n`Box((3H + {extra},))`" in text
     assert f"lists the {len(FEATURES)} names" in (DOCS / "method.md").read_text()
