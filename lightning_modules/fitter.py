@@ -94,7 +94,6 @@ class Fitter:
         )
         resumes = module.store and checkpoint.exists()
         data = RunDataModule(str(run.path))
-        data.run = run  # whose log is loaded already
         # glibc keeps twice the largest freed block of up to 32 MB. With less, it can return a
         # step's tensors to the system every time, and page faults add 60% to the agent's stage.
         np.empty(31 << 20, np.uint8)

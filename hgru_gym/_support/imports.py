@@ -13,7 +13,15 @@ OWN_BACKBONE = "hgru_gym.HGRU4REC"
 
 
 def allow_imports(*paths: str) -> None:
-    """Let runs import these paths, such as `models.Mine`, in this process and those it starts."""
+    """Let runs import these paths, such as `models.Mine`, in this process and those it starts.
+
+    Examples:
+        ```python
+        import hgru_gym
+
+        hgru_gym.allow_imports("my_models.Lstm")  # before opening a run that was trained with it
+        ```
+    """
     for path in paths:
         require_import_path(path)
     if new := [path for path in paths if path not in _allowed()]:

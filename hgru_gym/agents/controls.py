@@ -1,12 +1,13 @@
 """Controls: policies with the agent's actions, fitted without reinforcement learning."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from hgru_gym._support.seeding import seeded_init
+from hgru_gym.agents.ddpg import descend
 from hgru_gym.agents.learners import rate_factor
 from hgru_gym.agents.networks import Actor, ConstantActor, make_actor
 from hgru_gym.agents.settings import AgentSettings
@@ -44,14 +45,14 @@ def _backpropagate(actor: Actor, replay: Replay, rate: float, seed: int) -> Acto
     device, decisions = replay.model.device, replay.decisions()
     actor.to(device).fit_encoding(sample_inputs(decisions))
     generator = torch.Generator(device).manual_seed(seed)
-
-    def loss() -> Tensor:
+    optimizer = torch.optim.Adam(actor.parameters(), rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, _STEPS)
+    for _ in range(_STEPS):
         rows = torch.randint(len(decisions), (_BATCH,), generator=generator, device=device)
         sessions = decisions.take(rows)
         action = actor(actor_inputs(sessions))
-        return replay.strategy.cross_entropy(sessions, action).mean()
-
-    _minimise(loss, actor.parameters(), rate, _STEPS)
+        descend(replay.strategy.cross_entropy(sessions, action).mean(), optimizer)
+        schedule.step()
     return actor
 
 
@@ -75,16 +76,3 @@ def control_settings(name: str, agent: AgentSettings) -> AgentSettings:
     if agent.env.action_strategy.scores_each_candidate:
         return replace(agent, env=replace(agent.env, strategy="boost", signals=None))
     return agent
-
-
-def _minimise(
-    loss: Callable[[], Tensor], parameters: Iterable[Tensor], rate: float, steps: int
-) -> None:
-    """Run Adam on a `loss` that draws its own batches, as the rate falls linearly to zero."""
-    optimizer = torch.optim.Adam(parameters, rate)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
-        schedule.step()

@@ -41,7 +41,9 @@ class Learner:
         self.ddpg = ddpg
         self.settings = ddpg.settings
         self.pool = pool
-        self.steps = self.updates = self.rounds = 0
+        self.steps = 0
+        self.updates = 0
+        self.rounds = 0
         self._optimizers = optimizers
         self._normalizer = normalizer
         self._device = pool.trace.model.device
@@ -70,12 +72,12 @@ class Learner:
     def _scaled(self, rewards: Tensor) -> Tensor:
         return self._normalizer.scaled(rewards) * self.settings.reward_scale
 
-    def _anneal(self, *rates: float) -> None:
-        """Set each optimizer's learning rate to what is left of its first one."""
-        settings = self.settings
-        share = max(0.0, 1 - settings.anneal * self.rounds / settings.rounds)
-        for optimizer, rate in zip(self._optimizers, rates, strict=True):
-            set_rate(optimizer, rate * share, settings.cuda_graphs)
+    def _anneal(self, done: float, *rates: float) -> float:
+        """Set the learning rates to a share of `rates` that falls with `done`, and return it."""
+        share = max(0.0, 1 - self.settings.anneal * done)
+        for optimizer, rate in zip(self._optimizers, rates, strict=False):
+            set_rate(optimizer, rate * share, self.settings.cuda_graphs)
+        return share
 
     def _group_around(self, action: Tensor) -> tuple[Tensor, Tensor]:
         """Return groups [rows, n, action] of antithetic noise, and the actions that it gives."""
@@ -119,7 +121,7 @@ class DDPGLearner(Learner):
 
     def run_round(self) -> Tensor:
         settings = self.settings
-        self._anneal(settings.actor_rate, settings.critic_rate)
+        self._anneal(self.rounds / settings.rounds, settings.actor_rate, settings.critic_rate)
         self.rounds += 1
         if settings.schedule == "steady":
             rewards = self.store(self.collector.step())
@@ -200,10 +202,10 @@ class GroupLearner(Learner):
         )
         constant_rounds = int(epochs * settings.rounds / settings.epochs)
         constant = self.rounds < constant_rounds
-        done = self.rounds / (constant_rounds if constant else settings.rounds)
-        rate = settings.group_rate * (_CONSTANT_RATE if constant else rate_factor(count))
-        rate *= max(0.0, 1 - settings.anneal * done)
-        set_rate(self._optimizers[0], rate, settings.cuda_graphs)
+        if constant:
+            self._anneal(self.rounds / constant_rounds, settings.group_rate * _CONSTANT_RATE)
+        else:
+            self._anneal(self.rounds / settings.rounds, settings.group_rate * rate_factor(count))
         size = min(settings.rows, settings.batch_size)
         shape = settings.rows // size, size
         batches = torch.randint(count, shape, generator=self._generator, device=self._device)
@@ -237,7 +239,7 @@ class BranchingLearner(Learner):
 
     def run_round(self) -> Tensor:
         settings, env = self.settings, self.collector.env
-        self._anneal(settings.group_rate, settings.critic_rate)
+        self._anneal(self.rounds / settings.rounds, settings.group_rate, settings.critic_rate)
         losses = torch.stack([self._update(env.sessions) for _ in range(settings.updates)])
         step, inputs = self.collector.step(), self.ddpg.actor.inputs
         summaries = self.pool.simulator.summarise(env.sessions)

@@ -1,11 +1,12 @@
 """Trains the ranker in replay: by cross-entropy, and then from rewards by a policy gradient."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from hgru_gym._support.devices import one_thread
-from hgru_gym._support.graphs import set_rate
 from hgru_gym.agents.ddpg import descend
 from hgru_gym.agents.learners import Learner
 from hgru_gym.agents.networks import Ranker
@@ -58,16 +59,13 @@ class RankerLearner(Learner):
     def run_round(self) -> Tensor:
         settings, switch = self.settings, self._supervised_rounds
         if self.rounds < switch:
-            update, rate, done = self._imitate, settings.supervised_rate, self.rounds / switch
+            share = self._anneal(self.rounds / switch, settings.supervised_rate)
+            update = partial(self._imitate, share * self._decay)
         else:
-            update, rate = self._reinforce, settings.group_rate
-            done = (self.rounds - switch) / (settings.rounds - switch)
-        share = max(0.0, 1 - settings.anneal * done)
-        set_rate(self._optimizers[0], rate * share, False)
+            self._anneal((self.rounds - switch) / (settings.rounds - switch), settings.group_rate)
+            update = partial(self._reinforce)
         figures = []
         for _ in range(self._updates_per_round):
-            for weights in self._ranker.parameters() if self.rounds < switch else ():
-                weights.data.mul_(1 - share * self._decay)
             reward, loss = update()
             loss = descend(loss, self._optimizers[0])
             figures.append(torch.stack([reward, torch.zeros_like(loss), loss]))
@@ -75,8 +73,10 @@ class RankerLearner(Learner):
         self.rounds += 1
         return torch.stack(figures).mean(0)
 
-    def _imitate(self) -> tuple[Tensor, Tensor]:
-        """Return a reward of zero, since none is read, and a batch's sampled softmax loss."""
+    def _imitate(self, decay: float) -> tuple[Tensor, Tensor]:
+        """Decay the weights. Return a zero reward, as none is read, and a sampled softmax loss."""
+        for weights in self._ranker.parameters():
+            weights.data.mul_(1 - decay)
         rows = self._batches[self.updates]
         self.steps += len(rows)
         columns, features = self._ranker.split(actor_inputs(self._decisions.take(rows)))

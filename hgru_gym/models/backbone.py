@@ -14,6 +14,7 @@ from hgru_gym._support.imports import allowed_import
 from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import Histories, chunks, offsets, ranges
 from hgru_gym.errors import InputError, require
+from hgru_gym.models.ops import Packing
 from hgru_gym.models.settings import ModelSettings
 
 
@@ -22,6 +23,26 @@ class Backbone(nn.Module):
 
     Item j scores `state @ output_embeddings[j] + output_bias[j]`. A backbone is built as
     `cls(n_items, **init_args)`, and stored as its `state_dict`.
+
+    Examples:
+        ```python
+        import torch
+        from hgru_gym import Backbone, check_backbone
+
+        class LastItem(Backbone):
+            def __init__(self, n_items, hidden_size=16):
+                super().__init__()
+                self.hidden_size = hidden_size
+                self.output_embeddings = torch.nn.Parameter(torch.randn(n_items, hidden_size))
+                self.output_bias = torch.nn.Parameter(torch.zeros(n_items))
+
+            def encode(self, log, sessions):
+                items = torch.as_tensor(log.items[log.events(sessions)]).long()
+                before = self.output_bias.new_zeros(len(sessions), self.hidden_size)
+                return before, self.output_embeddings[items]
+
+        check_backbone(LastItem(100))
+        ```
     """
 
     hidden_size: int
@@ -93,6 +114,30 @@ class Recurrent(Backbone):
     """A backbone with a session state and a user state, which is stepped in place of `encode`.
 
     Only this kind can continue a session from a perturbed state.
+
+    Examples:
+        ```python
+        import torch
+        from hgru_gym import Recurrent, check_backbone
+
+        class MovingAverage(Recurrent):
+            def __init__(self, n_items, hidden_size=16):
+                super().__init__()
+                self.hidden_size = hidden_size
+                self.output_embeddings = torch.nn.Parameter(torch.randn(n_items, hidden_size))
+                self.output_bias = torch.nn.Parameter(torch.zeros(n_items))
+
+            def step(self, items, state, user):
+                return (state + self.output_embeddings[items]) / 2
+
+            def end_session(self, state, user):
+                return 0.2 * state + 0.8 * user
+
+            def start_session(self, user):
+                return user
+
+        check_backbone(MovingAverage(100))
+        ```
     """
 
     def step(self, items: Tensor, state: Tensor, user: Tensor) -> Tensor:
@@ -114,19 +159,14 @@ class Recurrent(Backbone):
 
         `first` and `user` [sessions, H] are their initial states. Override this only for speed.
         """
-        order = np.argsort(-lengths, kind="stable")
-        starts = offsets(lengths)[order]
-        state = first[order]
-        user = user[order]
-        events = []
-        states = []
-        for position in range(lengths.max()):
-            running = np.count_nonzero(lengths > position)
-            events.append(starts[:running] + position)
-            step_items = torch.as_tensor(items[events[-1]], device=first.device).long()
-            state = self.step(step_items, state[:running], user[:running])
-            states.append(state)
-        return torch.cat(states)[np.concatenate(events).argsort()]
+        packing = Packing(lengths)
+        events = packing.positions(offsets(lengths))
+        packed = torch.as_tensor(items[events], device=first.device).long()
+        user = user[packing.order]
+        states = [first[packing.order]]
+        for step in packed.split(packing.batch_sizes.tolist()):
+            states.append(self.step(step, states[-1][: len(step)], user[: len(step)]))
+        return torch.cat(states[1:])[events.argsort()]
 
 
 def backbone_class(settings: ModelSettings) -> type[Backbone]:
@@ -155,6 +195,25 @@ class Windowed(Backbone):
 
     A user's sessions are read as one sequence, in windows of `context` events that overlap by
     half. So a state has seen at least half a window, and does not depend on what came after it.
+
+    Examples:
+        ```python
+        import torch
+        from hgru_gym import Windowed, check_backbone
+
+        class Lstm(Windowed):
+            def __init__(self, n_items, hidden_size=16):
+                super().__init__()
+                self.hidden_size = hidden_size
+                self.output_embeddings = torch.nn.Parameter(torch.randn(n_items, hidden_size))
+                self.output_bias = torch.nn.Parameter(torch.zeros(n_items))
+                self.lstm = torch.nn.LSTM(hidden_size, hidden_size, batch_first=True)
+
+            def forward(self, items, opens):
+                return self.lstm(self.output_embeddings[items])[0]
+
+        check_backbone(Lstm(100))
+        ```
     """
 
     def forward(self, items: Tensor, opens: Tensor) -> Tensor:

@@ -25,6 +25,15 @@ def check_backbone(backbone: Backbone) -> None:
     """Raise an `InputError` if `backbone` sees the future, or breaks another rule of `Backbone`.
 
     It is run in eval mode, on its own device, and left as it was.
+
+    Examples:
+        ```python
+        from hgru_gym import HGRU4REC, check_backbone
+        from hgru_gym.models.settings import ModelSettings
+
+        model = HGRU4REC(n_items=100, settings=ModelSettings(hidden_size=16))
+        check_backbone(model)
+        ```
     """
     require(
         isinstance(backbone, Backbone),

@@ -12,7 +12,7 @@ from hgru_gym._support.seeding import seeded_init
 from hgru_gym.data.log import offsets
 from hgru_gym.errors import require
 from hgru_gym.models.backbone import Recurrent
-from hgru_gym.models.ops import Packing, run_gru, run_on_cpu, run_single
+from hgru_gym.models.ops import Packing, run_gru, run_on_cpu
 from hgru_gym.models.settings import ModelSettings
 
 
@@ -26,6 +26,20 @@ class HGRU4REC(Recurrent):
         session starts:  s <- tanh(W u + b)             (zero for a user's first session)
 
     Dropout belongs to the training step, so train and eval mode compute the same.
+
+    Examples:
+        ```python
+        import torch
+        from hgru_gym import HGRU4REC
+        from hgru_gym.models.settings import ModelSettings
+
+        model = HGRU4REC(n_items=100, settings=ModelSettings(hidden_size=16))
+        state = user = torch.zeros(1, 16)  # a user's first session
+        for item in torch.tensor([[3], [7]]):
+            state = model.step(item, state, user)
+        scores = state @ model.output_embeddings.T + model.output_bias
+        next_state = model.start_session(model.end_session(state, user))
+        ```
     """
 
     state_bound = 1.0
@@ -120,8 +134,9 @@ class HGRU4REC(Recurrent):
         self, items: np.ndarray, lengths: np.ndarray, first: Tensor, user: Tensor
     ) -> Tensor:
         tensor = partial(torch.as_tensor, device=first.device)
-        if len(lengths) == 1 and first.is_cpu and not (self.feeds_user or self.items.requires_grad):
-            return run_single(self.session_gru, self.embed(tensor(items), self.items), first)
+        if len(lengths) == 1 and first.is_cpu and not self.feeds_user:  # there is nothing to pack
+            inputs = self.embed(tensor(items), self.items)
+            return run_on_cpu(self.session_gru, inputs, [1] * len(items), first)
         packing = Packing(lengths)
         events = packing.positions(offsets(lengths))
         order = tensor(packing.order)

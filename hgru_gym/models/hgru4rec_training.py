@@ -1,6 +1,6 @@
 """HGRU4REC's training step: truncated backpropagation along lanes, and row-sparse Adagrad."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -74,8 +74,8 @@ class GradientStep:
         self._model = model.train()  # cuDNN's GRU has no backward pass in eval mode
         self._lanes = lanes
         self._generator = generator
-        self._items = model.items
-        self._layers = list(model.parameters())[1:]
+        self._weights: list = list(model.parameters())
+        self._items, *self._layers = self._weights
         self._graphed_gradients = graphed(self._gradients, generator, graphs)
         self._graphed_adagrad = graphed(self._adagrad, generator, graphs)
         self._padded_step: tuple | None = None
@@ -93,22 +93,22 @@ class GradientStep:
         else:
             loss, row_grad, *layer_grads = self._graphed_gradients(batch)
             n_rows = batch.rows.new_full((), batch.n_rows)
-            self._padded_step = (batch.rows, n_rows, row_grad, layer_grads)
+            self._padded_step = (batch.rows, row_grad, layer_grads, n_rows)
         self._set_gradients(batch.rows[: batch.n_rows], row_grad[: batch.n_rows], layer_grads)
         return loss
 
     def update(self, optimizer: Any) -> None:
-        """Apply the gradients and clear them. An Adagrad `optimizer` holds the sums of squares.
+        """Apply the gradients and clear them, with the rates and sums of an Adagrad `optimizer`.
 
         torch's own sparse step refuses weight decay, has no fixed shapes, and is slow.
         """
-        self._sums = [optimizer.state[weight]["sum"] for weight in (self._items, *self._layers)]
+        self._optimizer = optimizer
         if self._padded_step is None:
-            rows, *grads = (weight.grad for weight in (self._items, *self._layers))
-            self._adagrad(rows.indices()[0], None, rows.values(), grads)
+            sparse, *layer_grads = (weight.grad for weight in self._weights)
+            self._adagrad(sparse.indices()[0], sparse.values(), layer_grads)
         else:
             self._graphed_adagrad(*self._padded_step)
-        for weight in (self._items, *self._layers):
+        for weight in self._weights:
             weight.grad = None
         optimizer.step()  # with no gradients left, this only counts the step
 
@@ -134,37 +134,32 @@ class GradientStep:
 
     @torch.no_grad()
     def _adagrad(
-        self, rows: Tensor, n_rows: Tensor | None, row_grad: Tensor, layer_grads: list[Tensor]
+        self, rows: Tensor, row_grad: Tensor, layer_grads: list, n_rows: Tensor | None = None
     ) -> None:
         """Step the layers and the item table's `rows`, of which any after `n_rows` are padding."""
-        settings = self._model.settings
-        item_sums, *layer_sums = self._sums
+        item_sums, *layer_sums = (self._optimizer.state[weight]["sum"] for weight in self._weights)
         if n_rows is not None:  # the padding repeats the last row's update
             real = torch.arange(len(rows), device=rows.device).minimum(n_rows - 1)
             rows = rows[real]
             row_grad = row_grad[real]
         touched = self._items.index_select(0, rows)
         row_sums = item_sums.index_select(0, rows)
-        rate = settings.learning_rate
-        _adagrad_step([touched], [row_grad], [row_sums], rate, settings.weight_decay)
-        rate *= settings.layer_share
-        _adagrad_step(self._layers, layer_grads, layer_sums, rate, settings.weight_decay)
+        self._step_group(0, [touched], [row_grad], [row_sums])
+        self._step_group(-1, self._layers, layer_grads, layer_sums)
         self._items.index_copy_(0, rows, touched)
         item_sums.index_copy_(0, rows, row_sums)
 
-
-def _adagrad_step(
-    weights: Sequence[Tensor], grads: list[Tensor], sums: list[Tensor], rate: float, decay: float
-) -> None:
-    if weights[0].is_cpu:
-        grads = [grad.contiguous() for grad in grads]
-        steps = [weights[0].new_ones(())] * len(weights)
-        options = {"lr_decay": 0, "eps": 0, "maximize": False}
-        torch._fused_adagrad_(weights, grads, sums, steps, lr=rate, weight_decay=decay, **options)
-        return
-    for weight, grad, total in zip(weights, grads, sums, strict=True):
-        grad = grad.add(weight, alpha=decay)
-        weight.addcdiv_(grad, total.addcmul_(grad, grad).sqrt(), value=-rate)
+    def _step_group(self, group: int, weights: list, grads: list, sums: list) -> None:
+        rate = self._optimizer.param_groups[group]["lr"]
+        decay = self._model.settings.weight_decay
+        if self._items.is_cpu:
+            grads = [grad.contiguous() for grad in grads]
+            steps = [self._items.new_ones(())] * len(weights)
+            options: Any = {"lr": rate, "lr_decay": 0, "weight_decay": decay, "eps": 0}
+            return torch._fused_adagrad_(weights, grads, sums, steps, maximize=False, **options)
+        for weight, grad, total in zip(weights, grads, sums, strict=True):
+            grad = grad.add(weight, alpha=decay)
+            weight.addcdiv_(grad, total.addcmul_(grad, grad).sqrt(), value=-rate)
 
 
 class LaneTraining(Training):

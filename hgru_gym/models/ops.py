@@ -94,36 +94,6 @@ def run_on_cpu(gru: nn.Module, inputs: Tensor, sizes: list[int], first: Tensor) 
     return _Recurrence.apply(gates, first.to(gates), state_weight, state_bias, sizes)
 
 
-def run_single(gru: nn.GRU, inputs: Tensor, first: Tensor) -> Tensor:
-    """Return the state after each of one sequence's `inputs`, on the CPU and with no gradient.
-
-    For a single row, torch's GRU spends most of its time starting its kernels. This saves a fifth
-    of a `recommend` call for a session of a dozen events.
-    """
-    input_weight, state_weight, input_bias, state_bias = gru.parameters()
-    gates = linear(inputs, input_weight, input_bias)
-    arrays = (part.numpy() for part in (gates, first.clone(), state_weight, state_bias))
-    return torch.from_numpy(_single_recurrence(*arrays))
-
-
-@_kernel
-def _single_recurrence(
-    from_input: np.ndarray, state: np.ndarray, weight: np.ndarray, bias: np.ndarray
-) -> np.ndarray:
-    size = state.shape[1]
-    states = np.empty((len(from_input), size), np.float32)
-    previous = np.empty_like(states)
-    from_state = np.empty_like(from_input)
-    for step in range(len(states)):
-        for row in range(3 * size):
-            total = bias[row]
-            for column in range(size):
-                total += weight[row, column] * state[0, column]
-            from_state[step, row] = total
-        _forward_step(step, 1, from_input, from_state, state, previous, states)
-    return states
-
-
 def _run_cudnn(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor, first: Tensor) -> Tensor:
     spans = batch_sizes.split(_MAX_CUDNN_STEPS)
     state = first[None]
@@ -173,7 +143,7 @@ class _Recurrence(torch.autograd.Function):
         state = first.clone(memory_format=torch.contiguous_format)
         previous, states = (first.new_empty(sum(sizes), first.shape[1]) for _ in range(2))
         arrays = [x.detach().numpy() for x in (gates, from_state, state, previous, states)]
-        transposed = weight.T.contiguous()
+        transposed = weight.T.contiguous() if len(first) > 1 else weight.T
         start = 0
         for size, total in zip(sizes, from_state.split(sizes), strict=True):
             total.addmm_(state[:size], transposed)

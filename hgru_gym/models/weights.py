@@ -38,6 +38,15 @@ def save_backbone(backbone: Backbone, item_ids: Iterable[object], path: str | Pa
         backbone: The trained model. It must pass `check_backbone`.
         item_ids: The log's id for each of its items, in its own order.
         path: The file to write.
+
+    Examples:
+        ```python
+        from hgru_gym import HGRU4REC, save_backbone
+        from hgru_gym.models.settings import ModelSettings
+
+        model = HGRU4REC(n_items=100, settings=ModelSettings(hidden_size=16))
+        save_backbone(model, [f"item-{i}" for i in range(100)], "weights.safetensors")
+        ```
     """
     check_backbone(backbone)
     ids = [str(item) for item in item_ids]

@@ -58,6 +58,18 @@ class DDPGModule(StageModule):
         name: The stored agent's name.
         seed: Seeds the weights, the episodes, exploration and replay.
         store: Save the best and the last actor in the run folder when training ends.
+
+    Examples:
+        ```python
+        from lightning import Trainer
+        from hgru_gym.agents.settings import AgentSettings
+        from lightning_modules.modules.agent import DDPGModule
+        from lightning_modules.modules.datamodule import RunDataModule
+
+        module = DDPGModule("runs/shop", AgentSettings(epochs=1, steps=2048), name="quick")
+        trainer = Trainer(max_epochs=-1, logger=False, enable_checkpointing=False)
+        trainer.fit(module, RunDataModule("runs/shop"))
+        ```
     """
 
     folder, split = "agents", "agent"

@@ -19,17 +19,32 @@ class RunDataModule(LightningDataModule):
     Args:
         run: A folder made by `hgru prepare` or `hgru run`.
         valid_events: A larger `valid` split is thinned evenly to about this many events.
+
+    Examples:
+        ```python
+        from lightning import Trainer
+        from lightning_modules.modules.datamodule import RunDataModule
+        from lightning_modules.modules.model import HGRU4RECModule
+
+        data = RunDataModule("runs/shop", valid_events=10_000)
+        Trainer(logger=False).validate(HGRU4RECModule("runs/shop"), data)  # the stored model
+        ```
     """
+
+    trainer: Any
 
     def __init__(self, run: str, valid_events: int = 50_000) -> None:
         super().__init__()
         self.run = Run(run)
         self.valid_events = valid_events
 
+    def setup(self, stage: str) -> None:
+        run = self.trainer.lightning_module.run
+        if run.path == self.run.path:  # so that the log is loaded once
+            self.run = run
+
     def train_dataloader(self) -> range:
-        assert self.trainer is not None
-        module: Any = self.trainer.lightning_module
-        return range(module.steps_per_epoch)
+        return range(self.trainer.lightning_module.steps_per_epoch)
 
     def val_dataloader(self) -> "_OneBatch":
         return self._own_share(self.run.log.thin(self._scorable("valid"), self.valid_events))
@@ -45,7 +60,6 @@ class RunDataModule(LightningDataModule):
         return sessions
 
     def _own_share(self, sessions: np.ndarray) -> "_OneBatch":
-        assert self.trainer is not None
         return _OneBatch(sessions[self.trainer.global_rank :: self.trainer.world_size])
 
 

@@ -50,6 +50,18 @@ class HGRU4RECModule(StageModule):
         store: Save the best weights in the run folder when training ends.
         cuda_graphs: On one GPU, replay HGRU4REC's step as a CUDA graph. Null is on there.
         start: The name of one of the run's models, to warm-start from its weights.
+
+    Examples:
+        ```python
+        from lightning import Trainer
+        from hgru_gym.models.settings import ModelSettings
+        from lightning_modules.modules.datamodule import RunDataModule
+        from lightning_modules.modules.model import HGRU4RECModule
+
+        module = HGRU4RECModule("runs/shop", ModelSettings(hidden_size=16, epochs=1), name="small")
+        trainer = Trainer(max_epochs=-1, logger=False, enable_checkpointing=False)
+        trainer.fit(module, RunDataModule("runs/shop"))  # it stops after the settings' epochs
+        ```
     """
 
     folder = "models"

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,6 @@ from hgru_gym.runs.settings import differences
 from lightning_modules.fitter import Fitter
 from lightning_modules.isolation import isolated_from_host
 from lightning_modules.modules.agent import DDPGModule
-from lightning_modules.modules.base import StageModule
 from lightning_modules.modules.metrics import CHOICE_METRIC, REWARD_METRIC
 from lightning_modules.modules.model import HGRU4RECModule
 from lightning_modules.pipeline import Stages, require_buildable, require_trainable
@@ -209,13 +209,11 @@ class _Worker:
         with self.lock:
             values = suggest(trial, self.ranges, derive_seed(seed, trial.number) % 2**32)
         settings = self._settings_with(values)
-        options = {"name": f"trial {trial.number}", "seed": seed, "store": False}
-        path = str(self.run.path)
+        make: Any = partial(HGRU4RECModule, cuda_graphs=settings.agent.cuda_graphs)
         if self.target == "agent":
-            module: StageModule = DDPGModule(path, settings.agent, **options)  # type: ignore[arg-type]
-        else:
-            options["cuda_graphs"] = settings.agent.cuda_graphs
-            module = HGRU4RECModule(path, settings.model, **options)  # type: ignore[arg-type]
+            make = DDPGModule
+        tuned = getattr(settings, self.target)
+        module = make(self.run, tuned, name=f"trial {trial.number}", seed=seed, store=False)
         try:
             self.fitter.fit(module, callbacks=[_Pruning(trial, self.metric)])
         except DivergenceError:

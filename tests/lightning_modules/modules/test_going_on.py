@@ -1,5 +1,6 @@
 """The final model warm-starts from the first, and trains while the agent does."""
 
+import shutil
 import threading
 from dataclasses import replace
 
@@ -12,17 +13,21 @@ from hgru_gym.models import hgru4rec_training as training
 from hgru_gym.runs import Run
 from lightning_modules.modules.agent import DDPGModule
 from lightning_modules.modules.model import HGRU4RECModule
-from lightning_modules.pipeline import run_pipeline
+from lightning_modules.pipeline import Stages, run_pipeline
+from lightning_modules.tracking import Tracker
 from tests.support import BOOST, QUIET, TINY, tiny_log
+
+BRIEF = replace(BOOST, agent=replace(BOOST.agent, epochs=2, steps=1024))
 
 
 def test_the_final_model_goes_on_for_half_the_epochs_unless_told_to_start_again(
     boost_run, tmp_path
 ):
     again = replace(BOOST, model=replace(BOOST.model, warm_start=False))
-    run_pipeline(tiny_log(), tmp_path, again, fitter=QUIET)
-    first = boost_run.metadata("models/environment")
-    warm, cold = (run.metadata("models/hgru4rec")["history"] for run in (boost_run, Run(tmp_path)))
+    copy = Run(shutil.copytree(boost_run.path, tmp_path / "copy"))
+    Stages(copy, again, QUIET, Tracker()).final_model("environment", "cold", again.model)
+    first = copy.metadata("models/environment")
+    warm, cold = (copy.metadata(f"models/{name}")["history"] for name in ("hgru4rec", "cold"))
     assert (first["best_epoch"], len(warm), len(cold)) == (3, 2, 3)
     assert warm[0]["train/loss"] < cold[1]["train/loss"]
 
@@ -61,7 +66,7 @@ def two_threads():
 def test_ctrl_c_stops_both_stages_and_they_go_on_to_the_same_results(
     two_threads, tmp_path, monkeypatch
 ):
-    whole = run_pipeline(tiny_log(), tmp_path / "whole", BOOST, fitter=QUIET)
+    whole = run_pipeline(tiny_log(), tmp_path / "whole", BRIEF, fitter=QUIET)
     step, reached, threads = (
         HGRU4RECModule.training_step,
         threading.Event(),
@@ -82,10 +87,10 @@ def test_ctrl_c_stops_both_stages_and_they_go_on_to_the_same_results(
         patch.setattr(HGRU4RECModule, "training_step", wait_in_the_second_epoch)
         patch.setattr(DDPGModule, "training_step", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            run_pipeline(tiny_log(), tmp_path / "broken", BOOST, fitter=QUIET)
+            run_pipeline(tiny_log(), tmp_path / "broken", BRIEF, fitter=QUIET)
     assert (threading.active_count(), torch.get_num_threads()) == (threads, 2)
     assert [file.stem for file in tmp_path.glob("broken/checkpoints/*")] == ["models-hgru4rec"]
-    assert run_pipeline(tiny_log(), tmp_path / "broken", BOOST, fitter=QUIET) == whole
+    assert run_pipeline(tiny_log(), tmp_path / "broken", BRIEF, fitter=QUIET) == whole
 
 
 @pytest.mark.parametrize("hook", ["on_fit_start", "save_to_run"])
@@ -99,5 +104,5 @@ def test_an_error_in_the_stage_beside_ends_the_run(two_threads, tmp_path, monkey
 
     monkeypatch.setattr(HGRU4RECModule, hook, failing)
     with pytest.raises(OSError, match="disk is full"):
-        run_pipeline(tiny_log(), tmp_path, BOOST, fitter=QUIET)
+        run_pipeline(tiny_log(), tmp_path, BRIEF, fitter=QUIET)
     assert not (tmp_path / "results.json").exists()

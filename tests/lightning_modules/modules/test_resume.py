@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -24,21 +25,28 @@ SIMULATED = AgentSettings(
     updates=2,
     gamma=0.9,
 )
-# Runs `hgru`, and kills it just before the nth write of a file whose name holds some text.
-KILLED_AT_WRITE = """
-import os, pathlib, signal, sys
-from lightning_modules.cli import main
+# Runs `hgru` once for each text and count, and kills it just before the nth write of a file whose
+# name holds that text. Each run is forked from one process, which imports only the libraries.
+KILLED_AT_WRITES = """
+import json, os, pathlib, signal, sys
+import lightning, numba, torch._dynamo
 
-text, left, replace = sys.argv[1], [int(sys.argv[2])], pathlib.Path.replace
+replace = pathlib.Path.replace
 
 def replace_or_die(self, target):
-    left[0] -= text in target.name
-    if not left[0]:
+    global left
+    left -= text in target.name
+    if not left:
         os.kill(os.getpid(), signal.SIGKILL)
     return replace(self, target)
 
-pathlib.Path.replace = replace_or_die
-main(sys.argv[3:])
+for text, left in json.loads(sys.argv[1]).items():
+    if not os.fork():
+        from lightning_modules.cli import main
+
+        pathlib.Path.replace = replace_or_die
+        sys.exit(main(sys.argv[2:]))
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL, text
 """
 
 
@@ -50,15 +58,15 @@ class CtrlC(Callback):
 
 def test_a_run_killed_in_every_stage_ends_with_the_same_results(tiny_run, tmp_path):
     arguments = ["run", *write_tiny_inputs(tmp_path), "--out", str(tmp_path / "run")]
-    for text, count in [
-        ("ids.json", "1"),
-        ("environment.ckpt", "2"),
-        ("hgru4rec.safetensors", "1"),
-        ("agent.ckpt", "2"),
-        ("hgru4rec+agent", "1"),
-    ]:
-        killed = subprocess.run([sys.executable, "-c", KILLED_AT_WRITE, text, count, *arguments])
-        assert killed.returncode == -signal.SIGKILL
+    writes = {
+        "ids.json": 1,
+        "environment.ckpt": 2,
+        "hgru4rec.safetensors": 1,
+        "agent.ckpt": 2,
+        "hgru4rec+agent": 1,
+    }
+    script = [sys.executable, "-c", KILLED_AT_WRITES, json.dumps(writes)]
+    subprocess.run([*script, *arguments], check=True)
     assert main(arguments) == 0
     run = tmp_path / "run"
     assert (run / "results.json").read_bytes() == (tiny_run.path / "results.json").read_bytes()
@@ -73,7 +81,10 @@ def test_a_run_killed_in_every_stage_ends_with_the_same_results(tiny_run, tmp_pa
         (DDPGModule, replace(thesis_agent("gate"), epochs=3, steps=600, rows=50, updates=3)),
         (DDPGModule, replace(thesis_agent("noise"), epochs=3, schedule="thesis", buffer_passes=2)),
         (DDPGModule, replace(BOOST.agent, epochs=3)),
-        (DDPGModule, replace(BOOST.agent, epochs=30)),  # stopped while only the constant learns
+        (
+            DDPGModule,
+            replace(BOOST.agent, epochs=21, steps=5376),
+        ),  # stopped while only the constant learns
         (DDPGModule, replace(SIMULATED, group=4)),
         (DDPGModule, replace(SIMULATED, group=1, critic_warmup=2)),
     ],
