@@ -2,60 +2,77 @@
 
 import argparse
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.evaluation.comparison import compare, seeds_in
-from hgru_gym.evaluation.results import gain_text
+from hgru_gym.evaluation.results import gain_text, metric_title
+from hgru_gym.evaluation.scoring import Scorer
 from hgru_gym.recommender import Query, Recommender
 from hgru_gym.recommender.queries import as_datetime
+from hgru_gym.report.outputs import write_outputs
 from hgru_gym.runs import Run
-from lightning_modules.baseline_search import METHODS, TUNED
-from lightning_modules.pipeline import run_pipeline
+from hgru_gym.runs.claim import claimed
+from hgru_gym.runs.prepared import Prepared
+from lightning_modules.baseline_search import METHODS
+from lightning_modules.fitter import Fitter
+from lightning_modules.pipeline import Stages, run_pipeline
 from lightning_modules.presets import PRESETS, RunSettings
+from lightning_modules.tracking import Tracker
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 MODEL, AGENT = "hgru4rec", "hgru4rec+agent"
 SUBSETS = ("all", "new", "cold_items", "cold_users", "opening")
 POLICIES = {
     AGENT: "**The ranker** (the default)",
-    "hgru4rec+boost": "`boost`",
-    "hgru4rec+backprop": "Its actor by backpropagation",
+    "hgru4rec+boost": "`boost`, from rewards alone",
     "hgru4rec+constant": "Its best constant action",
     "hgru4rec+plain": "Plain DDPG (`group` 1)",
     MODEL: "HGRU4REC alone",
 }
-# For each folder of runs: its title, the log's file, the split and the number of seeds.
+# For each folder of runs: its title, the log's file, its catalogue's, the split and the seeds.
 LOGS = {
-    "retail": ("Retail, forward", "online_retail.csv.gz", "time", 3),
-    "globo": ("Globo, forward", "globo.parquet", "time", 1),
-    "ifdb": ("IFDB, forward", "ifdb.parquet", "time", 3),
-    "retail-last": ("Retail, last session", "online_retail.csv.gz", "last-session", 3),
-    "music-last": ("Music, last session", "music_sample.parquet", "last-session", 3),
+    "retail": ("Retail", "online_retail.csv.gz", "online_retail_items.parquet", "time", 3),
+    "globo": ("Globo", "globo.parquet", None, "time", 1),
+    "ifdb": ("IFDB", "ifdb.parquet", "ifdb_items.parquet", "time", 3),
+    "music": ("Music", "music_sample.parquet", "music_items.parquet", "last-session", 3),
 }
-CATALOGUES = {
-    "online_retail.csv.gz": "online_retail_items.parquet",
-    "ifdb.parquet": "ifdb_items.parquet",
-    "music_sample.parquet": "music_items.parquet",
-}
+STRONGEST = ("rules-boosted", "vstan-boosted")  # of the optional baselines, which take minutes
 
 
 def train(data: Path, runs: Path, name: str, seed: int) -> None:
-    """Make one run. Only the first seed gets the optional baselines and plain DDPG."""
-    _, file, split, _ = LOGS[name]
-    boost = PRESETS["boost"].agent
-    run_pipeline(
-        data / file,
-        runs / name / f"seed-{seed}",
-        replace(RunSettings(seed), data=DataSettings(split=split)),
-        items=data / CATALOGUES[file] if file in CATALOGUES else None,
-        methods=["constant", "backprop", *(() if seed else TUNED)],
-        extra_agents={"boost": boost} | ({} if seed else {"plain": replace(boost, group=1)}),
-    )
+    """Make one run. The first seed gets the optional baselines, and on Retail the other agents."""
+    _, file, catalogue, split, _ = LOGS[name]
+    settings = RunSettings(seed, DataSettings(split=split).resolved())
+    items = catalogue and pl.read_parquet(data / catalogue)
+    methods, agents, boost = [], {}, PRESETS["boost"].agent
+    if not seed and catalogue:
+        methods += STRONGEST
+    if not seed and name == "retail":
+        methods += ["constant"]
+        agents = {"boost": boost, "plain": replace(boost, group=1)}
+    out = runs / name / f"seed-{seed}"
+    run_pipeline(data / file, out, settings, items=items, methods=methods, extra_agents=agents)
+    if catalogue:
+        shuffled = items.with_columns(pl.first().shuffle(seed))
+        for kind, own in {"none": None, "shuffled": shuffled}.items():
+            prepared = Prepared.of(data / file, settings.data, own)
+            train_placebo(Run(out), prepared, runs / f"{name}-{kind}" / out.name, settings)
+
+
+def train_placebo(donor: Run, prepared: Prepared, out: Path, settings: RunSettings) -> None:
+    """Train and score an agent with another catalogue, on the models of `donor`."""
+    with claimed(out, prepared) as run:
+        for model in ("models/environment", "models/hgru4rec"):
+            run.save(model, *donor.load(model))
+        Stages(run, settings, Fitter(), Tracker()).agent("agent", settings.agent)
+        Scorer(run, Fitter().device, print).networks()
+        write_outputs(run)
 
 
 def figures(folder: Path) -> dict[str, str]:
@@ -79,18 +96,33 @@ def leads(folder: Path) -> dict[str, str]:
     return {f"`{name}`": gain_text(lead(name)) for name in subsets}
 
 
-def table(first: str, names: Iterable[str], columns: list[dict[str, str]]) -> str:
+def catalogue_gains(folder: Path) -> dict[str, str]:
+    """Return the agent's figures with no catalogue, and what a shuffled and a true one add."""
+    none, shuffled = (folder.with_name(f"{folder.name}-{kind}") for kind in ("none", "shuffled"))
+    if not none.exists():
+        return {}
+    frame = compare([none, shuffled, folder], methods=AGENT, against=AGENT)
+    column = {"No catalogue": figures(none)[POLICIES[AGENT]]}
+    for title, run in {"Shuffled": shuffled, "True": folder}.items():
+        for row in frame.filter(run=str(run)).iter_rows(named=True):
+            column[f"{title}: gain in {metric_title(row['metric'])}"] = gain_text(row)
+    return column
+
+
+def table(first: str, columns: list[dict[str, str]], order: Iterable[str] = ()) -> str:
+    found = dict.fromkeys(name for column in columns for name in column)
+    names = [name for name in order if name in found] or found
     header = [first, *(title for title, *_ in LOGS.values())]
     rows = ([name, *(column.get(name, "") for column in columns)] for name in names)
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *rows])
 
 
 def empty_session_precision(run: Run) -> dict[str, float]:
-    """Return Precision@10 on each user's held-out session, before any of it is seen."""
+    """Return Precision@10 on each test session, before any of it is seen."""
     log, recommender, sessions = run.log, Recommender.load(run.path), run.log.sessions("test")
     users = log.user_id_array[log.session_users[sessions]]
     starts = map(as_datetime, log.times[log.session_offsets[sessions]])
-    queries = [Query(user, at=start) for user, start in zip(users, starts, strict=True)]
+    queries = [Query(user, [], at=start) for user, start in zip(users, starts, strict=True)]
     answers = {
         "the agent": recommender.recommend_batch(queries, 10),
         "the model alone": recommender.recommend_batch(queries, 10, agent=False),
@@ -110,15 +142,16 @@ def empty_session_precision(run: Run) -> dict[str, float]:
 
 
 def tables(runs: Path) -> dict[str, str]:
-    accuracy, gains = ([column(runs / name) for name in LOGS] for column in (figures, leads))
+    def columns(column: Callable[[Path], dict[str, str]]) -> list[dict[str, str]]:
+        return [column(runs / name) for name in LOGS]
+
     methods = ["Targets", "Seeds", *POLICIES.values(), *(f"`{name}`" for name in METHODS)]
-    subsets = dict.fromkeys(name for column in gains for name in column)
-    by_seed = [empty_session_precision(run) for run in seeds_in(runs / "retail-last")]
-    empty = (f"- {np.mean([one[name] for one in by_seed]):.3f} for {name}" for name in by_seed[0])
+    precisions = empty_session_precision(seeds_in(runs / "retail")[0])
     return {
-        "accuracy": table("Recall@5 / MRR@5", methods, accuracy),
-        "leads": table("MRR@5 gain over the model", subsets, gains),
-        "empty": "\n".join(empty),
+        "accuracy": table("Recall@5 / MRR@5", columns(figures), methods),
+        "catalogue": table("The ranker", columns(catalogue_gains)),
+        "leads": table("MRR@5 gain over the model", columns(leads)),
+        "empty": "\n".join(f"- {value:.3f} for {name}" for name, value in precisions.items()),
     }
 
 
