@@ -76,13 +76,10 @@ def extend(
     if log.is_forward:
         sessions.columns["learners"] = np.maximum(learners, learnable(sessions, settings))
         learnt = sessions.support_of(sessions["learners"] > 0)
-    # Within a user the splits never decrease, even if a session has come late.
-    by_user = sessions.users.astype(np.int64) * len(Split)
-    splits = np.minimum.reduceat(sessions["split"], sessions.firsts) + by_user
-    splits = (np.minimum.accumulate(splits[::-1])[::-1] - by_user).astype(np.int8)
     numbers = np.minimum(np.arange(len(learnt)), known_items)
     items = np.lexsort((sessions.first_times("item"), -learnt, numbers))
     items = items[(items < known_items) | (sessions.support[items] > 0)]
+    splits = sessions["split"][sessions.firsts]
     return build_log(sessions, splits, items, learnt), sessions["unlearnt"]
 
 
@@ -143,6 +140,8 @@ def _as_sessions(events: pl.DataFrame, log: Log) -> Sessions:
         pl.min("start").over("session"),
         user=users,
     ).sort("user", "start", "session", "time", "row", nulls_last=True, maintain_order=True)
+    # Within a user the splits never decrease, even if a session has come late.
+    events = events.with_columns(pl.col("split").cum_min(reverse=True).over("user"))
     unused = ["type", "outcome"] if (types == "").all() else []
     unused += [] if events["value"].count() else ["value"]
     lengths = events["session"].rle().struct["len"].cast(pl.Int64).to_numpy()

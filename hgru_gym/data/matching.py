@@ -65,23 +65,24 @@ def _same_events(old: pl.DataFrame, new: pl.DataFrame) -> pl.Series:
     both = both.with_columns(burst=(_TIME.diff().fill_null(0) >= SAME_EVENT_GAP).cum_sum())
 
     rows = pl.repeat(None, len(new), dtype=pl.Int64, eager=True)
-    is_any, is_untyped = _TIME.is_not_null(), _TYPE == ""
-    for is_old_candidate, is_new_candidate, by_type in (
-        (is_any, is_any, ["type"]),
-        (is_untyped, is_any, []),
-        (is_any, is_untyped, []),
+    is_old, is_untyped = pl.col("row").is_not_null(), _TYPE == ""
+    for may_match, by_type in (
+        (True, ["type"]),
+        (is_untyped | ~is_old, []),
+        (is_untyped | is_old, []),
     ):
         key = ["user", "item", "burst", *by_type]
-        nth = pl.int_range(pl.len()).over(key).alias("nth")
-        olds = both.drop_nulls("row").filter(is_old_candidate).select(*key, nth, "row")
-        news = both.drop_nulls("copy").filter(is_new_candidate)
         # In a log with types, an event that merges into the one before it has no row to match.
-        news = news.sort("merges" if by_type else "burst", maintain_order=True)
-        news = news.select(*key, nth, "copy")
-        pairs = olds.join(news, [*key, "nth"])
+        pairs = (
+            both.filter(may_match)
+            .sort("merges" if by_type else "burst", maintain_order=True)
+            .group_by(*key, nth=pl.int_range(pl.len()).over(*key, is_old))
+            .agg(pl.max("row", "copy"))
+            .drop_nulls()
+        )
         rows.scatter(pairs["copy"], pairs["row"])
-        both = both.join(pairs, "row", "anti", maintain_order="left")
-        both = both.join(pairs, "copy", "anti", maintain_order="left")
+        for side in ("row", "copy"):
+            both = both.join(pairs, side, "anti", maintain_order="left")
     return rows
 
 
@@ -107,8 +108,8 @@ def _was_merged(new: pl.DataFrame, end: int) -> pl.Series:
 
 def _ends_a_choice(old: pl.DataFrame, new: pl.DataFrame, end: int) -> pl.Series:
     """Return which new events are the rest of a merged choice that starts before the new log."""
-    rows = new.select("user", "item", "time", "type").with_row_index().sort("time")
     before = old.select("user", "item", "time", "type", "outcome").sort("time", maintain_order=True)
+    rows = new.with_row_index().sort("time")
     rows = rows.join_asof(
         before, on="time", by="user", allow_exact_matches=False, check_sortedness=False
     )
@@ -118,9 +119,9 @@ def _ends_a_choice(old: pl.DataFrame, new: pl.DataFrame, end: int) -> pl.Series:
         pl.col("item") == pl.col("item_right"),
         outcome != first_type,
         (first_type == _TYPE) | (outcome == _TYPE),
+        pl.col("item_run") == pl.first("item_run").over("session"),
     )
-    is_first_run = new["item_run"] == new.select(pl.first("item_run").over("session")).to_series()
-    return rows.sort("index").select(is_rest.fill_null(False)).to_series() & is_first_run
+    return rows.sort("index").select(is_rest.fill_null(False)).to_series()
 
 
 def _continued_sessions(old: pl.DataFrame, new: pl.DataFrame, idle_gap: int) -> pl.DataFrame:

@@ -18,7 +18,6 @@ from hgru_gym.data.reading.tables import EMPTY_LOG
 from hgru_gym.data.reading.times import TimeParser
 from hgru_gym.data.reading.users import identify_users
 from hgru_gym.data.reading.values import parse_values
-from hgru_gym.data.rules import EventRules
 from hgru_gym.data.settings import DataSettings
 from hgru_gym.errors import NoEventsError, require
 
@@ -107,8 +106,15 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
     if "quantity" in table and not settings.keep_returns:
         drop(table["quantity"], "returns, whose quantity is negative", "pass --data.keep_returns")
     if settings.event_types:
-        wanted = _event_codes(names.get("event"), settings, ledger)
-        drop(~table["event"].is_in(wanted), "other event types", "change --data.event_types")
+        types = list(names.get("event", ()))
+        wanted = list(map(str, settings.event_types))
+        for name in wanted:
+            require(
+                name in types or (ledger.is_update and "event" in table),  # a day may lack some
+                f"No event has the type {name!r}: choose --data.event_types from {types[:20]}.",
+            )
+        is_other = ~table["event"].is_in(names["event"].is_in(wanted).arg_true().to_list())
+        drop(is_other, "other event types", "change --data.event_types")
 
     parser = TimeParser(settings, ledger, cuts_sessions="session" not in table)
     times = parser.parse(table["time"], table.get_column("date", default=None))
@@ -149,14 +155,3 @@ def _types(codes: np.ndarray, names: pl.Series, ledger: Ledger) -> Ids | None:
         return None
     numbers = (np.cumsum(is_used) - 1).astype(np.int8)
     return Ids(take(numbers, codes), pl.Series([*names, ""]).filter(is_used))
-
-
-def _event_codes(types: pl.Series | None, settings: DataSettings, ledger: Ledger) -> list[int]:
-    """Return the codes of the event types that the settings keep. A later log may lack some."""
-    names = [] if types is None else types.to_list()
-    for wanted in settings.event_types:
-        require(
-            str(wanted) in names or (ledger.is_update and types is not None),
-            f"No event has the type {wanted!r}: choose --data.event_types from {names[:20]}.",
-        )
-    return [code for code, name in enumerate(names) if EventRules(settings).keeps_type(name)]

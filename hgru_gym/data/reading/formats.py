@@ -1,9 +1,9 @@
 """The layouts of well-known public logs."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
@@ -50,19 +50,25 @@ def scan_lines(path: Path) -> pl.LazyFrame:
     return lines.with_columns(pl.when(pl.col("line").str.contains(r"\S")).then("line"))
 
 
-def _fields(lines: pl.LazyFrame, *names: str) -> pl.LazyFrame:
-    """Split lines at tabs, with quotes as plain characters. The last field takes the rest."""
-    fields = pl.col("line").str.splitn("\t", len(names)).struct.rename_fields(names)
-    return lines.with_columns(fields.struct.unnest()).with_columns(
-        malformed=pl.when(pl.col("line").is_not_null() & pl.col(names[-1]).is_null()).then("number")
-    )
+def split_line(separator: str, names: Sequence[str]) -> pl.Expr:
+    """Split `line` into columns, with quotes as plain characters. The last takes the rest."""
+    fields = pl.col("line").str.splitn(separator, len(names))
+    return fields.struct.rename_fields(names).struct.unnest()
+
+
+def _malformed(needed: str) -> pl.Expr:
+    """Return the number of each line that is not blank, and yet has no value in `needed`."""
+    return pl.when(pl.col("line").is_not_null(), pl.col(needed).is_null()).then("number")
 
 
 def _tianchi(frame: pl.LazyFrame) -> pl.LazyFrame:
     # The log gives no year. Any leap year holds every mmdd.
-    days = [datetime(2000, 1, 1) + timedelta(number) for number in range(366)]
-    calendar = {day.month * 100 + day.day: day for day in days}
-    return frame.with_columns(pl.col("time").cast(pl.Int16).replace_strict(calendar))
+    days = pl.datetime_range(datetime(2000, 1, 1), datetime(2000, 12, 31), eager=True)
+    # A day that does not exist gets a position past the end, which raises.
+    positions = pl.repeat(len(days), 1232, eager=True)
+    positions.scatter(days.dt.strftime("%m%d").cast(int), range(len(days)))
+    mmdd = pl.col("time").cast(pl.UInt32)
+    return frame.with_columns(time=pl.lit(days).gather(pl.lit(positions).gather(mmdd)))
 
 
 def _thirty_music(lines: pl.LazyFrame) -> pl.LazyFrame:
@@ -74,7 +80,7 @@ def _thirty_music(lines: pl.LazyFrame) -> pl.LazyFrame:
     )
     second_object = pl.col("rest").str.extract(r"\}[ \t]+(\{.*)")
     return (
-        _fields(lines, "kind", "session", "start", "rest")
+        lines.with_columns(split_line("\t", ["kind", "session", "start", "rest"]))
         .with_columns(second_object.str.json_decode(relations).struct.unnest())
         .explode("objects")
         .select(
@@ -82,9 +88,7 @@ def _thirty_music(lines: pl.LazyFrame) -> pl.LazyFrame:
             user=pl.col("subjects").list.first().struct["id"],
             item=pl.col("objects").struct["id"],
             time=pl.col("start").cast(pl.Float64) + pl.col("objects").struct["playstart"],
-            malformed=pl.when(pl.col("line").is_not_null() & pl.col("subjects").is_null()).then(
-                "number"
-            ),
+            malformed=_malformed("subjects"),
         )
     )
 
@@ -93,8 +97,15 @@ def _lastfm(lines: pl.LazyFrame) -> pl.LazyFrame:
     # Many tracks have no id. Doubled bars keep different pairs of names different.
     names = pl.col("artist", "track").str.strip_chars().str.replace_all("|", "||", literal=True)
     return (
-        _fields(lines, "user", "time", "artist_id", "artist", "track_id", "track")
-        .select("user", "time", "malformed", item=pl.concat_str(names, separator=" | "))
+        lines.with_columns(
+            split_line("\t", ["user", "time", "artist_id", "artist", "track_id", "track"])
+        )
+        .select(
+            "user",
+            "time",
+            malformed=_malformed("track"),
+            item=pl.concat_str(names, separator=" | "),
+        )
         .reverse()  # the file is newest first, and so are its tied times
     )
 

@@ -11,8 +11,10 @@ from hgru_gym.data.rules import MALFORMED_IDS, PLACEHOLDER
 from hgru_gym.errors import InputError
 
 MISSING = -1
-# Plain integers below this index a table, which saves a quarter of preparing a large log.
-SMALL_IDS = 10_000_000
+# Integers of up to seven digits index a table, which saves a quarter of preparing a large log.
+SMALL_IDS = 10**7 + 1
+# By its length, the least plain integer. "007" and "+7" parse too, but are less.
+_LEAST = pl.Series([None, 0, 10, 100, 1000, 10_000, 100_000, 1_000_000, None], dtype=pl.UInt32)
 WHOLE_NUMBER = r"^-?(0|[1-9]\d*)([.,]0)?$"
 # The id 0 is a filler if it has this many events, and so many times those of the next id.
 MANY_EVENTS, ZERO_RATIO = 50, 5
@@ -82,14 +84,17 @@ class IdPacker:
         # Polars forgets a type's categories once no series has that type.
         self._texts = pl.Series(dtype=pl.Categorical(pl.Categories.random()))
 
-    def keys(self) -> pl.Expr:
-        """Return the keys of this role's column of strings."""
-        text = pl.col(self.role)
+    def pack(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        """Replace this role's column of strings with its keys."""
+        text, small = pl.col(self.role), pl.col("small")
         number = text.cast(pl.UInt32, strict=False)
-        # "007" and "+7" parse too, but they sort before "1".
-        is_small = ((number < SMALL_IDS - 1) & ((text >= "1") | (text == "0"))).fill_null(False)
-        other = pl.when(~is_small).then(text).cast(self._texts.dtype).to_physical() + SMALL_IDS
-        return pl.when(is_small).then(number + 1).otherwise(other).fill_null(0)
+        least = pl.lit(_LEAST).gather(text.str.len_bytes().clip(upper_bound=8))
+        other = pl.when(small.is_null()).then(text).cast(self._texts.dtype).to_physical()
+        return (
+            frame.with_columns(small=pl.when(number >= least).then(number + 1))
+            .with_columns(pl.coalesce(small, other + SMALL_IDS, 0).alias(self.role))
+            .drop("small")
+        )
 
     def unpack(self, keys: np.ndarray, missing_values: Sequence[str]) -> Ids:
         """Return the ids with these keys. Only the distinct ids are handled as strings."""

@@ -63,10 +63,7 @@ def _refuse_overlap(events: pl.DataFrame) -> None:
 
 def oldest_first(table: pl.DataFrame, settings: DataSettings, ledger: Ledger) -> pl.DataFrame:
     """Reverse each part that runs newest first, so that its tied events run forwards too."""
-    sizes = table["part"].rle().struct["len"] if "part" in table else pl.Series([len(table)])
-    parts = [
-        table.slice(end - size, size) for end, size in zip(sizes.cum_sum(), sizes, strict=True)
-    ]
+    parts = table.partition_by("part") if "part" in table else [table]
     backwards = [
         _is_newest_first(part) if settings.newest_first is None else settings.newest_first
         for part in parts

@@ -53,7 +53,9 @@ def load_table(
             parts.add(frame_table(_as_lazy_frame(source)), name, {})
         frame = parts.layout.convert(parts.joined())
         packers = [ids.IdPacker(role) for role in ID_ROLES if role in frame.collect_schema()]
-        table = frame.with_columns(map(ids.IdPacker.keys, packers)).collect(engine="streaming")
+        for packer in packers:
+            frame = packer.pack(frame)
+        table = frame.collect(engine="streaming")
     if "malformed" in table and table["malformed"].count():
         cause = "does not have the layout of its --format: correct it, or choose another"
         if not parts.layout.parse_lines:  # so far, the column holds the part's first line

@@ -19,7 +19,7 @@ import polars as pl
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading import files
 from hgru_gym.data.reading.columns import OPTIONAL_ROLES, Columns, look_alike
-from hgru_gym.data.reading.formats import scan_lines
+from hgru_gym.data.reading.formats import scan_lines, split_line
 from hgru_gym.errors import InputError, NoEventsError, require
 
 SEPARATORS = ("::", ",", "\t", ";", "|", " ")
@@ -86,15 +86,13 @@ class TableReader:
         """Return the tables in a file, whose suffix tells its kind, or in a Delta table."""
         if path.is_dir():
             return _delta(path)
-        suffix = files.content_suffix(path)
+        suffix, path = files.content_suffix(path), files.uncompressed(path, self.scratch)
         if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-            return self._workbook(files.uncompressed(path, self.scratch))
+            return self._workbook(path)
         if suffix in (".parquet", ".pq"):
-            plain = files.uncompressed(path, self.scratch)
-            return [frame_table(pl.scan_parquet(plain, glob=False))]
-        if suffix in (".jsonl", ".ndjson", ".json"):
-            return [self._json(self.text(path))]
-        return [self._delimited(self.text(path))]
+            return [frame_table(pl.scan_parquet(path, glob=False))]
+        read = self._json if suffix in (".jsonl", ".ndjson", ".json") else self._delimited
+        return [read(self.text(path))]
 
     def text(self, path: Path) -> Path:
         """Return a plain UTF-8 file with the text of `path`."""
@@ -132,8 +130,7 @@ class TableReader:
         # Polars checks the width of a row only if every column is read, so read one too many.
         names = [str(at) for at in range(len(header) + 1)]
         if separator == "::":
-            fields = pl.col("line").str.splitn("::", len(names)).struct.rename_fields(names)
-            body = scan_lines(path).slice(start).select(fields.struct.unnest())
+            body = scan_lines(path).slice(start).select(split_line("::", names))
         else:
             is_quoted = self.columns.settings.quoted
             if is_quoted and files.has_irregular_quotes(path, separator):

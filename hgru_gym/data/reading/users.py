@@ -20,9 +20,10 @@ MAX_OUTLIERS, OUTLIER_RATIO, LARGE_SHARE, MIN_OTHER_USERS = 3, 10, 0.1, 4
 MAX_DEVICE_USERS = 3  # an id that more users share is a kiosk, or a kind of device
 
 
-def find_guests(users: Ids, settings: DataSettings, ledger: Ledger) -> np.ndarray:
+def find_guests(
+    codes: np.ndarray, names: pl.Series, settings: DataSettings, ledger: Ledger
+) -> np.ndarray:
     """Return which user ids stand for many people, or refuse an id that is in doubt."""
-    codes, names = users
     if settings.guest_ids is not None:
         return names.is_in([str(name) for name in settings.guest_ids]).to_numpy()
     fillers = ledger.fillers.setdefault("user", find_fillers(codes, names))
@@ -58,13 +59,13 @@ def identify_users(
         table: The `time` of each row, and its codes for the `user` and any `session` and `device`.
         names: The ids that each of those columns indexes.
     """
-    users = Ids(table["user"].to_numpy(), names["user"])
-    is_guest = find_guests(users, settings, ledger)
-    if not (is_guest.any() or MISSING in users.codes):
-        return users
+    codes = table["user"].to_numpy()
+    is_guest = find_guests(codes, names["user"], settings, ledger)
+    if not (is_guest.any() or MISSING in codes):
+        return Ids(codes, names["user"])
     rows = table.select(
         "time",
-        anonymous=np.append(is_guest, True)[users.codes],
+        anonymous=np.append(is_guest, True)[codes],
         **{
             role: names[role].gather(table[role].replace(MISSING, None))
             if role in table
@@ -84,7 +85,7 @@ def identify_users(
         ),
         pl.when(device.is_not_null()).then(only_user.over(device)),
     )
-    distinct = pl.when(device.is_in(users.names.implode())).then("device/" + device)
+    distinct = pl.when(device.is_in(names["user"].implode())).then("device/" + device)
     own_device = pl.when(known_users.over(device) <= MAX_DEVICE_USERS).then(
         distinct.otherwise(device)
     )

@@ -122,8 +122,9 @@ def test_a_log_of_another_layout_is_refused(name, tmp_path):
     assert "--format" in refusal(tmp_path / "log", format=name)
 
 
-def test_a_tianchi_day_that_does_not_exist_is_refused(tmp_path):
-    (tmp_path / "log").write_text("user_id,item_id,time_stamp\n1,2,1341\n")
+@pytest.mark.parametrize("day", ["1341", "0230", "-101"])
+def test_a_tianchi_day_that_does_not_exist_is_refused(day, tmp_path):
+    (tmp_path / "log").write_text(f"user_id,item_id,time_stamp\n1,2,0101\n1,2,{day}\n")
     assert "--format tianchi" in refusal(tmp_path / "log", format="tianchi")
 
 
