@@ -146,13 +146,14 @@ class _Scan:
         k: int,
         cutoff: int,
     ) -> None:
-        margins = torch.linalg.vector_norm(states, dim=1).numpy() * rounding
-        self.rows = np.arange(len(states))
+        vectors = states.contiguous().numpy()
+        margins = np.sqrt(np.vecdot(vectors, vectors)) * rounding
+        self.rows = np.arange(len(vectors))
         self.thresholds = -margins
-        self.counts = np.zeros(len(states), np.int64)
-        self.items = np.full((len(states), k), -1)
+        self.counts = np.zeros_like(self.rows)
+        self.items = np.full((len(vectors), k), -1)
         self.scores = np.full(self.items.shape, -np.inf)
-        inputs = weights.numpy(), states.contiguous().numpy(), baselines.numpy(), margins
+        inputs = weights.numpy(), vectors, baselines.numpy(), margins
         outputs = self.thresholds, self.counts, cutoff, self.items, self.scores
         self.add = partial(_scan_tile, *inputs, *outputs)
 
@@ -183,8 +184,10 @@ def _reached_by(scores: np.ndarray, k: int) -> np.ndarray | float:
     lanes = _LANES_PER_ITEM * k
     if lanes > scores.shape[1]:
         return -np.inf
-    peaks = torch.from_numpy(scores).unfold(1, lanes, lanes).amax(1)
-    return np.partition(peaks.numpy(), -k)[:, -k]
+    runs = scores[:, : scores.shape[1] // lanes * lanes].reshape(len(scores), -1, lanes)
+    peaks = runs.max(1)
+    peaks.partition(-k)
+    return peaks[:, -k]
 
 
 @compiled(nogil=True, fastmath={"reassoc", "contract"})

@@ -202,12 +202,10 @@ class FamilyReader:
         `found` and `totals` come from `select_candidates`, and `mixed` [rows, n] holds the items'
         probabilities in the mixture.
         """
-        context, size, lengths = self.context, items.shape[1], np.diff(self.ranges[1], axis=0)[0]
+        context, size, lengths = self.context, items.shape[1], self.ranges[1, 1] - self.ranges[1, 0]
         sums = found.reshape(*totals.shape, -1)
         (past, session, *_), shares = sums, 1 / (totals + 1)
-        parts = np.einsum(
-            "fcr,fcrn->frn", (weights[..., None] * shares)[:, :COUNT], sums[:, :COUNT]
-        )
+        parts = (sums[:, :COUNT] * (weights[..., None] * shares)[:, :COUNT, :, None]).sum(1)
         # All columns but the counts become smoothed percentages of their totals.
         shares[:, COUNT] = 0.01
         scaled = scaled_count(sums * (100 * shares)[..., None]).reshape(found.shape)

@@ -105,7 +105,7 @@ class TimedStream(Stream):
 
     def keys_before(self, times: np.ndarray) -> np.ndarray:
         """Return how many events are visible at each time. An event at that very time is not."""
-        return np.searchsorted(self._times[: self.length], times)
+        return self._times[: self.length].searchsorted(times)
 
     def time_since(self, times: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Return the microseconds from the events with these `keys` until `times`."""
