@@ -25,7 +25,7 @@ def shell(script):
     """Return a script's output, and end whatever it has left running."""
     path = os.pathsep.join([str(Path("bin").resolve()), os.environ["PATH"]])
     environment = {"PATH": path, "PYTHONPATH": str(ROOT), "HGRU_GYM_TOKEN": "", "no_proxy": "*"}
-    with open("output", "w") as output:
+    with Path("output").open("w") as output:
         process = subprocess.Popen(
             ["bash", "-ec", script],
             env=os.environ | environment,
