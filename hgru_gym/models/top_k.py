@@ -87,8 +87,8 @@ class ScreenedSearch:
         Strata grow as items get rarer, and a sampled item's bias makes it count for its stratum.
         Adding an item as many times as its correction says makes it count exactly once.
         """
-        edges = np.geomspace(_DENSE_HEAD_ITEMS, len(self._weights), _TAIL_SAMPLE).round()
-        edges = np.unique(edges.astype(int))
+        spaced = np.geomspace(_DENSE_HEAD_ITEMS, len(self._weights), _TAIL_SAMPLE)
+        edges = np.unique(spaced.round().astype(int))
         sizes = np.diff(edges)
         items = edges[:-1] + sizes // 2
         sample = self._weights[items]
@@ -223,12 +223,8 @@ def _scan_tile(
                 for bit in range(8):
                     listed[count] = at = np.uint32(8 * word + bit)
                     count += flags[at]
-        state, baseline, top_items, top_scores = (
-            states[row],
-            baselines[row],
-            items[row],
-            scores[row],
-        )
+        state, baseline = states[row], baselines[row]
+        top_items, top_scores = items[row], scores[row]
         for at in listed[:count]:
             if bounds[place, at] < thresholds[row]:
                 continue

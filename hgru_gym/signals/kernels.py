@@ -42,7 +42,7 @@ def scratch(rows: int, columns: int) -> np.ndarray:
 
 
 @compiled(nogil=True, inline="always")
-def enter(item: int, entries: np.ndarray, listed: np.ndarray, size: int) -> tuple[int, int]:
+def enter(item: int, entries: np.ndarray, listed: np.ndarray, size: int) -> tuple[np.uint32, int]:
     """Return the entry of `item`, which is added if it is new, and the number of entries then.
 
     `entries` maps items to entries, and `listed` maps them back. Entry 0 stands for "none".

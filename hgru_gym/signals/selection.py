@@ -153,7 +153,7 @@ def _write_largest(values: np.ndarray, items: np.ndarray, best: np.ndarray) -> N
 
 
 @compiled(nogil=True)
-def _reached_by(values: np.ndarray, count: int) -> float:
+def _reached_by(values: np.ndarray, count: int) -> np.float32:
     """Return a value that `count` of these non-negative `values` reach and few others do, or 0."""
     # Such floats sort as their bits do, so this is a bisection.
     words, least = values.view(np.int32), np.int32(0)

@@ -25,6 +25,7 @@ from hgru_gym.signals.families import (
     FAMILY_SIGNALS,
     NEIGHBOUR_VOTES,
     TALLY_VOTES,
+    Columns,
     CrowdEvents,
     FamilyReader,
     scaled_prob,
@@ -126,16 +127,14 @@ class CandidateGenerator:
 
     def _fill(self, sessions: SessionBatch, extended: bool, *outputs: np.ndarray) -> None:
         items, logp, levels, summary = outputs
-        log, known, reader = (
-            sessions.source.log,
-            len(self._model),
-            FamilyReader(sessions, self.events),
-        )
+        log = sessions.source.log
+        known = len(self._model)
+        reader = FamilyReader(sessions, self.events)
         # `boost` agents were trained on the exact softmax, so only the ranker takes an estimate.
         top = sessions.source.model.catalogue.top_scores(sessions.state, CONTENDERS, not extended)
         leaders, scores, log_totals, states = (x.numpy(force=True) for x in (*top, sessions.state))
         suggested = np.zeros((len(items), 0), np.int32), np.zeros((len(items), 0), np.float32)
-        signals = dict.fromkeys(CATALOGUE_SIGNALS, np.zeros(items.shape, np.float32))
+        signals: Columns = dict.fromkeys(CATALOGUE_SIGNALS, np.zeros(items.shape, np.float32))
         is_listed = extended and (log.item_values is not None or not log.content.is_empty)
         anchors = anchors_of(sessions) if is_listed else None
         if anchors is not None and not log.content.is_empty:
