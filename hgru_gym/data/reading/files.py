@@ -6,7 +6,6 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -43,8 +42,10 @@ def list_parts(path: Path, scratch: Path, ledger: Ledger) -> list[Path]:
     if not path.is_dir():
         if content_suffix(path) in OTHER_ARCHIVES:
             raise InputError(f"{path.name!r} is an archive: unpack it, and give the log inside.")
-        ledger.skip("empty files", int(not path.stat().st_size))
-        return [path] if path.stat().st_size else []
+        if path.stat().st_size:
+            return [path]
+        ledger.skip("empty files")
+        return []
     if (path / "_delta_log").is_dir():
         return [path]
     parts = []
@@ -75,13 +76,15 @@ def uncompressed(path: Path, scratch: Path) -> Path:
         return path
     copy = new_file(scratch)
     with path.open("rb") as file, xopen(file, "rb", threads=0) as source, copy.open("wb") as target:
-        shutil.copyfileobj(source, target, BLOCK_BYTES)
+        shutil.copyfileobj(source, target)
     return copy
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        yield from iter(partial(file.read, BLOCK_BYTES), b"")
+        while block := file.read(BLOCK_BYTES):
+            # Half a character at the end of a block would pass for Windows-1252.
+            yield block if block.isascii() else block + file.read(4)
 
 
 def first_line(path: Path) -> str:
@@ -102,7 +105,7 @@ def as_utf8(path: Path, encoding: str | None, scratch: Path, ledger: Ledger) -> 
         return path
     copy = new_file(scratch)
     with path.open(encoding=encoding) as source, copy.open("w", -1, "utf-8", newline="") as target:
-        shutil.copyfileobj(source, target, BLOCK_BYTES)
+        shutil.copyfileobj(source, target)
     return copy
 
 
@@ -167,4 +170,5 @@ def _is_compressed(path: Path) -> bool:
 
 
 def new_file(scratch: Path) -> Path:
+    """Return an unused path in `scratch`."""
     return Path(tempfile.mkdtemp(dir=scratch)) / "part"

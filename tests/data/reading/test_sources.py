@@ -13,6 +13,7 @@ import pytest
 import xlsxwriter
 from xopen import xopen
 
+from hgru_gym.data.reading import files
 from tests.data.shorthands import notices, read, refusal, sessions_of, unfiltered
 
 EVENTS = [
@@ -153,6 +154,14 @@ def test_windows_text_whose_first_accent_comes_late(write):
     path = write((f"{HEAD}\n" + "1,a,1700000000\n" * 20_000 + BODY).encode("cp1252"))
     assert read(path)[-4:] == EVENTS
     assert "--data.encoding" in notices(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_text_whose_first_accent_straddles_two_blocks(encoding, write, monkeypatch):
+    text = f"{HEAD}\n" + " " * 231 + BODY
+    assert text.index("é") == 255
+    monkeypatch.setattr(files, "BLOCK_BYTES", 256)
+    assert read(write(text.encode(encoding))) == EVENTS
 
 
 def test_named_encoding(write):
