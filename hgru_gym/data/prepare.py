@@ -65,9 +65,8 @@ def prepare(
         if settings.split != "time":
             order = np.argsort(-in_training, kind="stable")
         order = order[sessions.support[order] > 0]
-        log = build_log(sessions, splits, order, learnt)
-        counts = counts_of(log, in_training[order] > 0, ledger)
-        return with_catalogue(log, catalogue, ledger), counts
+        log = with_catalogue(build_log(sessions, splits, order, learnt), catalogue, ledger)
+        return log, counts_of(log, in_training[order] > 0, ledger)
 
 
 def build_log(sessions: Sessions, splits: np.ndarray, items: np.ndarray, learnt: np.ndarray) -> Log:
@@ -106,13 +105,12 @@ def counts_of(log: Log, seen: np.ndarray, ledger: Ledger) -> dict[str, Any]:
     """Return the contents of `data.json`. `seen` marks the items of the training sessions."""
     splits = {}
     for split in Split:
-        lengths = log.session_lengths[log.session_splits == split]
-        targets = int(lengths.sum()) - len(lengths)
-        splits[split.name.lower()] = {"sessions": len(lengths), "targets": targets}
+        targets = log.session_lengths[log.session_splits == split] - 1
+        splits[split.name.lower()] = {"sessions": len(targets), "targets": int(targets.sum())}
     test_targets = log.items[log.targets(log.sessions("test"))]
     return {
         "users": log.n_users,
-        "items": log.n_items,
+        "items": log.n_logged_items,
         "sessions": len(log.session_lengths),
         "events": len(log.items),
         **asdict(ledger),

@@ -45,6 +45,12 @@ def test_a_catalogue_in_any_form(items, tmp_path):
     np.testing.assert_equal(log.event_values, [1, 4, 0.5, np.nan])
 
 
+def test_a_notice_counts_the_items_that_the_catalogue_covers():
+    _, counts = prepare(LOG, DataSettings(**UNFILTERED, item_column="Ref"), pl.DataFrame(ITEMS))
+    assert "The catalogue has 2 of the log's 3 items, and 1 others." in counts["notices"]
+    assert counts["items"] == 3
+
+
 def test_what_a_catalogue_lacks_stays_none():
     log = details(pl.DataFrame(ITEMS)["id", "genre"])
     assert log.item_names is log.item_values is None
