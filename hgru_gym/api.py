@@ -58,16 +58,12 @@ class Run(runs.Run):
         log = self.log
         events = log.events(log.sessions(split))
         sessions = log.session_of_event[events]
-        times = [None] * len(events) if log.event_times is None else log.times[events]
-        return pl.DataFrame(
-            {
-                "user": pl.Series(log.user_ids, dtype=pl.String).gather(
-                    log.session_users[sessions]
-                ),
-                "session": pl.Series(log.session_numbers[sessions] + 1, dtype=pl.Int32),
-                "item": pl.Series(log.item_ids, dtype=pl.String).gather(log.items[events]),
-                "time": pl.Series(times, dtype=pl.Int64).cast(pl.Datetime("us", "UTC")),
-            }
+        times = None if log.event_times is None else log.times[events]
+        return pl.select(
+            user=pl.Series(log.user_ids).gather(log.session_users[sessions]),
+            session=pl.Series(log.session_numbers[sessions] + 1, dtype=pl.Int32),
+            item=pl.Series(log.item_ids).gather(log.items[events]),
+            time=pl.lit(times).cast(pl.Datetime("us", "UTC")),
         )
 
     def remove_method(self, name: str) -> None:

@@ -36,8 +36,8 @@ _NO_ATTRIBUTE = re.compile(
     r"|url|link|image)$"
 )
 _DECIMAL = r"^\W*\d+[.,]\d*[1-9]\d*\W*$"
-_AVAILABILITY = dict.fromkeys(("true", "t", "yes", "y", "1", "in stock"), True)
-_AVAILABILITY |= dict.fromkeys(("false", "f", "no", "n", "0", "out of stock"), False)
+_AVAILABLE = ("true", "t", "yes", "y", "1", "in stock")
+_UNAVAILABLE = ("false", "f", "no", "n", "0", "out of stock")
 
 
 class _CatalogueColumns(Columns):
@@ -171,11 +171,13 @@ def _read(
         columns.named.setdefault("item", "0")
         table, names = load_table(source, plain, ledger, columns)
     require(len(names["item"]) > 0, EMPTY_LOG)
-    ledger.skip("rows with no item", int((table["item"] == MISSING).sum()))
-    table = table.filter(pl.col("item") != MISSING)
-    details = table.drop("item", "part", strict=False).to_dict()
-    details = {role: _parse(column, settings, ledger) for role, column in details.items()}
-    return pl.DataFrame({"item": names["item"].gather(table["item"])} | details)
+    ledger.skip("rows with no item", len(table.filter(item=MISSING)))
+    table = table.remove(item=MISSING)
+    details = table.drop("item", "part", strict=False)
+    return pl.select(
+        (_parse(column, settings, ledger).alias(column.name) for column in details),
+        item=names["item"].gather(table["item"]),
+    )
 
 
 def _parse(column: pl.Series, settings: DataSettings, ledger: Ledger) -> pl.Series:
@@ -189,9 +191,9 @@ def _parse(column: pl.Series, settings: DataSettings, ledger: Ledger) -> pl.Seri
         return _parse_embeddings(column)
     if column.name == "available":
         words = column.str.to_lowercase().str.replace_all("_", " ").str.strip_suffix(".0")
-        if len(unread := column.filter(~words.is_in(list(_AVAILABILITY)))):
+        if len(unread := column.filter(~words.is_in(_AVAILABLE + _UNAVAILABLE))):
             raise InputError(f"Write true or false for what is available, not {unread[0]!r:.40}.")
-        return words.replace_strict(_AVAILABILITY, return_dtype=pl.Boolean)
+        return words.is_in(_AVAILABLE)
     if column.name in ("name", "description"):
         return column
     # pandas writes a list into a text file as ['a', 'b'].

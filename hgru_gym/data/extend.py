@@ -56,7 +56,7 @@ def extend(
     is_forgotten = events["user"].is_in(forgotten)
     ledger.skip("events of forgotten users", int(is_forgotten.sum()))
     require(not is_forgotten.all(), "Every user of the run is forgotten: make a new run.")
-    sessions = _as_sessions(events.filter(~is_forgotten), log)
+    sessions = _as_sessions(events.remove(is_forgotten), log)
 
     if not log.is_forward:
         is_later = sessions["time"] > bounds[-1]
@@ -76,7 +76,7 @@ def extend(
     if log.is_forward:
         sessions.columns["learners"] = np.maximum(learners, learnable(sessions, settings))
         learnt = sessions.support_of(sessions["learners"] > 0)
-    numbers = np.minimum(np.arange(len(learnt)), known_items)
+    numbers = np.arange(len(learnt)).clip(max=known_items)
     items = np.lexsort((sessions.first_times("item"), -learnt, numbers))
     items = items[(items < known_items) | (sessions.support[items] > 0)]
     splits = sessions["split"][sessions.firsts]
@@ -106,11 +106,10 @@ def _as_old_events(added: pl.DataFrame, log: Log, bounds: Sequence[int]) -> pl.D
     """Give new events the columns of the old ones, and drop those that a split had cut off."""
     *cuts, end = bounds
     starts = log.times[log.session_offsets[:-1]]
-    limits = np.array([*(cut - SAME_EVENT_GAP for cut in cuts), end + 1])[
-        np.searchsorted(cuts, starts, "right")
-    ]
-    is_cut_off = pl.col("time").is_between(pl.lit(pl.Series(limits)).gather("old_session"), end)
-    return added.filter(~is_cut_off.fill_null(False)).select(
+    limits = pl.Series([*(cut - SAME_EVENT_GAP for cut in cuts), end + 1])
+    session_limits = limits.gather(np.searchsorted(cuts, starts, "right"))
+    is_cut_off = added["time"].is_between(session_limits.gather(added["old_session"]), end)
+    return added.remove(is_cut_off).select(
         *("row", "user", "item", "time", "type", "value"),
         outcome="type",
         session=pl.coalesce("old_session", pl.col("session") + len(starts)),
@@ -127,7 +126,7 @@ def _as_sessions(events: pl.DataFrame, log: Log) -> Sessions:
 
     def extended(names: list[str], role: str) -> pl.Series:
         later = events[role].unique(maintain_order=True)
-        return pl.Series([*dict.fromkeys([*names, *later])])
+        return pl.Series([*names, *later]).unique(maintain_order=True)
 
     users, user_ids = encode(events["user"])
     types = extended(log.type_names or [], "type")

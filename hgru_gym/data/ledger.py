@@ -38,7 +38,7 @@ class Ledger:
         if count:
             self.skipped[reason] = self.skipped.get(reason, 0) + count
             start = f"Skipped {reason}: "
-            self.notices[:] = [notice for notice in self.notices if not notice.startswith(start)]
+            self.notices = [notice for notice in self.notices if not notice.startswith(start)]
             self.notice(f"{start}{self.skipped[reason]:,}.")
 
     @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hgru_gym.data.items import Catalogue
-from hgru_gym.errors import require, require_choice
+from hgru_gym.errors import InputError, require_choice
 
 NO_TIMES = (
     "This needs each event's time, which a run of format 1 does not hold: make a new run from the "
@@ -224,8 +224,9 @@ class Log(Histories, Catalogue):
     @property
     def times(self) -> np.ndarray:
         """The time of each event in epoch microseconds. A run of format 1 raises `InputError`."""
-        require(self.event_times is not None, NO_TIMES)
-        return self.event_times  # type: ignore[return-value]
+        if self.event_times is None:
+            raise InputError(NO_TIMES)
+        return self.event_times
 
     @property
     def has_values(self) -> bool:

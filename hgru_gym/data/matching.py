@@ -19,7 +19,7 @@ def match_events(
     Each new event gains `old_session`, the session that it continues, and `row`, the old event
     that it follows if their times tie. Either may be null.
     """
-    end = int(old["time"].to_numpy().max())
+    end = pl.lit(old["time"].max())
     nearby = old.filter(pl.col("user").is_in(new["user"].unique().implode()))
     details = nearby.select("row", pl.col("session", "time", "type", "outcome").name.prefix("old_"))
     new = new.with_columns(item_run=pl.struct("session", "item").rle_id())
@@ -86,7 +86,7 @@ def _same_events(old: pl.DataFrame, new: pl.DataFrame) -> pl.Series:
     return rows
 
 
-def _was_merged(new: pl.DataFrame, end: int) -> pl.Series:
+def _was_merged(new: pl.DataFrame, end: pl.Expr) -> pl.Series:
     """Return which new events were merged into an old choice, and so have no row of their own.
 
     The log, which runs to `end`, keeps only a choice's first and last type. A step after that
@@ -97,7 +97,7 @@ def _was_merged(new: pl.DataFrame, end: int) -> pl.Series:
     new = new.with_columns(
         pl.when(outcome != first_type).then(pl.col("row", "old_type", "old_outcome")).name.keep(),
     ).with_columns(pl.col("row", "old_type", "old_outcome").forward_fill().over("item_run"))
-    is_outcome, is_late = outcome == _TYPE, _TIME.le(end)
+    is_outcome, is_late = outcome == _TYPE, end >= _TIME
     leads_to_outcome = is_outcome.cum_sum(reverse=True).over("row") > 0
     is_known_step = leads_to_outcome | (is_late & ~is_outcome.any().over("row"))
     is_known_repeat = is_late | pl.col("merges")
@@ -106,16 +106,16 @@ def _was_merged(new: pl.DataFrame, end: int) -> pl.Series:
     return new.select(pl.col("row").is_not_null() & is_known).to_series()
 
 
-def _ends_a_choice(old: pl.DataFrame, new: pl.DataFrame, end: int) -> pl.Series:
+def _ends_a_choice(old: pl.DataFrame, new: pl.DataFrame, end: pl.Expr) -> pl.Series:
     """Return which new events are the rest of a merged choice that starts before the new log."""
-    before = old.select("user", "item", "time", "type", "outcome").sort("time", maintain_order=True)
+    before = old.sort("time", maintain_order=True)["user", "item", "time", "type", "outcome"]
     rows = new.with_row_index().sort("time")
     rows = rows.join_asof(
         before, on="time", by="user", allow_exact_matches=False, check_sortedness=False
     )
     first_type, outcome = pl.col("type_right"), pl.col("outcome")
     is_rest = pl.all_horizontal(
-        _TIME.le(end),
+        end >= _TIME,
         pl.col("item") == pl.col("item_right"),
         outcome != first_type,
         (first_type == _TYPE) | (outcome == _TYPE),

@@ -76,7 +76,7 @@ def read_observed_events(observed: pl.DataFrame, rules: EventRules, ledger: Ledg
     is_ahead = rows["time"] > time.time() * SECOND + DAY
     if 2 * rows["user"].filter(is_ahead).n_unique() < rows["user"].n_unique():
         ledger.skip("events that are dated in the future", int(is_ahead.sum()))
-        rows = rows.filter(~is_ahead)
+        rows = rows.remove(is_ahead)
     if rows["session"].count() and not rules.settings.ignore_sessions:
         # An event with no session id is in its user's last session, or starts one after a gap.
         starts = rules.starts_session(pl.col("time").diff()).fill_null(True)

@@ -28,19 +28,17 @@ def break_ties(
     The thesis's protocol keeps the file's order, unless `settings.shuffle_ties` says otherwise.
     With `is_new`, only those events are examined and moved, and what is found holds for them alone.
     """
-    shuffle = settings.shuffle_ties
-    if shuffle is None and ledger.ties_shuffled:
-        shuffle = True
-    elif shuffle is None:
-        shuffle = _are_ties_sorted(sessions if is_new is None else sessions.keep_events(is_new))
-        if shuffle and settings.split != "time":
+    if settings.shuffle_ties is False:
+        return sessions
+    if not (settings.shuffle_ties or ledger.ties_shuffled):
+        if not _are_ties_sorted(sessions if is_new is None else sessions.keep_events(is_new)):
+            return sessions
+        if settings.split != "time":
             ledger.notice(
                 "Events with the same time are sorted by item, so their order is not the real one, "
                 "and results will look better than they are; --data.shuffle_ties shuffles them."
             )
             return sessions
-    if not shuffle:
-        return sessions
     ledger.ties_shuffled |= is_new is None
     ledger.notice(
         "Events with the same time are sorted by item, which is not the order in which they "
@@ -111,20 +109,17 @@ def merge_choices(sessions: Sessions, ledger: Ledger) -> Sessions:
     rows = rows[same_choice(types[rows], types[rows - 1], types[_before_run(rows)])]
     choices = _before_run(rows)
 
-    def with_last(column: np.ndarray, source: np.ndarray, is_given: np.ndarray) -> np.ndarray:
-        """Return `column`, where each choice has the `source` of its last row that gives one."""
-        column, is_last = column.copy(), np.diff(choices[is_given], append=-1) != 0
-        column[choices[is_given][is_last]] = source[rows[is_given][is_last]]
-        return column
-
     is_other = types[rows] != types[choices]
     if "outcome" in sessions.columns:  # in an update, a row with no type must not erase one
         is_other &= (sessions.names["type"] != "").to_numpy()[types[rows]]
-    outcomes = with_last(sessions.columns.get("outcome", types), types, is_other)
+    # Of a choice's several rows, `put` writes the last one last.
+    outcomes = sessions.columns.get("outcome", types).copy()
+    outcomes.put(choices[is_other], types[rows[is_other]])
     sessions = sessions.with_columns(outcome=outcomes)
-    if (values := sessions.columns.get("value")) is not None:
+    if "value" in sessions.columns:
+        values = sessions.columns["value"] = sessions["value"].copy()
         has_value = np.isnan(values[choices]) & ~np.isnan(values[rows])
-        sessions = sessions.with_columns(value=with_last(values, values, has_value))
+        values.put(choices[has_value], values[rows[has_value]])
     if len(rows):
         kept = np.ones(len(types), bool)
         kept[rows] = False

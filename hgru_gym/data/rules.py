@@ -44,9 +44,6 @@ MALFORMED_IDS = {
         "characters in a file, pass --data.quoted false"
     ),
 }
-_is_placeholder = re.compile(PLACEHOLDER).search
-_is_guest = re.compile(GUEST).search
-_is_malformed = re.compile("|".join(MALFORMED_IDS)).search
 
 
 @dataclass(frozen=True)
@@ -91,11 +88,11 @@ class EventRules:
             return None
         if role == "type":
             return text
-        if _is_malformed(text):
-            cause = next(why for pattern, why in MALFORMED_IDS.items() if re.search(pattern, text))
-            raise InputError(f"The {role} id {text!r:.80} {cause}.")
+        for pattern, complaint in MALFORMED_IDS.items():
+            if re.search(pattern, text):
+                raise InputError(f"The {role} id {text!r:.80} {complaint}.")
         # A placeholder for a user means a guest, and `visitor` deals with those.
-        is_no_id = _is_placeholder(text) or text in self.fillers.get(role, ())
+        is_no_id = re.search(PLACEHOLDER, text) or text in self.fillers.get(role, ())
         if is_no_id and missing_values and role != "user":
             return None
         plain = re.sub(r"^(-?\d+)[.,]0$", r"\1", unicodedata.normalize("NFC", text))
@@ -107,7 +104,7 @@ class EventRules:
             return True
         if self.settings.guest_ids is not None:
             return user in map(str, self.settings.guest_ids)
-        return bool(_is_guest(user)) or user in self.fillers.get("user", ())
+        return bool(re.search(GUEST, user)) or user in self.fillers.get("user", ())
 
     def visitor(self, user: str | None, session: str | None) -> str | None:
         """Return the id that an event is filed under, or None if it belongs to nobody's history.

@@ -57,7 +57,7 @@ class Sessions(Events):
 
     def changes(self, role: str) -> np.ndarray:
         """Return which events start a session, or differ in `role` from the event before."""
-        differs = np.append(True, _differs(self[role]))[: len(self[role])]
+        differs = self[role] != np.roll(self[role], 1)
         differs[self.firsts] = True
         return differs
 
@@ -99,7 +99,7 @@ def cut_sessions(events: Events, settings: DataSettings, ledger: Ledger) -> Sess
         events = events.reordered(by_id[ranges(firsts[by_start], lengths)])
         label = "sessions by id"
     else:
-        lengths = _run_lengths(breaks | _is_idle(times, settings))
+        lengths = _run_lengths(breaks | EventRules(settings).starts_session(np.diff(times)))
         require(
             len(lengths) <= max(LONE_EVENTS_SHARE * len(times), TELLING_ROWS)
             or _is_unit_known(times, settings),
@@ -127,12 +127,6 @@ def _resolution(times: np.ndarray) -> int:
         if all(np.array_equal(part // tick * tick, part) for part in np.array_split(times, 256)):
             return tick
     return 1
-
-
-def _is_idle(times: np.ndarray, settings: DataSettings) -> np.ndarray:
-    """Return whether each gap between neighbours is long enough to start a session."""
-    starts_session = EventRules(settings).starts_session
-    return by_blocks(lambda block: starts_session(times[1:][block] - times[block]), len(times) - 1)
 
 
 def _is_unit_known(times: np.ndarray, settings: DataSettings) -> bool:

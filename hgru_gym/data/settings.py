@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from hgru_gym.errors import require, require_choice, require_range
+from hgru_gym.errors import InputError, require, require_choice, require_range
 
 FormatName = Literal[
     "tianchi",
@@ -23,8 +23,12 @@ DecimalMark = Literal["point", "comma"]
 SplitRule = Literal["last-session", "time"]
 Column = str | int | None  # a name, or a position from 0
 
-FILTERS = ("min_item_events", "min_session_events", "min_user_sessions")
-_MINIMUMS = {"time": (3, 2, 1), "last-session": (20, 3, 5)}
+# Each filter's default under each split.
+FILTERS = {
+    "min_item_events": {"time": 3, "last-session": 20},
+    "min_session_events": {"time": 2, "last-session": 3},
+    "min_user_sessions": {"time": 1, "last-session": 5},
+}
 
 MISSING_VALUES = (
     *("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"),
@@ -134,15 +138,18 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         require_choice("--format", self.format, (*get_args(FormatName), None))
-        require_choice("--data.time_unit", self.time_unit, (*get_args(TimeUnit), None))
-        require_choice("--data.date_order", self.date_order, (*get_args(DateOrder), None))
-        require_choice("--data.decimal_mark", self.decimal_mark, (*get_args(DecimalMark), None))
+        choices = {"time_unit": TimeUnit, "date_order": DateOrder, "decimal_mark": DecimalMark}
+        for name, kind in choices.items():
+            require_choice(f"--data.{name}", getattr(self, name), (*get_args(kind), None))
         require_choice("--data.split", self.split, get_args(SplitRule))
         given = (name for name in (*FILTERS, "max_test_targets") if getattr(self, name) is not None)
         require_range(self, " ".join(given), 1, at="--data.")
         require_range(self, "idle_minutes", 0, at="--data.")
         require(0 < self.test_share < 1, "--data.test_share must be between 0 and 1.")
-        require(_is_encoding(self.encoding), "--data.encoding must be a name such as cp1251.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise InputError("--data.encoding must be a name such as cp1251.") from None
         for field, value in vars(self).items():
             if field.endswith("_column") and value is not None:
                 object.__setattr__(self, field, str(value))
@@ -155,15 +162,7 @@ class DataSettings:
 
     def resolved(self) -> "DataSettings":
         """Return these settings with the split's default for each filter that is null."""
-        defaults: dict = dict(zip(FILTERS, _MINIMUMS[self.split], strict=True))
-        return replace(
-            self, **{name: getattr(self, name) or value for name, value in defaults.items()}
-        )
-
-
-def _is_encoding(name: str | None) -> bool:
-    try:
-        codecs.lookup(name or "utf-8")
-    except LookupError:
-        return False
-    return True
+        minimums: dict = {
+            name: getattr(self, name) or FILTERS[name][self.split] for name in FILTERS
+        }
+        return replace(self, **minimums)

@@ -1,6 +1,5 @@
 """Which split each session belongs to, and which events pass the filters."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -20,13 +19,12 @@ BEFORE_AGENT, BEFORE_VALID = 0.8, 0.96
 
 def split_by_user(sessions: Sessions) -> np.ndarray:
     """Return each session's `Split` under the thesis's protocol: a user's last is `test`."""
-    users = np.cumsum(np.diff(sessions.users, prepend=sessions.users[0]) != 0)
-    counts = np.bincount(users)
-    numbers = np.arange(len(users)) - offsets(counts)[users]
+    _, firsts, users, counts = np.unique_all(sessions.users)
+    numbers, last = np.arange(len(users)) - firsts[users], counts[users] - 1
     splits = np.full(len(users), Split.AGENT, np.int8)
     splits[users % VALID_USER_STRIDE == 0] = Split.VALID
-    splits[numbers < ((counts - 1) * 4 // 5)[users]] = Split.ENVIRONMENT
-    splits[numbers == counts[users] - 1] = Split.TEST
+    splits[numbers < last * 4 // 5] = Split.ENVIRONMENT
+    splits[numbers == last] = Split.TEST
     return splits
 
 
@@ -112,9 +110,10 @@ def pass_filters(sessions: Sessions, settings: DataSettings, ledger: Ledger) -> 
 
 def learnable(sessions: Sessions, settings: DataSettings) -> np.ndarray:
     """Return which events pass the filters, even if none does. Training reports that."""
-    with suppress(InputError):
+    try:
         return pass_filters(sessions, settings, Ledger())
-    return np.zeros(len(sessions["item"]), bool)
+    except InputError:
+        return np.zeros(len(sessions["item"]), bool)
 
 
 def count_learners(sessions: Sessions, splits: np.ndarray, settings: DataSettings) -> np.ndarray:

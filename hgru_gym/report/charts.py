@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Chart(NamedTuple):
 
 def position_charts(gains: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, Chart]:
     """Return a chart for each headline metric, of each method's `gains_by_position`."""
-    legend = {method: _COLOURS[number % len(_COLOURS)] for number, method in enumerate(gains)}
+    legend = dict(zip(gains, cycle(_COLOURS)))
 
     def draw(metric: str, axes: "Axes") -> None:
         for number, (method, rows) in enumerate(gains.items()):

@@ -84,7 +84,7 @@ def write_report(
         learning_charts=learning_charts(runs, agents),
         strategy=samples[AGENT].agent.settings.env.action_strategy if AGENT in samples else None,
         agents_shown=shown,
-        mean_actions=[mean_actions(agent) for agent in shown],
+        mean_actions=list(map(mean_actions, shown)),
         simulation=None if results.get("seeds") else stored_simulation(run),
         experiments={} if results.get("seeds") else stored_experiments(run),
         walkthroughs=[walkthrough(agent) for agent in shown if detailed],
@@ -116,7 +116,7 @@ def _dataset_statistics(log: Log) -> dict[str, Any]:
     for split in SPLITS:
         sessions = log.sessions(split)
         starts = np.sort(log.session_times[sessions] // 60).astype("datetime64[m]")
-        dates = np.datetime_as_string(starts[[0, -1]]) if len(starts) else ["\N{EN DASH}"] * 2
+        dates = starts[[0, -1]] if len(starts) else ["\N{EN DASH}"] * 2
         splits[split] = len(sessions), log.session_lengths[sessions].sum(), dates
     learnt = {}
     for model, split in ((ENVIRONMENT, "environment"), (FINAL, "train")):

@@ -28,6 +28,21 @@ _TEX = {
 # ASCII, and the accented Latin letters that LaTeX sets with no package and in any encoding.
 _TYPESET = re.compile("[ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿĀ-ăĆ-ďĒ-ėĚ-ĥĨ-ĭİıŁ-ňŌ-ťŨ-űŴ-ž]")
 
+# In the box, a table that is wider than the text spreads into both margins.
+_LATEX_TABLE = r"""\begin{table}
+\centering\scriptsize\setlength{\tabcolsep}{3pt}
+\caption{%s}\medskip
+\makebox[\linewidth]{%%
+\begin{tabular}{%s}
+\hline
+%s
+\hline
+%s
+\hline
+\end{tabular}}
+\end{table}
+"""
+
 
 class _Style(NamedTuple):
     """How one format writes the cells of a table."""
@@ -50,7 +65,7 @@ def as_markdown(frame: pl.DataFrame) -> str:
     """Return a caption and a Markdown table for each group of runs with the same targets."""
     parts = []
     for caption, (header, *rows), names in _tables(frame, _MARKDOWN):
-        rule = ["---" if column < names else "---:" for column in range(len(header))]
+        rule = ["---"] * names + ["---:"] * (len(header) - names)
         lines = (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
         parts += [caption, "\n".join(lines)]
     return "\n\n".join(parts) + "\n"
@@ -58,16 +73,12 @@ def as_markdown(frame: pl.DataFrame) -> str:
 
 def as_latex(frame: pl.DataFrame) -> str:
     """Return LaTeX `table` environments that need no package."""
-    lines = []
+    tables = []
     for caption, rows, names in _tables(frame, _LATEX):
         header, *body = (" & ".join(row) + r" \\" for row in rows)
         columns = "l" * names + "r" * (len(rows[0]) - names)
-        lines += [r"\begin{table}", r"\centering\scriptsize\setlength{\tabcolsep}{3pt}"]
-        # In this box, a table that is wider than the text spreads into both margins.
-        lines += [rf"\caption{{{caption}}}\medskip", r"\makebox[\linewidth]{%"]
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body]
-        lines += [r"\hline", r"\end{tabular}}", r"\end{table}", ""]
-    return "\n".join(lines)
+        tables.append(_LATEX_TABLE % (caption, columns, header, "\n".join(body)))
+    return "\n".join(tables)
 
 
 def _tables(frame: pl.DataFrame, style: _Style) -> Iterator[tuple[str, list[list[str]], int]]:

@@ -127,7 +127,7 @@ def _rankings(replay: Replay, sessions: SessionBatch, actions: Tensor) -> list[R
     own = scores.gather(1, sessions["targets"][:, None])
     ranks = (scores >= own).sum(1).where(own[:, 0].isfinite(), DEEPEST_RANK + 1)
     shown = ranks.clamp(max=DEEPEST_RANK + 1).tolist()
-    return [Ranking([label(i) for i in top], rank) for top, rank in zip(tops, shown, strict=True)]
+    return [Ranking(list(map(label, top)), rank) for top, rank in zip(tops, shown, strict=True)]
 
 
 @dataclass(frozen=True)

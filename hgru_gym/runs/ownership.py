@@ -9,6 +9,7 @@ from pathlib import Path
 import safetensors
 
 from hgru_gym._support.files import INVENTORY, RESERVED_NAMES, read_inventory
+from hgru_gym.runs.methods import AGENT, FLAT_CHOOSER, MODELS, SECOND_USER
 
 # The file that marks each kind of folder.
 RUN = "run.json"
@@ -21,10 +22,7 @@ RESULT_FILES = ("results.json", "ranks.parquet", "report.html")
 LOGGER_FILES = ("hparams.yaml", "metrics.csv", "config.yaml")
 # What every `hgru run` trains.
 STAGES = ("models/environment", "models/hgru4rec", "agents/agent")
-_BUILT_IN_STAGES = {
-    *("environment", "hgru4rec", "agent"),
-    *("gru4rec", "gru4rec-environment", "second-user"),
-}
+_BUILT_IN_STAGES = {*MODELS, AGENT, FLAT_CHOOSER, SECOND_USER}
 
 
 def own_files(folder: Path) -> set[str]:

@@ -45,8 +45,9 @@ class Prepared:
         columns, steps = ("users", "items", "sessions", "events"), self.counts["steps"]
         title = "Synthetic demo log" if self.counts["synthetic"] else "Log"
         width = max(len(title), *(len(step["step"]) for step in steps))
-        lines = [f"{title:<{width}}" + "".join(f"{column:>12}" for column in columns)]
+        line = "{:{width}}{:>12}{:>12}{:>12}{:>12}".format
+        lines = [line(title, *columns, width=width)]
         for step in steps:
             cells = ("" if step[column] is None else f"{step[column]:,}" for column in columns)
-            lines.append(f"{step['step']:<{width}}" + "".join(f"{cell:>12}" for cell in cells))
+            lines.append(line(step["step"], *cells, width=width))
         return "\n".join([*lines, *(f"Notice: {notice}" for notice in self.counts["notices"])])

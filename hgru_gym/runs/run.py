@@ -56,8 +56,11 @@ def log_digest(log: Log) -> str:
 
 def _extras(log: Log) -> dict[str, Any]:
     """Return the optional fields that `log` has, such as event times and the catalogue."""
-    optional = (field.name for field in fields(log) if field.default is None)
-    return {name: getattr(log, name) for name in optional if getattr(log, name) is not None}
+    return {
+        field.name: value
+        for field in fields(log)
+        if field.default is None and (value := getattr(log, field.name)) is not None
+    }
 
 
 class Run:
@@ -265,9 +268,8 @@ class Run:
     def backbone(self) -> dict[str, Any]:
         """Return the models' `class_path`, and whether any of them was `pretrained`."""
         metadata = {name: self.metadata(f"models/{name}") for name in self.names("models")}
-        settings = parse_settings(
-            ModelSettings, metadata.get(FINAL, metadata[ENVIRONMENT])["settings"]
-        )
+        model = metadata.get(FINAL) or metadata[ENVIRONMENT]
+        settings = parse_settings(ModelSettings, model["settings"])
         pretrained = any(one.get("pretrained") for one in metadata.values())
         return {"class_path": settings.class_path, "pretrained": pretrained}
 

@@ -1,7 +1,7 @@
 """Which row of a table is its header, and which column holds the user, the item and so on."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import polars as pl
@@ -170,7 +170,7 @@ class Columns:
                 for skipped, ending in enumerate(_endings(cell))
                 if ending in names
             )
-            found.setdefault(role, list(dict.fromkeys(at for *_, at in ranked)))
+            found.setdefault(role, [at for *_, at in ranked])
         return {role: positions for role, positions in found.items() if positions}
 
     def likeness(self, row: Sequence[str]) -> tuple[int, bool]:
@@ -184,8 +184,8 @@ class Columns:
         """
         nameless = [""] * max(map(len, rows))
         if not self.candidates(nameless).keys() >= {*self.required, *self.named}:
-            at = max(range(len(rows)), key=lambda at: self.likeness(rows[at]))
-            return rows[at], at + 1
+            header = max(rows, key=self.likeness)
+            return header, rows.index(header) + 1
         numbering = list(map(str, range(len(nameless))))  # the header that pandas writes
         for at, row in enumerate(rows):
             alike = (look_alike(row, below, n) for below in rows[at + 1 :] for n in range(len(row)))
@@ -223,9 +223,7 @@ class Columns:
         """Return a table with a column for each role, as it should be before lists become rows."""
         return frame
 
-    def require(
-        self, roles: Sequence[str] | Mapping[str, str], positions: dict, header: Sequence[str]
-    ) -> None:
+    def require(self, roles: Iterable[str], positions: dict, header: Sequence[str]) -> None:
         """Refuse a table in which some of `roles` were not found."""
         if not (missing := [role for role in roles if role not in positions]):
             return
@@ -262,7 +260,7 @@ class Columns:
             others = [at for at in free if at not in ids]
             self._infer_time(positions, header, sample, others, owners[:2])
         needed = self.required["session" in positions :]  # sessions stand in for absent users
-        self.require([*needed, *["event"] * bool(self.settings.event_types)], positions, header)
+        self.require([*needed, "event"] if self.settings.event_types else needed, positions, header)
         if "user" in positions:
             return
         for at in set(free) - set(positions.values()):

@@ -19,7 +19,13 @@ TELLING_ROWS = 20  # fewer rows may look like anything by chance
 SAMPLE_ROWS = 10_000
 RECENT_SECONDS = (7 * 10**8, 2 * 10**9)  # 1992 to 2033
 # Patterns by number of digits. Short dates are refused, as they could equally be counts.
-COMPACT_DATES = {8: "", 10: "%H", 12: "%H%M", 14: "%H%M%S", 17: "%H%M%S%3f"}
+COMPACT_DATES = {
+    8: "%Y%m%d",
+    10: "%Y%m%d%H",
+    12: "%Y%m%d%H%M",
+    14: "%Y%m%d%H%M%S",
+    17: "%Y%m%d%H%M%S%3f",
+}
 SHORT_DATES = {4: "%m%d", 6: "%y%m%d", 8: "%y%m%d%H", 10: "%y%m%d%H%M", 12: "%y%m%d%H%M%S"}
 
 # A spelling's shape tells its strftime pattern. {0} to {2} stand for the fields of a date order.
@@ -47,7 +53,7 @@ CLOCK_SHAPES = {
     r"([T _]?)\d{4}": r"\1%H%M",
     r"([T _]?)\d\d?": r"\1%H",
 }
-ZONE_SHAPES = {"": "", r"( ?)(Z|[+-]\d\d(:?\d\d)?)": r"\1%#z", r"( ?(UTC|GMT))": r"\1"}
+ZONE_SHAPES = {"$": "", r"( ?)(Z|[+-]\d\d(:?\d\d)?)$": r"\1%#z", r"( ?(UTC|GMT))$": r"\1"}
 # Spellings that become one of those above when the pattern is replaced, in this order.
 REWRITES = {
     r"^\[(.*)\]$": "$1",
@@ -81,7 +87,7 @@ def parse_dates(text: pl.Series, order: DateOrder | None, ledger: Ledger) -> pl.
                 "write all dates in one order."
             )
     require_parsed(text, best)
-    orders = [name for name, times in readings.items() if times.null_count() == best.null_count()]
+    orders = [name for name, times in readings.items() if times.count() == text.count()]
     if ledger.date_order in orders:  # that of the run's first log
         orders = [ledger.date_order]
     if yearless := [pattern for pattern in patterns if not GIVES_YEAR.search(pattern)]:
@@ -107,22 +113,22 @@ def parse_pattern(text: pl.Series, pattern: str, ledger: Ledger) -> pl.Series:
     return times if GIVES_YEAR.search(pattern) else _in_one_year(times, ledger)
 
 
-def _digits(numbers: pl.Series, width: int) -> pl.Series:
-    return numbers.cast(pl.Int64).cast(pl.String).str.zfill(width)
+def _read_digits(numbers: pl.Series, width: int, pattern: str) -> pl.Series:
+    """Return epoch microseconds, reading the numbers as text with leading zeros."""
+    return to_epoch(numbers.cast(pl.Int64).cast(pl.String).str.zfill(width), pattern)
 
 
 def parse_compact_dates(
     numbers: pl.Series, sample: pl.Series, low: float, high: float
 ) -> pl.Series | None:
     """Return the times if the numbers are dates such as 20240131 or 202401311405, else None."""
-    for width, clock in COMPACT_DATES.items():
+    for width, pattern in COMPACT_DATES.items():
         if not 1900 * 10 ** (width - 4) < low <= high < 2100 * 10 ** (width - 4):
             continue
-        pattern = "%Y%m%d" + clock
         # Ten digits may also be the epoch seconds of the 2030s, of which few read as a date.
-        if width == 10 and to_epoch(_digits(sample, width), pattern).count() < 0.9 * len(sample):
+        if width == 10 and _read_digits(sample, width, pattern).count() < 0.9 * len(sample):
             return None
-        times = to_epoch(_digits(numbers, width), pattern)
+        times = _read_digits(numbers, width, pattern)
         if times.count() < numbers.count():
             raise InputError(
                 f"Times such as {low} look like yyyymmdd dates, but "
@@ -141,7 +147,7 @@ def refuse_short_dates(sample: pl.Series, high: float) -> None:
         return
     if width in SHORT_DATES and len(distinct) > 2 and (distinct % 1 == 0).all():
         pattern = SHORT_DATES[width]
-        if not to_epoch(_digits(distinct, width), pattern).has_nulls():
+        if not _read_digits(distinct, width, pattern).has_nulls():
             raise InputError(
                 f"Times such as {high} may be dates, or a count: "
                 f"pass --data.time_format '{pattern}' or --data.time_unit."
@@ -180,14 +186,10 @@ def refuse_swapped_dates(events: pl.DataFrame) -> None:
     senses: in the file's order, in each user's order, and in the whole of a short log.
     """
     date = pl.from_epoch("time", "us").dt
-    is_certain = date.day() > 12
-    rows = events.gather_every(len(events) // (5 * SAMPLE_ROWS) + 1).select(
-        "user",
-        day=date.epoch("d"),
-        certain=pl.when(is_certain).then(date.epoch("d")),
-        swapped=pl.date(date.year(), pl.when(~is_certain).then(date.day()), date.month()),
-    )
-    certain = pl.col("certain")
+    day, is_certain = date.epoch("d"), date.day() > 12
+    certain = pl.when(is_certain).then(day)
+    swapped = pl.date(date.year(), pl.when(~is_certain).then(date.day()), date.month())
+    sample = events.gather_every(len(events) // (5 * SAMPLE_ROWS) + 1)
     before, after = certain.forward_fill(), certain.backward_fill()
     is_short = (certain.max() - certain.min() < 90) & (certain.count() >= TELLING_ROWS)
     for one, other in (
@@ -196,15 +198,17 @@ def refuse_swapped_dates(events: pl.DataFrame) -> None:
         (pl.when(is_short).then(certain.min()), certain.max()),
     ):
         middle, reach = (one + other) / 2, (one - other).abs() / 2 + 13
-        jumps = rows.with_columns(
-            returns=(pl.col("swapped").dt.epoch("d") - middle).abs() <= reach
-        ).filter(certain.is_null(), (pl.col("day") - middle).abs() > reach)
-        if len(jumps) >= TELLING_ROWS // 2 and jumps["returns"].sum() >= 0.9 * len(jumps):
-            day = jumps.filter("returns")["swapped"][0]
+        jumps = sample.with_columns(
+            swapped=swapped, returns=(swapped.dt.epoch("d") - middle).abs() <= reach
+        ).filter(~is_certain, (day - middle).abs() > reach)
+        returning = jumps.filter("returns")["swapped"]
+        if len(jumps) >= TELLING_ROWS // 2 and len(returning) >= 0.9 * len(jumps):
+            example = returning[0]
             raise InputError(
-                f"Some dates seem to have the order of day and month swapped, as {day:%Y-%d-%m} "
-                f"stands among dates near {day}: export the log again, without opening it in a "
-                "spreadsheet or, if the dates are right, pass --data.date_order."
+                f"Some dates seem to have the order of day and month swapped, as "
+                f"{example:%Y-%d-%m} stands among dates near {example}: export the log again, "
+                "without opening it in a spreadsheet or, if the dates are right, pass "
+                "--data.date_order."
             )
 
 
@@ -213,11 +217,13 @@ def _read_in_order(text: pl.Series, order: DateOrder) -> tuple[pl.Series, set[st
 
     Each round takes its pattern from the first unread value, as a log may mix spellings.
     """
-    times = pl.Series(dtype=pl.Int64).extend_constant(None, len(text))
+    times = pl.repeat(None, len(text), dtype=pl.Int64, eager=True)
     patterns: set[str] = set()
     unread = text
-    while (first := unread.is_not_null().arg_max()) is not None and unread[first] is not None:
-        pattern = _pattern(unread[first])
+    while unread.count():
+        pattern = _pattern(
+            str(unread.first(ignore_nulls=True)), DATE_SHAPES, CLOCK_SHAPES, ZONE_SHAPES
+        )
         if pattern is None or pattern in patterns:
             break
         patterns.add(pattern)
@@ -229,19 +235,14 @@ def _read_in_order(text: pl.Series, order: DateOrder) -> tuple[pl.Series, set[st
     return times, patterns
 
 
-def _pattern(value: str) -> str | None:
-    """Return the strftime pattern of one spelled time."""
-
-    def translate(rest: str, parts: list[dict[str, str]]) -> str | None:
-        if not parts:
-            return None if rest else ""
-        for shape, pattern in parts[0].items():
-            match = re.match(shape, rest, re.IGNORECASE)
-            if match and (tail := translate(rest[match.end() :], parts[1:])) is not None:
+def _pattern(text: str, shapes: dict[str, str], *later: dict[str, str]) -> str | None:
+    """Return the strftime pattern of a text that has one of `shapes`, then one of each `later`."""
+    for shape, pattern in shapes.items():
+        if match := re.match(shape, text, re.IGNORECASE):
+            tail = _pattern(text[match.end() :], *later) if later else ""
+            if tail is not None:
                 return match.expand(pattern) + tail
-        return None
-
-    return translate(value, [DATE_SHAPES, CLOCK_SHAPES, ZONE_SHAPES])
+    return None
 
 
 def to_epoch(text: pl.Series, pattern: str) -> pl.Series:

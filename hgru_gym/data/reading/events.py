@@ -57,7 +57,7 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
         if dropped := rows.sum():
             require(dropped < len(table), f"The log holds only {what}: {way_out}.", NoEventsError)
             ledger.notice(f"Dropped {what}: {dropped:,} of {ledger.steps[0]['events']:,} rows.")
-            table = table.filter(~rows.fill_null(False))
+            table = table.remove(rows)
             users, items = (
                 count_used(tally(table[role].to_numpy(), len(names[role])))
                 for role in ("user", "item")
@@ -67,7 +67,7 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
     is_blank = (table["item"] == MISSING) & table["time"].is_null()
     if is_blank.any():
         ledger.skip("blank rows and repeated headers", int(is_blank.sum()))
-        table = table.filter(~is_blank)
+        table = table.remove(is_blank)
     require(len(table) > 0, EMPTY_LOG, NoEventsError)
     if "session" in table and "user" in table:
         # Such as an order id, which only the purchases have.
@@ -97,8 +97,7 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
         "item", find_fillers(table["item"].to_numpy(), names["item"])
     )
     no_item = names["item"].is_in(fillers if settings.missing_values else []).arg_true()
-    is_no_item = table["item"].is_in([MISSING, *no_item]) if len(no_item) else table["item"] < 0
-    drop(is_no_item, "rows with no item", "check --data.item_column")
+    drop(table["item"].is_in([MISSING, *no_item]), "rows with no item", "check --data.item_column")
     if "session" in table:
         drop(table["session"] == MISSING, "rows with no session", "check --data.session_column")
     if "unwanted" in table:
@@ -106,12 +105,12 @@ def read_events(source: Source, settings: DataSettings, ledger: Ledger) -> Event
     if "quantity" in table and not settings.keep_returns:
         drop(table["quantity"], "returns, whose quantity is negative", "pass --data.keep_returns")
     if settings.event_types:
-        types = list(names.get("event", ()))
+        present = list(names.get("event", ()))
         wanted = list(map(str, settings.event_types))
         for name in wanted:
             require(
-                name in types or (ledger.is_update and "event" in table),  # a day may lack some
-                f"No event has the type {name!r}: choose --data.event_types from {types[:20]}.",
+                name in present or (ledger.is_update and "event" in table),  # a day may lack some
+                f"No event has the type {name!r}: choose --data.event_types from {present[:20]}.",
             )
         is_other = ~table["event"].is_in(names["event"].is_in(wanted).arg_true().to_list())
         drop(is_other, "other event types", "change --data.event_types")

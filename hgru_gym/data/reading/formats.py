@@ -83,11 +83,12 @@ def _thirty_music(lines: pl.LazyFrame) -> pl.LazyFrame:
         lines.with_columns(split_line("\t", ["kind", "session", "start", "rest"]))
         .with_columns(second_object.str.json_decode(relations).struct.unnest())
         .explode("objects")
+        .unnest("objects")
         .select(
             "session",
             user=pl.col("subjects").list.first().struct["id"],
-            item=pl.col("objects").struct["id"],
-            time=pl.col("start").cast(pl.Float64) + pl.col("objects").struct["playstart"],
+            item="id",
+            time=pl.col("start").cast(pl.Float64) + pl.col("playstart"),
             malformed=_malformed("subjects"),
         )
     )

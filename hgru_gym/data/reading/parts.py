@@ -24,9 +24,10 @@ def find_copies(table: pl.DataFrame) -> pl.Series:
     digests = events.group_by("part", maintain_order=True).agg(
         pl.len(), (pl.col("key") // 2**32).sum()
     )
-    copies = digests.filter(~pl.struct("len", "key").is_first_distinct())["part"].implode()
-    _refuse_overlap(events.filter(~pl.col("part").is_in(copies)))
-    return table["part"].is_in(copies)
+    originals = digests.unique(["len", "key"], keep="first")["part"]
+    is_original = table["part"].is_in(originals.implode())
+    _refuse_overlap(events.filter(is_original))
+    return ~is_original
 
 
 def find_repetitions(table: pl.DataFrame) -> pl.Series:
@@ -83,7 +84,7 @@ def _is_newest_first(part: pl.DataFrame) -> bool:
     starts = range(0, len(part), max(len(part) // SAMPLE_RUNS, RUN_ROWS))
     sample = pl.concat([part.slice(start, RUN_ROWS)["user", "time"] for start in starts])
     for step in (pl.col("time").diff().over("user"), pl.col("time").diff()):
-        falls, rises = sample.select(falls=(step < 0).sum(), rises=(step > 0).sum()).row(0)
+        falls, rises = sample.select(falls=step < 0, rises=step > 0).sum().row(0)
         if falls + rises >= MIN_FALLS:
-            return bool(falls > FALLS_PER_RISE * rises)
+            return falls > FALLS_PER_RISE * rises
     return False

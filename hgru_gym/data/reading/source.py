@@ -45,8 +45,8 @@ def load_table(
     """
     name = repr(str(source)) if isinstance(source, str | Path) else "the frame"
     with _explained(name, settings), tempfile.TemporaryDirectory() as scratch:
-        columns = columns or Columns(settings, FORMATS[settings.format].columns)
-        parts = _Parts(columns, Path(scratch), ledger, FORMATS[settings.format])
+        layout = FORMATS[settings.format]
+        parts = _Parts(columns or Columns(settings, layout.columns), Path(scratch), ledger, layout)
         if isinstance(source, str | Path):
             parts.add_files(local_path(source))
         else:
@@ -178,7 +178,6 @@ class _Parts(TableReader):
             )
         # A common type for numbers and dates would read the one as the other.
         times_differ = len({schema.get("time") for schema in schemas}) > 1
-        names = pl.Enum(list(dict.fromkeys(name for name, _ in self.frames)))
         frames = []
         for (name, frame), schema in zip(self.frames, schemas, strict=True):
             for role, dtype in schema.items():
@@ -190,7 +189,7 @@ class _Parts(TableReader):
             if "quantity" in schema:  # only its sign is used
                 changes.append(pl.col("quantity").cast(pl.String).str.contains(NEGATIVE))
             if len(schemas) > 1:
-                changes.append(pl.lit(name, names).alias("part"))
+                changes.append(pl.lit(name, pl.Categorical).alias("part"))
             frames.append(frame.with_columns(changes))
         return pl.concat(frames, how="diagonal_relaxed")
 
@@ -207,7 +206,7 @@ def _explained(name: str, settings: DataSettings) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each parser and decompressor has exception types of its own
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160].rstrip(".")
+        cause = (str(error).strip() or repr(error)).splitlines()[0][:160].rstrip(".")
         if isinstance(error, UnicodeError) or "utf-8" in cause.lower():
             way_out = "if it is a text file, name its encoding with --data.encoding"
         elif getattr(error, "errno", None) == errno.ENOSPC:

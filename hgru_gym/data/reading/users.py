@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from hgru_gym.data.blocks import tally
+from hgru_gym.data.blocks import count_used, tally
 from hgru_gym.data.ledger import Ledger
 from hgru_gym.data.reading.dates import DAY
 from hgru_gym.data.reading.ids import MANY_EVENTS, MISSING, Ids, encode, find_fillers
@@ -25,14 +25,14 @@ def find_guests(
 ) -> np.ndarray:
     """Return which user ids stand for many people, or refuse an id that is in doubt."""
     if settings.guest_ids is not None:
-        return names.is_in([str(name) for name in settings.guest_ids]).to_numpy()
+        return names.is_in(list(map(str, settings.guest_ids))).to_numpy()
     fillers = ledger.fillers.setdefault("user", find_fillers(codes, names))
     is_guest = (names.str.contains(GUEST) | names.is_in(fillers)).to_numpy()
     if ledger.is_update:  # any one busy user may dominate a day
         return is_guest
     counts = tally(codes, len(names)) * ~is_guest
     busiest = np.argsort(-counts, kind="stable")
-    for size in range(1, min(MAX_OUTLIERS, int((counts > 0).sum()) - MIN_OTHER_USERS) + 1):
+    for size in range(1, min(MAX_OUTLIERS, count_used(counts) - MIN_OTHER_USERS) + 1):
         least, following = counts[busiest[size - 1 : size + 1]]
         share = counts[busiest[:size]].sum() / len(codes)
         if least >= max(MANY_EVENTS, OUTLIER_RATIO * following) and share >= LARGE_SHARE:
