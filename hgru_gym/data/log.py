@@ -44,6 +44,11 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
     return bounds
 
 
+def enumerate_groups(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the group of each element of some consecutive groups, and its place in that group."""
+    return np.arange(len(lengths)).repeat(lengths), ranges(0 * lengths, lengths)
+
+
 def chunks(costs: np.ndarray, budget: float) -> Iterator[slice]:
     """Yield consecutive slices that cost at most `budget`, or hold one element that costs more."""
     bounds = offsets(costs)

@@ -54,7 +54,7 @@ def with_masks(info: Info, mask: Tensor) -> Info:
 
 def numpy_info(info: Info, user_ids: np.ndarray | None) -> Info:
     """Return infos as `SyncVectorEnv` gives them. With `user_ids`, a user is their id."""
-    arrays = {
+    arrays: Info = {
         key: numpy_info(value, user_ids) if isinstance(value, dict) else value.numpy(force=True)
         for key, value in info.items()
     }

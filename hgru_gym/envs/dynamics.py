@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from hgru_gym.data.log import Histories, Log, chunks, offsets, ranges
+from hgru_gym.data.log import Histories, Log, chunks, enumerate_groups, ranges
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.strategies import Strategy
 from hgru_gym.models.trace import Trace
@@ -54,7 +54,7 @@ class Episodes:
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Return each episode's sum of `values`, which has an entry for each session."""
-        return np.diff(offsets(values)[offsets(self.counts)])
+        return np.add.reduceat(values, self.firsts)
 
     def containing(self, places: np.ndarray | np.integer) -> np.ndarray:
         """Return the episode of each of these indices into `sessions`."""
@@ -117,14 +117,14 @@ class Dynamics(SessionSource):
         super().__init__(trace, sessions, self.strategy.read, **options)
         self.action_size = self.strategy.action_size(self.model.hidden_size)
         self.episodes = Episodes(self.histories, sessions, settings)
-        counts = self.episodes.counts
-        places = ranges(np.zeros_like(counts), counts)
-        self.first_slots = self.model.tensor(self.episodes.firsts)
-        self.places = self.model.tensor(places)  # how many sessions precede each in its episode
-        self.episode_of = self.model.tensor(np.arange(len(counts)).repeat(counts))
+        tensor = self.model.tensor
+        owners, places = enumerate_groups(self.episodes.counts)
+        self.first_slots = tensor(self.episodes.firsts)
+        self.episode_of = tensor(owners)
+        self.places = tensor(places)  # how many sessions precede each in its episode
+        self.has_next = tensor(places + 1 < self.episodes.counts[owners])
         # [2, slots] Each session's user, and its own index in the log.
-        self.origins = self.model.tensor(np.stack([trace.log.session_users[sessions], sessions]))
-        self.has_next = self.model.tensor(places + 1 < counts.repeat(counts))
+        self.origins = tensor(np.stack([trace.log.session_users[sessions], sessions]))
 
     def first_users(self, slot: Tensor) -> Tensor | None:
         """Return the `SessionBatch.users` of unperturbed sessions, if episodes need them."""
@@ -138,8 +138,8 @@ class Dynamics(SessionSource):
         """Take an action [rows, action], and run each episode to its next decision or its end."""
         raise NotImplementedError
 
-    def blank_info(self, top_k: int) -> dict[str, Tensor]:
-        """Return one row [1, ...] of `Step.info`, as it is after a reset."""
+    def blank_info(self, rows: int, top_k: int) -> dict[str, Tensor]:
+        """Return `Step.info` as it is after a reset."""
         raise NotImplementedError
 
     def decision_info(self, sessions: SessionBatch) -> dict[str, Tensor]:

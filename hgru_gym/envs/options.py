@@ -1,7 +1,7 @@
 """An env's keyword arguments, and the precomputed states that envs with the same ones share."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -54,14 +54,13 @@ class EnvOptions:
         defaults = default_settings(strategy)
         if simulated:
             defaults = simulator_settings(strategy, carry=defaults.carry)
-        shared = _env_keywords(defaults)
-        # Without carry, no perturbation would reach a later session.
-        shared["carry"] |= given.get("episode") == "user"
-        hidden = ("settings", "top_k" if simulated else None)
-        own = [field.name for field in fields(cls) if field.name not in hidden]
-        if unknown := sorted(set(given) - {*own, *shared}):
-            raise OptionError(f"Unknown option {unknown[0]!r}: use {', '.join([*own, *shared])}.")
-        settings = EnvSettings(**{name: given.pop(name, value) for name, value in shared.items()})
+        known = cls(DEMO_RUN, defaults).keywords()
+        if unknown := sorted(given.keys() - known):
+            raise OptionError(f"Unknown option {unknown[0]!r}: use {', '.join(known)}.")
+        if given.get("episode") == "user":  # or no perturbation would reach a later session
+            given.setdefault("carry", True)
+        changes = {name: given.pop(name) for name in vars(defaults) if name in given}
+        settings = replace(defaults, **changes)
         stored = Run(run or os.environ.get("HGRU_GYM_RUN") or DEMO_RUN)
         if given.get("split") == "test" or given.get("model") == FINAL:
             stored.require_held_out()
@@ -94,8 +93,9 @@ class EnvOptions:
 
     def keywords(self) -> dict[str, Any]:
         """Return the keywords that would make the env again."""
-        given = {name: x for name, x in _keywords(self).items() if name != "top_k" or x}
-        return _env_keywords(given.pop("settings")) | given
+        unused = ("top_k", *REPLAY_ONLY) if self.settings.simulated else SIMULATOR_ONLY
+        every = vars(self) | vars(self.settings)
+        return {name: every[name] for name in every if name not in ("settings", *unused)}
 
     def identity(self) -> tuple[str, str]:
         """Return digests of the log and of the weights that the run folder holds now."""
@@ -120,12 +120,3 @@ class EnvOptions:
         if (pool := _pools.get(key)) is None:
             pool = _pools[key] = EpisodePool.of(trace, self.split, settings)
         return pool
-
-
-def _keywords(settings: Any) -> dict[str, Any]:
-    return {field.name: getattr(settings, field.name) for field in fields(settings)}
-
-
-def _env_keywords(settings: EnvSettings) -> dict[str, Any]:
-    unused = REPLAY_ONLY if settings.simulated else SIMULATOR_ONLY
-    return {name: value for name, value in _keywords(settings).items() if name not in unused}

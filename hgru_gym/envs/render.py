@@ -1,6 +1,6 @@
 """Renders a decision as text, with the log's own ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from hgru_gym.envs.simulator import SimulatedStep, Simulator
 from hgru_gym.sessions import SessionBatch
 
 _SHOWN_EVENTS, _SHOWN_ITEMS = 10, 5
+_ENDED = "the session has ended"
 
 
 def printable(text: str) -> str:
@@ -19,51 +20,53 @@ def printable(text: str) -> str:
 
 
 def render_row(sessions: SessionBatch, step: Step | None, row: int) -> str:
-    """Describe one row's last `step` or, if there is none, the decision that is due."""
-    part = slice(row, row + 1)
-    one = (step.before if step else sessions).take(part)
-    source, length, session = one.source, int(one.length), one.sessions[0]
-    log, items = source.log, one.latest_items(min(length, _SHOWN_EVENTS))[0, ::-1].tolist()
-    if isinstance(source, Replay):
+    """Describe one row's last `step` or, if that is None, the decision that is due."""
+    one = (step.before if step else sessions).take(slice(row, row + 1))
+    log, length, session = one.source.log, int(one.length), one.sessions[0]
+    if isinstance(one.source, Replay):
         place = f"event {length} of {log.session_lengths[session]}"
-        lines = _replayed(source, one, step.action[part] if isinstance(step, ReplayStep) else None)
+        action = step.action[None, None, row] if isinstance(step, ReplayStep) else None
+        lines = _replayed(one.source, one, action)
     else:
-        assert isinstance(source, Simulator)
+        assert isinstance(one.source, Simulator) and isinstance(step, SimulatedStep | None)
         place = f"simulated event {length}"
-        lines = _simulated(source, one, step if isinstance(step, SimulatedStep) else None, row)
+        lines = _simulated(one.source, one, step, row)
     user = printable(log.user_ids[log.session_users[session]])
     heading = f"user {user}, session {log.session_numbers[session] + 1}, {place}"
-    so_far = f"so far:  {'..., ' * (length > _SHOWN_EVENTS)}{_names(log, items)}"
+    items = _names(log, one.recent_items(_SHOWN_EVENTS).flip(1))
+    so_far = f"so far:  {'..., ' * (length > _SHOWN_EVENTS)}{items}"
     return "\n  ".join([heading, so_far, *lines]) + "\n"
 
 
-def _replayed(replay: Replay, session: SessionBatch, action: Tensor | None) -> list[str]:
+def _replayed(replay: Replay, session: SessionBatch, action: Tensor | None) -> Iterator[str]:
     if not session["neutral_ranks"]:
-        return ["the session has ended"]
-    lines = [f"target:  {_names(replay.log, session['targets'].tolist())}"]
-    choices = {"neutral:": (replay.at_rows(session.row), replay.model.zeros(1, replay.action_size))}
-    if action is not None:
-        choices["agent:"] = session, action
-    for label, (at, taken) in choices.items():
-        top = replay.strategy.slates(at, taken[:, None], _SHOWN_ITEMS)[0, 0].tolist()
-        rank = int(replay.strategy.ranks(at, taken[:, None], replay.cutoff))
-        place = rank if rank <= replay.cutoff else f"beyond {replay.cutoff}"
-        lines.append(f"{label:<9}{_names(replay.log, top)} (target's rank: {place})")
-    return lines
+        yield _ENDED
+        return
+    yield f"target:  {_names(replay.log, session['targets'])}"
+    neutral = replay.at_rows(session.row), replay.model.zeros(1, 1, replay.action_size)
+    for label, (at, taken) in {"neutral:": neutral, "agent:": (session, action)}.items():
+        if taken is not None:
+            top = _names(replay.log, replay.strategy.slates(at, taken, _SHOWN_ITEMS))
+            rank = int(replay.strategy.ranks(at, taken, replay.cutoff))
+            place = rank if rank <= replay.cutoff else f"beyond {replay.cutoff}"
+            yield f"{label:<9}{top} (target's rank: {place})"
 
 
 def _simulated(
     simulator: Simulator, session: SessionBatch, step: SimulatedStep | None, row: int
-) -> list[str]:
+) -> Iterator[str]:
     log = simulator.log
     if step is None:
-        neutral = simulator.model.catalogue.top_k(session.state, simulator.slate_size)
-        return [f"neutral: {_names(log, neutral[0].tolist())}"]
-    slate, item = step.outcome.slate[row].tolist(), int(step.items[row])
-    how = "a click" if step.outcome.hit[row] else "not a click" if item >= 0 else "the user gave up"
-    lines = [f"slate:   {_names(log, slate)}", f"took:    {_names(log, [item]) or '-'} ({how})"]
-    return lines + ["the session has ended"] * bool(step.terminated[row])
+        top = simulator.model.catalogue.top_k(session.state, simulator.slate_size)
+        yield f"neutral: {_names(log, top)}"
+        return
+    taken = _names(log, step.items[row])
+    how = "a click" if step.outcome.hit[row] else "not a click" if taken else "the user gave up"
+    yield f"slate:   {_names(log, step.outcome.slate[row])}"
+    yield f"took:    {taken or '-'} ({how})"
+    if step.terminated[row]:
+        yield _ENDED
 
 
-def _names(log: Log, items: Sequence[int]) -> str:
-    return ", ".join(printable(log.label(item)) for item in items if item >= 0)
+def _names(log: Log, items: Tensor) -> str:
+    return printable(", ".join(map(log.label, items[items >= 0].tolist())))

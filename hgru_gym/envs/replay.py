@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym.data.log import ranges
+from hgru_gym.data.log import enumerate_groups
 from hgru_gym.envs.dynamics import Draws, Dynamics
 from hgru_gym.envs.rewards import Outcome, compute_rewards
 from hgru_gym.envs.settings import EnvSettings
@@ -50,14 +50,13 @@ class Replay(Dynamics):
         self.carries = settings.carry and isinstance(self.strategy, Perturbation)
         log, tensor = self.histories, self.model.tensor
         counts = log.session_lengths[sessions] + 1
-        slots, lengths = np.arange(len(sessions)).repeat(counts), ranges(0 * counts, counts)
-        states = self.model.empty(len(slots), self.model.hidden_size)
-        states[self.first_rows] = self.first_states
-        states[tensor(np.flatnonzero(lengths))] = trace.states(sessions)
+        slots, lengths = enumerate_groups(counts)
+        self.states = self.model.empty(len(slots), self.model.hidden_size)
+        self.states[self.first_rows] = self.first_states
+        self.states[tensor(np.flatnonzero(lengths))] = trace.states(sessions)
         events = (log.session_offsets[sessions][slots] + lengths).clip(max=len(log.items) - 1)
         self._slots = tensor(slots)
         self._events = tensor(events)
-        self.states = states
         self.targets = tensor(log.items[events]).long()
         has_next = lengths + 1 < counts[slots]
         self.target_rows = tensor(np.flatnonzero((lengths > 0) & has_next))
@@ -108,9 +107,8 @@ class Replay(Dynamics):
     def decisions(self) -> SessionBatch:
         """Return every decision of every session, as the neutral policy meets them."""
         settings = self.settings
-        counts = settings.decisions(self.histories, self.sessions)
-        slots = np.arange(len(counts)).repeat(counts)
-        lengths = settings.first_step + settings.interval * ranges(0 * counts, counts)
+        slots, numbers = enumerate_groups(settings.decisions(self.histories, self.sessions))
+        lengths = settings.first_step + settings.interval * numbers
         return self.at(self.model.tensor(slots), self.model.tensor(lengths))
 
     def advance(
@@ -119,15 +117,16 @@ class Replay(Dynamics):
         acted = sessions
         if self.carries:
             acted = replace(sessions, state=self.strategy.next_state(sessions, action))
-        passed, after = self._follow(acted, self.settings.interval)
+        targets, after = self._follow(acted, self.settings.interval)
         rows = torch.arange(len(sessions), device=action.device)
-        groups = [(rows.repeat(self.settings.interval), SessionBatch.cat([acted, *passed]))]
-        while after.users is not None and len(moving := rows[self._is_between(after)]):
+        groups = [(rows.repeat(self.settings.interval), targets)]
+        while after.users is not None and len(
+            moving := rows[self._has_ended(after) & self.has_next[after.slot]]
+        ):
             part = self._next_session(after.take(moving))
             if count := min(self.settings.first_step, int(self.lengths[part.slot].max())):
-                passed, moved = self._follow(part, count)
-                groups.append((moving.repeat(count), SessionBatch.cat([part, *passed])))
-                part = moved
+                targets, part = self._follow(part, count)
+                groups.append((moving.repeat(count), targets))
             after = after.put(moving, part)
         return ReplayStep(self, sessions, action, groups, after, self._has_ended(after))
 
@@ -167,9 +166,9 @@ class Replay(Dynamics):
         zero = self.model.zeros(rows.numel(), 1, self.action_size)
         return self.strategy.slates(self.at_rows(rows.flatten()), zero, k)[:, 0]
 
-    def blank_info(self, top_k: int) -> dict[str, Tensor]:
-        ranks = self.lengths.new_zeros(1, self.settings.interval)
-        info = {"ranks": ranks, "neutral_ranks": ranks}
+    def blank_info(self, rows: int, top_k: int) -> dict[str, Tensor]:
+        ranks = self.lengths.new_zeros(rows, self.settings.interval)
+        info = {"ranks": ranks, "neutral_ranks": ranks.clone()}
         if top_k:
             info |= {"targets": ranks - 1, "slates": ranks.new_full((*ranks.shape, top_k), -1)}
         return info
@@ -182,9 +181,6 @@ class Replay(Dynamics):
     def _has_ended(self, sessions: SessionBatch) -> Tensor:
         return sessions.length == self.lengths[sessions.slot]
 
-    def _is_between(self, sessions: SessionBatch) -> Tensor:
-        return self._has_ended(sessions) & self.has_next[sessions.slot]
-
     def _is_unperturbed(self, sessions: SessionBatch, user: Tensor, logged: Tensor) -> Tensor:
         """Return [rows, 1] which sessions are in their cached state.
 
@@ -194,10 +190,8 @@ class Replay(Dynamics):
         same = (sessions.state == sessions["states"]).all(1, keepdim=True)
         return same if sessions.users is None else same & (user == logged).all(1, keepdim=True)
 
-    def _follow(
-        self, sessions: SessionBatch, count: int
-    ) -> tuple[list[SessionBatch], SessionBatch]:
-        """Append up to `count` logged events, and return the sessions on the way and at the end."""
+    def _follow(self, sessions: SessionBatch, count: int) -> tuple[SessionBatch, SessionBatch]:
+        """Append up to `count` logged events. Return the sessions before each, and after all."""
         slot, users = sessions.slot, sessions.users
         steps = torch.arange(count + 1, device=slot.device)[:, None]
         lengths = torch.minimum(sessions.length + steps, self.lengths[slot])
@@ -213,7 +207,7 @@ class Replay(Dynamics):
             SessionBatch(self, slot, length, state, users)
             for length, state in zip(lengths[1:], states, strict=True)
         )
-        return passed, after
+        return SessionBatch.cat([sessions, *passed]), after
 
     def _next_session(self, ended: SessionBatch) -> SessionBatch:
         assert ended.users is not None

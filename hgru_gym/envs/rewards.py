@@ -110,8 +110,9 @@ class Outcome:
     @property
     def type_names(self) -> list[str]:
         """The names of the log's event types."""
-        require(self.log.type_names is not None, _NO_TYPES)
-        return self.log.type_names or []
+        if self.log.type_names is None:
+            raise InputError(_NO_TYPES)
+        return self.log.type_names
 
     def is_type(self, *names: str) -> Tensor:
         """Return whether each target's type is one of `names`."""
@@ -194,12 +195,12 @@ def require_usable(reward: str, log: Log) -> None:
             "Every value in this log is empty or zero, so the reward `value` can earn nothing: "
             "name another column with --data.value_column.",
         )
-    elif not isinstance(reward, NamedFunction):
-        import_given("reward", reward)
+    else:
+        given_object("reward", reward)
 
 
 def _call(name: str, outcome: Outcome) -> Tensor:
-    function = name.function if isinstance(name, NamedFunction) else import_given("reward", name)
+    function = given_object("reward", name)
     shape, device = outcome.rank.shape, outcome.rank.device
     # Copies, so that a function which works in place spoils no rank.
     outcome.rank = outcome.rank.clone()
@@ -228,8 +229,10 @@ def _call(name: str, outcome: Outcome) -> Tensor:
     return rewards.detach().to(device, torch.float32)
 
 
-def import_given(kind: str, path: str) -> Any:
-    """Import the reward or the user that a caller has named by its `path`."""
+def given_object(kind: str, path: str) -> Any:
+    """Return the reward or the user that a caller gave. It is imported if only its `path` was."""
+    if isinstance(path, NamedFunction):
+        return path.function
     try:
         return resolve(path)
     except Exception as error:
@@ -247,7 +250,7 @@ def usual_values(log: Log, split: str) -> np.ndarray:
         events = events[~np.isnan(log.event_values[events])]
         counts = np.bincount(log.items[events], minlength=log.n_items)
         sums = np.bincount(log.items[events], log.event_values[events], log.n_items)
-        values[counts > 0] = sums[counts > 0] / counts[counts > 0]
+        np.divide(sums, counts, values, where=counts > 0)
     if log.item_values is not None:
         listed = np.flatnonzero(~np.isnan(log.item_values))
         values[listed] = log.item_values[listed]

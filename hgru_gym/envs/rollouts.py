@@ -38,7 +38,7 @@ def play(replay: Replay, policy: Policy) -> Iterator[ReplayStep]:
     settings, decisions = replay.settings, replay.decisions()
     # Without carry no decision depends on an earlier one, so all can be taken at once.
     if settings.carry:
-        episodes = torch.bucketize(decisions.slot, replay.first_slots, right=True)
+        episodes = replay.episode_of[decisions.slot] + 1
         decisions = decisions.take(episodes.diff(prepend=episodes.new_zeros(1)) > 0)
     size = min(_BLOCK_TARGETS, _BLOCK_FEATURES // (len(replay.strategy.features) + 1))
     size = max(1, batch_size(size, replay.model.device) // settings.interval)

@@ -103,7 +103,7 @@ class EnvSettings(UserSettings):
                 name in kind.options or value in (None, implied),
                 f"The {self.strategy} strategy does not take {name}={value}: leave it out.",
             )
-        for name in ("interval", "min_step", "min_sessions", "reward_cutoff"):
+        for name in ("interval", "min_step", "min_sessions", "slate_size", "reward_cutoff"):
             whole = isinstance(getattr(self, name), int | np.integer)
             require(whole, f"{name.removeprefix('reward_')} must be a whole number.")
         require_range(self, "min_step min_sessions", 1)
@@ -120,7 +120,6 @@ class EnvSettings(UserSettings):
                 f"The simulator does not take {name}: leave it out.",
             )
             object.__setattr__(self, name, value)
-        require(isinstance(self.slate_size, int | np.integer), "slate_size must be a whole number.")
         require_range(self, "slate_size", 1, FROM_MODEL)
         require(
             self.attention is None or len(self.attention) == self.slate_size,

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hgru_gym.envs.dynamics import Draws, Dynamics
-from hgru_gym.envs.rewards import NamedFunction, Outcome, compute_rewards, import_given
+from hgru_gym.envs.rewards import Outcome, compute_rewards, given_object
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.strategies import Strategy
 from hgru_gym.envs.users import MAX_EVENTS, Feedback, LoggedUser, SimulatedUser, User
@@ -100,21 +101,16 @@ class Simulator(Dynamics):
     ) -> SimulatedStep:
         """Show a `slate` [rows, size]. A perturbed `state` then replaces the sessions' own."""
         assert sessions.slates is not None and sessions.misses is not None
-        assert sessions.unclicked is not None
         # The draws depend on the step's place in the episode, and not on what the policy did.
         steps = self.places[sessions.slot] * MAX_EVENTS + sessions.length
         random = draws(steps, self.slate_size + 2).float()
-        feedback = self._checked(self.user.respond(sessions, slate, random[:, 1:]), sessions, slate)
-        item, clicked = feedback.item, feedback.clicked
+        item, ranks, ended, responded = self._respond(sessions, slate, random[:, 1:])
         after = replace(
-            sessions,
+            responded,
             state=sessions.state if state is None else state,
             slates=torch.cat([slate[:, None].int(), sessions.slates[:, :-1]], 1),
             misses=(sessions.misses + 1) * (slate != item[:, None]).all(1),
-            unclicked=(sessions.unclicked + 1) * ~clicked,
-            hidden=feedback.hidden,
         ).append(item.masked_fill(sessions.length >= MAX_EVENTS, -1))
-        ended = feedback.left | (item < 0) | (after.length >= MAX_EVENTS)
         rows = torch.arange(len(sessions), device=slate.device)
         owners, items = [rows], [item]
         skips = (item < 0) & (random[:, 0] < self.settings.churn)
@@ -127,15 +123,11 @@ class Simulator(Dynamics):
             skips[moving] = False
         taken = torch.cat(items)
         later = len(taken) - len(item)  # these first items had no slate before them
-        outcome = Outcome(
-            self.log,
-            torch.nn.functional.pad(_click_ranks(slate, feedback), (0, later), value=MISS),
-            taken.clamp(min=0),
-            self.slate_size,
-            torch.nn.functional.pad(slate, (0, 0, 0, later), value=-1),
+        ranks, slate = pad(ranks, (0, later), value=MISS), pad(slate, (0, 0, 0, later), value=-1)
+        outcome = Outcome(self.log, ranks, taken.clamp(min=0), self.slate_size, slate)
+        return SimulatedStep(
+            sessions, after, ended, torch.cat(owners), taken, outcome, self.settings.reward
         )
-        events = torch.cat(owners), taken, outcome
-        return SimulatedStep(sessions, after, ended, *events, self.settings.reward)
 
     def try_actions(self, sessions: SessionBatch, actions: Tensor, draws: Tensor) -> Branches:
         """Show the slate of each of `actions` [rows, n, action] to a copy of the session's user.
@@ -146,16 +138,12 @@ class Simulator(Dynamics):
         slate = self.strategy.slates(sessions, actions.clamp(-1, 1), self.slate_size).flatten(0, 1)
         rows = torch.arange(len(sessions), device=slate.device)
         copies = sessions.take(rows.repeat_interleave(actions.shape[1]))
-        assert copies.unclicked is not None
-        feedback = self.user.respond(copies, slate, draws.flatten(0, 1))
-        item, clicked, left, hidden = feedback = self._checked(feedback, copies, slate)
-        ranks = _click_ranks(slate, feedback)
+        item, ranks, ended, copies = self._respond(copies, slate, draws.flatten(0, 1))
         outcome = Outcome(self.log, ranks, item.clamp(min=0), self.slate_size, slate)
-        unclicked, length = (copies.unclicked + 1) * ~clicked, copies.length + (item >= 0)
         branches = (
             compute_rewards(self.settings.reward, outcome, item >= 0),
-            ~(left | (item < 0) | (length >= MAX_EVENTS)),
-            self.summarise(replace(copies, length=length, unclicked=unclicked, hidden=hidden)),
+            ~ended,
+            self.summarise(replace(copies, length=copies.length + (item >= 0))),
         )
         return Branches(*(part.unflatten(0, actions.shape[:2]) for part in branches))
 
@@ -172,9 +160,9 @@ class Simulator(Dynamics):
         )
         return torch.cat([counts, summary.float()], 1)
 
-    def blank_info(self, top_k: int) -> dict[str, Tensor]:
-        slate = self.lengths.new_full((1, self.slate_size), -1)
-        return {"slate": slate, "target": slate[:, 0], "clicked": slate[:, 0] >= 0}
+    def blank_info(self, rows: int, top_k: int) -> dict[str, Tensor]:
+        slate = self.lengths.new_full((rows, self.slate_size), -1)
+        return {"slate": slate, "target": slate[:, 0].clone(), "clicked": slate[:, 0] >= 0}
 
     def decision_info(self, sessions: SessionBatch) -> dict[str, Tensor]:
         if (candidates := sessions.get("candidates")) is None:
@@ -204,9 +192,23 @@ class Simulator(Dynamics):
         is_known = (ended.items >= 0) & (ended.items < self.model.n_items)
         return self._open(ended.next_session(is_known.any(1)), skipped)
 
+    def _respond(
+        self, sessions: SessionBatch, slate: Tensor, draws: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, SessionBatch]:
+        """Return the items taken, their ranks, which sessions end, and the users' new states."""
+        assert sessions.unclicked is not None
+        feedback = self.user.respond(sessions, slate, draws)
+        if type(self.user) not in (LoggedUser, SimulatedUser):  # checks wait for the device
+            feedback = self._checked(feedback, sessions, slate)
+        item, clicked, left, hidden = feedback
+        return (
+            item,
+            ((slate == item[:, None]).max(1).indices + 1).where(clicked, MISS),
+            left | (item < 0) | (sessions.length + 1 >= MAX_EVENTS),
+            replace(sessions, unclicked=(sessions.unclicked + 1) * ~clicked, hidden=hidden),
+        )
+
     def _checked(self, feedback: Feedback, sessions: SessionBatch, slate: Tensor) -> Feedback:
-        if type(self.user) in (LoggedUser, SimulatedUser):  # the checks would wait for the device
-            return feedback
         name, shape = type(self.user).__name__, slate.shape[:1]
         require(
             isinstance(feedback, Feedback)
@@ -230,10 +232,6 @@ class Simulator(Dynamics):
         return Feedback(item, clicked, feedback.left.bool(), hidden)
 
 
-def _click_ranks(slate: Tensor, feedback: Feedback) -> Tensor:
-    return ((slate == feedback.item[:, None]).max(1).indices + 1).where(feedback.clicked, MISS)
-
-
 def summary_size(settings: EnvSettings) -> int:
     """Return the number of columns of `Simulator.summarise`, or 0 in replay."""
     return 2 + user_class(settings).summary_size if settings.simulated else 0
@@ -241,10 +239,8 @@ def summary_size(settings: EnvSettings) -> int:
 
 def user_class(settings: EnvSettings) -> type[User]:
     """Return the settings' user, which is imported if it is given by its path."""
-    kind: Any = settings.user
-    user = kind
-    if isinstance(user, str):
-        kind = user.function if isinstance(user, NamedFunction) else import_given("user", user)
+    user = settings.user
+    kind: Any = given_object("user", user) if isinstance(user, str) else user
     require(
         isinstance(kind, type) and issubclass(kind, User),
         f"user must be a subclass of hgru_gym.User, or its import path; it is {user!r}.",

@@ -40,20 +40,16 @@ def replays(
 
 
 class EpisodePool:
-    """The episodes that envs draw from. In the simulator, a `strategy` replaces the settings' own.
+    """The episodes that envs draw from. `options` are those of their `Replay` or `Simulator`.
 
     Attributes:
         fits: Whether the dynamics of all the episodes fit in memory at once.
+        dynamics_of: Returns the dynamics of some of the episodes' sessions.
         num_windowed: How many episodes its envs have prepared in windows.
     """
 
     def __init__(
-        self,
-        trace: Trace,
-        sessions: np.ndarray,
-        settings: EnvSettings,
-        strategy: Strategy | None = None,
-        observes_ends: bool = True,
+        self, trace: Trace, sessions: np.ndarray, settings: EnvSettings, **options: Any
     ) -> None:
         self.trace = trace
         self.settings = settings
@@ -61,8 +57,8 @@ class EpisodePool:
         self.budget = replay_events(settings, trace.model.hidden_size)
         decisions = self.episodes.total(settings.decisions(trace.log, sessions))
         self.decisions = trace.model.tensor(decisions)
-        self._strategy = strategy
-        self._observes_ends = observes_ends
+        kind: Any = Simulator if settings.simulated else Replay
+        self.dynamics_of = partial(kind, trace, settings=settings, **options)
         self.num_windowed = 0
         self.events = self.episodes.events.sum()
         self.fits = settings.simulated or self.events <= self.budget or len(self.episodes) == 1
@@ -76,7 +72,8 @@ class EpisodePool:
         count = total = len(episodes)
         if settings.simulated:
             count = min(total, total * MAX_SIMULATED_SESSIONS // len(episodes.sessions) or 1)
-        return cls(trace, episodes.take(np.arange(count) * total // count), settings, strategy)
+        sessions = episodes.take(np.arange(count) * total // count)
+        return cls(trace, sessions, settings, strategy=strategy)
 
     @classmethod
     def sample(cls, trace: Trace, split: str, settings: EnvSettings) -> "EpisodePool":
@@ -90,12 +87,6 @@ class EpisodePool:
     def dynamics(self) -> Dynamics:
         """The dynamics of all the episodes, for a pool that `fits`."""
         return self.dynamics_of(self.episodes.sessions)
-
-    def dynamics_of(self, sessions: np.ndarray) -> Dynamics:
-        """Return the dynamics of some of the episodes' sessions."""
-        if self.settings.simulated:
-            return Simulator(self.trace, sessions, self.settings, self._strategy)
-        return Replay(self.trace, sessions, self.settings, observes_ends=self._observes_ends)
 
     @property
     def replay(self) -> Replay:

@@ -120,11 +120,10 @@ class HGRU4RECVectorEnv(VectorEnv):
         """Reset the envs of a mask, and return tensors. The infos have no masks."""
         chosen = self._chosen_episodes(options, mask) if options else None
         if seed is not None or not self._started.all() or owner.np_random_seed == _SET_BY_USER:
-            self._seed(owner, mask, self._seeds(seed))
+            self._seed(owner, mask, seed)
         self._restart(mask, chosen)
         observations, info = self._observe(self._env.sessions)
-        blanks = {key: blank.repeat_interleave(self.num_envs, 0) for key, blank in self._blanks()}
-        return observations, self._locate(self._env.sessions) | blanks | info
+        return observations, self._fresh_info() | info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         *results, info, final = self.step_envs(actions, self.num_envs)
@@ -155,7 +154,7 @@ class HGRU4RECVectorEnv(VectorEnv):
             final = self._final_info(info, restarting)
         if may_restart and mode is not AutoresetMode.DISABLED:
             self._restart(restarting)
-            fresh = self._locate(env.sessions) | dict(self._blanks())
+            fresh = self._fresh_info()
             info = {key: choose_rows(restarting, fresh[key], info[key]) for key in info}
         observations, upcoming = self._observe(env.sessions)
         rewards = rewards if self.options.is_torch else rewards.double()
@@ -235,8 +234,10 @@ class HGRU4RECVectorEnv(VectorEnv):
         user, session = self._env.dynamics.origins.index_select(1, sessions.slot)
         return {"user": user, "session": session, "position": sessions.length + 1}
 
-    def _blanks(self) -> Any:
-        return self._env.dynamics.blank_info(self._top_k).items()
+    def _fresh_info(self) -> Info:
+        """Return the info of envs that have taken no step yet."""
+        blank = self._env.dynamics.blank_info(self.num_envs, self._top_k)
+        return self._locate(self._env.sessions) | blank
 
     def _final_info(self, info: Info, ended: Tensor) -> Info:
         """Return `final_obs` and `final_info`. Envs that have not `ended` have zeros there."""
@@ -250,30 +251,29 @@ class HGRU4RECVectorEnv(VectorEnv):
         final = _masked({"final_obs": observations[places]}, ended)
         return final | with_masks({"final_info": _masked(info, ended)}, ended)
 
-    def _seeds(self, seed: Any) -> list[int | None]:
-        if seed is None:
-            return [None] * self.num_envs
-        seeds = list(seed) if np.iterable(seed) else [seed + row for row in range(self.num_envs)]
-        require(
-            len(seeds) == self.num_envs
-            and all(one is None or (isinstance(one, Integral) and int(one) >= 0) for one in seeds),
-            f"Give one whole, non-negative seed, or a list of {self.num_envs}.",
-        )
-        return [None if one is None else int(one) for one in seeds]
-
-    def _seed(self, owner: Env | VectorEnv, mask: Tensor, seeds: list[int | None]) -> None:
+    def _seed(self, owner: Env | VectorEnv, mask: Tensor, seed: Any) -> None:
         """Seed the envs of a mask.
 
         An env with no seed takes its first from `owner.np_random`, or every one if that was set.
         """
+        count = self.num_envs
+        if not np.iterable(seed):
+            seed = [None if seed is None else seed + row for row in range(count)]
+        seeds = list(seed)
+        given = [one for one in seeds if one is not None]
+        require(
+            len(seeds) == count
+            and all(isinstance(one, Integral) and int(one) >= 0 for one in given),
+            f"Give one whole, non-negative seed, or a list of {count}.",
+        )
         base: Any = Env if isinstance(owner, Env) else VectorEnv
-        base.reset(owner, seed=next((seed for seed in seeds if seed is not None), None))
+        base.reset(owner, seed=int(given[0]) if given else None)
         resets = np.ones_like(self._started) if mask.is_meta else mask.numpy(force=True)
         due = resets & (~self._started | (owner.np_random_seed == _SET_BY_USER))
-        values = np.zeros(self.num_envs, np.int64)
-        for row, seed in enumerate(seeds):
-            if seed is not None:
-                values[row], due[row] = seed % 2**63, resets[row]
+        values = np.zeros(count, np.int64)
+        for row, one in enumerate(seeds):
+            if one is not None:
+                values[row], due[row] = int(one) % 2**63, resets[row]
             elif due[row]:
                 values[row] = owner.np_random.integers(2**63)
         self._env.seed(self._tensor(values), self._tensor(due))

@@ -174,4 +174,4 @@ def test_the_docs_give_the_sizes_of_the_spaces(name, page):
     assert f"## Action Space\n\n`Box(-1, 1, {actions})`" in text
     extra = env.observation_space.shape[0] - 3 * 100
     assert f"## Observation Space\n\n`Box((3H + {extra},))`" in text
-    assert f"lists the {len(FEATURES)} names" in (DOCS / "method.md").read_text()
+    assert f"observes {len(FEATURES)} features" in (DOCS / "method.md").read_text()

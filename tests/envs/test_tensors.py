@@ -90,29 +90,30 @@ def blank_candidates(sessions, signals, extended):
     return Candidates(zeros(rows, 96).int(), zeros(rows, 96), levels, zeros(rows, len(FEATURES)))
 
 
-@pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [(THESIS, "noise"), (THESIS, "gate"), (MEMORY, "memory"), (BOOST, "boost")]
     + [(SIM, strategy) for strategy in ("slate", "item", "residual", "noise", "gate")],
 )
-def test_a_step_never_waits_for_the_device(name, strategy, mode, boost_run, monkeypatch):
+def test_a_step_never_waits_for_the_device(name, strategy, boost_run, monkeypatch):
     # Meta tensors hold no values, so reading one on the host raises.
     monkeypatch.setattr("hgru_gym.envs.memory.reads.timelines", lambda sessions: ())
     if name == BOOST:
         monkeypatch.setattr(
             "hgru_gym.envs.strategies.rerankers.generate_candidates", blank_candidates
         )
-    options = {"run": boost_run.path, "strategy": strategy, "autoreset_mode": mode}
-    envs = gym.make_vec(name, 4, device="meta", array="torch", max_episode_steps=5, **options)
-    envs.reset(seed=0)
-    actions = envs.neutral_action
-    envs.step(actions)  # which may fill caches
-    with NoHostTensors():
-        results = envs.step(actions)
-        restarted = envs.reset(options={"reset_mask": results[2] | results[3]})
-    assert all(leaf.is_meta for leaf in tree_leaves((results, restarted)))
-    assert results[0].shape == envs.observation_space.shape
+    options = {"run": boost_run.path, "strategy": strategy, "max_episode_steps": 5}
+    options |= {"device": "meta", "array": "torch"}
+    # Envs that are open together share their tables, which are slow to build from meta tensors.
+    for envs in [gym.make_vec(name, 4, autoreset_mode=mode, **options) for mode in AutoresetMode]:
+        envs.reset(seed=0)
+        actions = envs.neutral_action
+        envs.step(actions)  # which may fill caches
+        with NoHostTensors():
+            results = envs.step(actions)
+            restarted = envs.reset(options={"reset_mask": results[2] | results[3]})
+        assert all(leaf.is_meta for leaf in tree_leaves((results, restarted)))
+        assert results[0].shape == envs.observation_space.shape
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

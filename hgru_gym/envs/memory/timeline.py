@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hgru_gym._support.devices import batch_size
-from hgru_gym.data.log import chunks, offsets, ranges
+from hgru_gym.data.log import chunks, enumerate_groups, offsets, ranges
 from hgru_gym.sessions import SessionBatch
 
 MEMORY_SIZE = 1024  # (state, next item) pairs from a user's earlier sessions
@@ -90,30 +90,31 @@ class Timeline:
         lengths = log.session_lengths[held]
         bounds = offsets(lengths)
         self._starts = bounds[-1] + offsets(self._lengths)[:-1]
-        self._targets = np.delete(np.arange(bounds[-1]), bounds[:-1])
-        self._target_sessions = np.repeat(np.arange(len(lengths)), lengths - 1)
+        # Both end in a dummy entry, which the padding reads if there is no other.
+        self._targets = np.append(np.delete(np.arange(bounds[-1]), bounds[:-1]), 0)
+        self._target_sessions = np.append(np.arange(len(lengths)).repeat(lengths - 1), 0)
         self._target_bounds = offsets(lengths - 1)
         self._past_stops = np.searchsorted(held, stops)
         self._memory_ends = self._target_bounds[self._past_stops]
+        self._memory_sizes = sizes
         self._memory_starts = self._memory_ends - sizes
         self._index_repeats(items)
 
     def _index_repeats(self, items: np.ndarray) -> None:
         """Find, for each event, whether its item came earlier in the memory or in its session."""
-        # Sorted by item and then by time, the entry before a key is that item's last occurrence.
-        count = len(self._targets) + 1
-        by_item = np.concatenate(
-            [[-count], np.sort(items[self._targets] * count + np.arange(count - 1))]
-        )
-        same_item = by_item[1:] // count == by_item[:-1] // count
-        self._previous = np.full(count, -1)
-        self._previous[by_item[1:][same_item] % count] = by_item[:-1][same_item] % count
-        owners = np.repeat(np.arange(len(self._lengths)), self._lengths)
+        remembered, count = items[self._targets], len(self._targets)
+        entries = np.arange(count)
+        by_item = np.sort(np.append(remembered * count + entries, -count))
+
+        def latest_entry(items: np.ndarray, stops: np.ndarray) -> np.ndarray:
+            """Return each item's last entry before its stop, or a negative number for none."""
+            return by_item[by_item.searchsorted(items * count + stops) - 1] - items * count
+
+        self._previous = latest_entry(remembered, entries)
+        owners, positions = enumerate_groups(self._lengths)
         read = items[self._starts[0] :]
-        latest = by_item[np.searchsorted(by_item, read * count + self._memory_ends[owners]) - 1]
-        in_memory = latest >= read * count + self._memory_starts[owners]
+        in_memory = latest_entry(read, self._memory_ends[owners]) >= self._memory_starts[owners]
         keys, firsts = np.unique(owners * _NEVER + read, return_index=True)
-        positions = ranges(0 * self._lengths, self._lengths)
         self._keys = self._tensor(np.append(keys, np.iinfo(np.int64).max))
         self._first_positions = self._tensor(np.append(positions[firsts], 0))
         flags = np.stack([in_memory, np.ones(len(read), bool)], 1)
@@ -130,13 +131,11 @@ class Timeline:
     def batches(self) -> Iterator[PaddedEvents]:
         """Yield the runs' events, in batches of similar shape."""
         skipped = self._skipped
-        counts = -(-(self._lengths - skipped) // _SPAN)
-        owners = np.repeat(np.arange(len(counts)), counts)
-        begins = skipped[owners] + (np.arange(len(owners)) - offsets(counts)[owners]) * _SPAN
+        owners, spans = enumerate_groups(-(-(self._lengths - skipped) // _SPAN))
+        begins = skipped[owners] + spans * _SPAN
         sizes = np.minimum(self._lengths[owners] - begins, _SPAN)
         rows = (self._first_rows - skipped)[owners] + begins
-        memory_sizes = (self._memory_ends - self._memory_starts)[owners]
-        widths = memory_sizes + np.minimum(begins, SESSION_WINDOW) + 2 * _SPAN
+        widths = self._memory_sizes[owners] + np.minimum(begins, SESSION_WINDOW) + 2 * _SPAN
         shapes = np.ceil(np.log([sizes, widths]) / np.log(_SHAPE_RATIO)).T @ [100, 1]
         budget = batch_size(_BATCH_CELLS, self.states.device)
         for shape in np.unique(shapes):
@@ -150,17 +149,14 @@ class Timeline:
     ) -> PaddedEvents:
         tensor, starts = self._tensor, self._starts[owners, None]
         positions, real = _padded_ranges(begins, sizes)
-        ends = self._memory_ends[owners]
         entries, remembered = _padded_ranges(
-            self._memory_starts[owners], ends - self._memory_starts[owners]
+            self._memory_starts[owners], self._memory_sizes[owners]
         )
         entries *= remembered
-        targets, sessions = (
-            x if len(x) else np.zeros(1, int) for x in (self._targets, self._target_sessions)
-        )
-        ages = (self._past_stops[owners, None] - 1 - sessions[entries]) * remembered
-        seen_before = remembered & (self._previous[entries] >= self._memory_starts[owners, None])
-        repeated = seen_before & (self._previous[entries] >= self._target_bounds[sessions[entries]])
+        sessions, previous = self._target_sessions[entries], self._previous[entries]
+        ages = (self._past_stops[owners, None] - 1 - sessions) * remembered
+        seen_before = remembered & (previous >= self._memory_starts[owners, None])
+        repeated = seen_before & (previous >= self._target_bounds[sessions])
         first = np.maximum(begins - SESSION_WINDOW + 1, 0)
         window, inside = _padded_ranges(first, begins + sizes - first)
         lags = tensor(positions)[:, :, None] - tensor(np.where(inside, window, _NEVER))[:, None]
@@ -171,7 +167,7 @@ class Timeline:
             positions=tensor(positions),
             history=tensor(self._history[starts - self._starts[0] + positions]),
             keys=tensor(owners * _NEVER),
-            memory=tensor(targets[entries]),
+            memory=tensor(self._targets[entries]),
             remembered=tensor(remembered),
             ages=tensor(ages),
             oldest=int(ages.max()),

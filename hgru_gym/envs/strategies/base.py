@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ class Strategy:
     signals = False
     value_signal = False
 
-    @property
+    @cached_property
     def meanings(self) -> Mapping[str, str]:
         """The meaning of each part of an agent's score, by name. By default they are `actions`."""
         return self.actions

@@ -1,6 +1,6 @@
 """Strategies that rerank a short list of candidates, and leave the session state alone."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -219,16 +219,13 @@ class Slate(Reranker):
             "recent": f"it is among the session's last {_RECENT_ITEMS} items",
             "value": _VALUE_MEANING,
         } | (RANKER_SIGNALS if signals else {})
+        self.meanings = self.columns
         self.families = _families(self.columns)
         self.features = {
             f"{column}_{place}": (0.0, HIGHEST_SIGNAL)
             for column in self.columns
             for place in range(self.num_candidates)
         } | (Boost.features if signals else {})
-
-    @property
-    def meanings(self) -> Mapping[str, str]:
-        return self.columns
 
     def read(self, sessions: SessionBatch) -> dict[str, Tensor]:
         inputs = super().read(sessions)
@@ -262,17 +259,11 @@ class Item(Slate):
 
 def slate_features(sessions: SessionBatch) -> Tensor:
     """Return the features [rows, features] that `Slate` declares, from the bytes that it read."""
-    logp, features = sessions["logp"], sessions["features"]
-    extras, signals = sessions["slate_columns"].flatten(1), sessions["signals"].flatten(1)
-    parts = logp, extras, signals, features
-    observed = logp.new_empty(len(logp), sum(part.shape[1] for part in parts))
-    blocks = observed.split([part.shape[1] for part in parts], 1)
-    blocks[0].copy_(
-        (HIGHEST_SIGNAL + logp / LOGP_UNIT).clamp_(min=0) * (sessions["candidates"] >= 0)
-    )
-    blocks[1].copy_(extras).div_(LEVELS)
-    blocks[2].copy_(signals).div_(LEVELS)
-    blocks[3].copy_(features)
+    logp = (HIGHEST_SIGNAL + sessions["logp"] / LOGP_UNIT).clamp_(min=0)
+    levels = [sessions[name].flatten(1) for name in ("slate_columns", "signals")]
+    features = sessions["features"]
+    observed = torch.cat([logp * (sessions["candidates"] >= 0), *levels, features], 1)
+    observed[:, logp.shape[1] : -features.shape[1] or None].div_(LEVELS)
     return observed
 
 
