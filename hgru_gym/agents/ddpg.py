@@ -1,8 +1,7 @@
 """The DDPG update (thesis Algorithm 1), with TD3's three changes as switches."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -31,10 +30,9 @@ class DDPG(nn.Module):
         self.inputs = actor.inputs + summary_size(settings.env)
         is_value = settings.env.simulated and settings.group_size > 1
         self.critic = Critic(self.inputs, 0 if is_value else actor.outputs, settings)
+        self._learned: list[Tensor] = list(self.parameters())
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        self._critic_weights = list(self.critic.parameters())
-        self._learned: list[Tensor] = [*self.actor.parameters(), *self._critic_weights]
         self._targets: list[Tensor] = [
             *self.target_actor.parameters(),
             *self.target_critic.parameters(),
@@ -63,8 +61,9 @@ class DDPG(nn.Module):
     def actor_loss(self, observation: Tensor) -> Tensor:
         """Return minus the Q value of the actor's actions, plus the penalty on their size."""
         action = self.actor.act(observation[:, : self.actor.inputs])
-        with _frozen(self._critic_weights):
-            loss = -self.critic(observation, action)[:, 0]
+        self.critic.requires_grad_(False)  # or `linear` would compute its weights' gradients
+        loss = -self.critic(observation, action)[:, 0]
+        self.critic.requires_grad_(True)
         if self.settings.action_penalty:
             loss = loss + self.settings.action_penalty * action.square().sum(1)
         return loss.mean()
@@ -74,18 +73,6 @@ class DDPG(nn.Module):
         """Move the target networks towards the learned ones (Polyak averaging)."""
         if self.settings.gamma:
             torch._foreach_lerp_(self._targets, self._learned, self.settings.tau)
-
-
-@contextmanager
-def _frozen(weights: Sequence[Tensor]) -> Iterator[None]:
-    """Take no gradient of `weights` for what the block computes."""
-    for weight in weights:
-        weight.requires_grad = False
-    try:
-        yield
-    finally:
-        for weight in weights:
-            weight.requires_grad = True
 
 
 def descend(loss: Tensor, optimizer: Optimizer, weights: Sequence[Tensor] | None = None) -> Tensor:

@@ -46,7 +46,7 @@ class ReplayBuffer:
 
     def add(self, transitions: Transitions) -> None:
         """Add transitions, in place of the oldest ones if the buffer is full."""
-        rows = torch.cat([part for part, n in zip(transitions, self._widths, strict=True) if n], 1)
+        rows = torch.cat(transitions, 1)
         places = torch.arange(self._added, self._added + len(rows), device=rows.device)
         self._rows.index_copy_(0, places % len(self._rows), rows)
         self._added += len(rows)
@@ -175,6 +175,6 @@ class Collector:
     def _transitions(
         self, observation: Tensor, action: Tensor, step: Step, rewards: Tensor, after: SessionBatch
     ) -> Transitions:
-        following = self._encode(after) if self._settings.gamma else observation
+        following = self._encode(after) if self._settings.gamma else observation[:, :0]
         continues = (~step.terminated[:, None]).float()
         return Transitions(observation, action, rewards[:, None], continues, following)

@@ -44,7 +44,7 @@ class RewardNormalizer(NamedTuple):
         unit = float(_UNIT * (usual.std() or rewards.std())) or 1.0
         limit = max(_LEAST_LIMIT, float(np.abs(usual if usual.std() else rewards).max()) / unit)
         # Sums to five digits, so that another machine's rounding gives the same.
-        sums = " ".join(f"{total:.4e}" for total in rewards.reshape(-1, _BLOCK_ROWS).sum(1))
+        sums = " ".join(f"{total:.4e}" for total in rewards.sum(1))
         digest = hashlib.sha256(sums.encode()).hexdigest()[:12]
         return cls(unit, limit, digest if settings.has_own_reward else None)
 
@@ -65,24 +65,21 @@ UNSCALED = RewardNormalizer()
 
 
 def _sample_rewards(settings: EnvSettings, log: Log, device: torch.device) -> np.ndarray:
+    """Return the rewards [blocks, rows] of random ranks."""
     rng, events = np.random.RandomState(0), log.events(log.sessions("agent"))
     events = np.resize(rng.permutation(events), _ROWS)
     targets, size = log.items[events].astype(np.int64), min(settings.reward_cutoff, log.n_items)
     ranks = rng.geometric(_FIRST_RANK_SHARE, _ROWS).clip(max=settings.deepest_rank + 1)
 
-    def earn(rows: np.ndarray) -> np.ndarray:
-        rank, target, event = (
-            torch.as_tensor(x[rows], device=device) for x in (ranks, targets, events)
-        )
-
+    def earn(rank: Tensor, target: Tensor, event: Tensor) -> Tensor:
         def slate() -> Tensor:
-            others = torch.as_tensor(rng.choice(targets, (len(rows), size)), device=device)
+            others = torch.as_tensor(rng.choice(targets, (_BLOCK_ROWS, size)), device=device)
             places = torch.arange(1, size + 1, device=device)
             return torch.where(places == rank[:, None], target[:, None], others)
 
         outcome = Outcome(log, rank, target, settings.reward_cutoff, slate, event)
-        return compute_rewards(settings.reward, outcome).numpy(force=True)
+        return compute_rewards(settings.reward, outcome)
 
+    blocks = (torch.tensor(x, device=device).split(_BLOCK_ROWS) for x in (ranks, targets, events))
     with seeded_init(0):
-        blocks = np.arange(_ROWS).reshape(-1, _BLOCK_ROWS)
-        return np.concatenate(list(map(earn, blocks))).astype(np.float64)
+        return torch.stack(list(map(earn, *blocks))).cpu().double().numpy()

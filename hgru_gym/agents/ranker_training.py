@@ -1,5 +1,6 @@
 """Trains the ranker in replay: by cross-entropy, and then from rewards by a policy gradient."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -60,10 +61,10 @@ class RankerLearner(Learner):
         settings, switch = self.settings, self._supervised_rounds
         if self.rounds < switch:
             share = self._anneal(self.rounds / switch, settings.supervised_rate)
-            update = partial(self._imitate, share * self._decay)
+            update: Callable = partial(self._imitate, share * self._decay)
         else:
             self._anneal((self.rounds - switch) / (settings.rounds - switch), settings.group_rate)
-            update = partial(self._reinforce)
+            update = self._reinforce
         figures = []
         for _ in range(self._updates_per_round):
             reward, loss = update()
