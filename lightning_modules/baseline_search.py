@@ -14,9 +14,9 @@ from hgru_gym.data.log import NO_TIMES, Log
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.errors import require_choice
 from hgru_gym.evaluation.exposure import Exposure
-from hgru_gym.evaluation.rewards import reward_digest, target_rewards
+from hgru_gym.evaluation.rewards import target_rewards
 from hgru_gym.evaluation.scoring import Scorer
-from hgru_gym.evaluation.stored import Scores
+from hgru_gym.evaluation.stored import Scores, reward_digest
 from hgru_gym.models.ranking import DEPTH
 
 CHEAP = tuple(DEFAULT_METHODS)

@@ -17,13 +17,14 @@ from hgru_gym.evaluation.exposure import LIST_METRICS
 from hgru_gym.evaluation.results import PRETRAINED, baseline_text, display_name
 from hgru_gym.evaluation.rewards import gain_over_best_baseline
 from hgru_gym.evaluation.simulated import NEUTRAL, SIMULATED, simulated_comparisons
-from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, holm, means, paired, side
+from hgru_gym.evaluation.statistics import HEADLINE, RANK_METRICS, Gain, holm, means, paired, side
 from hgru_gym.evaluation.stored import NEXT_ITEMS, list_metric, seed_metadata, seed_ranks
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.runs import Run
 from hgru_gym.runs.ownership import RUN, STUDY
 from hgru_gym.runs.run import read_json
 
+Row = dict[str, Any]  # of the frame that `compare` returns, by column
 Folder = str | Path | Run
 LEVEL = 0.05
 _SCHEMA: dict[str, Any] = {
@@ -125,7 +126,7 @@ def seeds_in(folder: Folder) -> list[Run]:
     return runs
 
 
-def _served_and_gain(runs: Sequence[Run]) -> tuple[str, dict[str, Any] | None]:
+def _served_and_gain(runs: Sequence[Run]) -> tuple[str, Gain | None]:
     served = runs[0].read_json("results.json")["served"]
     ranks = seed_ranks(runs)
     return served, gain_over_best_baseline(runs, ranks, served) if served in ranks else None
@@ -160,13 +161,13 @@ class _ScoredRun:
         )
         self.digest = hashlib.sha256(json.dumps(np.array(identity).tolist()).encode()).hexdigest()
 
-    def row(self, method: str, metric: str) -> dict[str, Any]:
+    def row(self, method: str, metric: str) -> Row:
         """Return a method's mean and its standard deviation over the seeds, where they exist."""
         ranks = self.ranks[method]
         values: list[Any] = list_metric(self._metadata.get(method, []), metric)
         if metric in RANK_METRICS:
             values = [means(one, [metric])[metric] for one in ranks]
-        row: dict[str, Any] = {"run": self.label, "method": self.names[method], "metric": metric}
+        row: Row = {"run": self.label, "method": self.names[method], "metric": metric}
         row |= {"seeds": len(ranks), "targets": len(self.users)}
         if not values or None in values:
             return row
@@ -175,7 +176,7 @@ class _ScoredRun:
 
 def _rows(
     table: Sequence[_ScoredRun], wanted: list[str] | None, against: str | None, metrics: list[str]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Row]:
     if against is None:
         served, best = _served_and_gain(table[0].runs)
         against = best["name"] if best else served
@@ -199,9 +200,9 @@ def _rows(
                 yield row | {"against_run": home.label, "against": home.names[against]}
 
 
-def _simulated_tables(runs: list[Run], wanted: list[str] | None) -> list[list[dict[str, Any]]]:
+def _simulated_tables(runs: list[Run], wanted: list[str] | None) -> list[list[Row]]:
     """Return the rows of the runs' simulated results. Those of the same episodes share a table."""
-    tables: dict[str, dict[tuple[str, str], dict[str, Any]]] = {}
+    tables: dict[str, dict[tuple[str, str], Row]] = {}
     for run in runs:
         for settings, policies in simulated_comparisons(run):
             if wanted is not None and not policies.keys() & wanted:
@@ -217,7 +218,7 @@ def _simulated_tables(runs: list[Run], wanted: list[str] | None) -> list[list[di
                 "against": NEUTRAL,
             }
             for name, measure in product(policies, neutral):
-                own, unit = policies[name][measure], neutral[measure]["mean"]
+                own, unit = policies[name][measure], abs(neutral[measure]["mean"])
                 row = shared | {"method": name, "metric": measure, "mean": own["mean"]}
                 if name != NEUTRAL:
                     ends = {end: own[end] and own[end] * unit for end in ("low", "high")}

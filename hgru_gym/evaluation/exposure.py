@@ -3,6 +3,7 @@
 import numpy as np
 
 from hgru_gym.data.log import Log
+from hgru_gym.evaluation.targets import is_repeat, occurs
 from hgru_gym.models.ranking import CUTOFF
 
 SLATE = 5  # how many of a list's first items count as shown
@@ -68,20 +69,10 @@ class Exposure:
         items, targets = slates[slates >= 0], targets[rows].repeat((slates >= 0).sum(1))
         if not len(items):
             return None, None
-        sessions = log.session_of_event[targets]
-        past_starts, past_stops = log.session_offsets[np.array(log.past(sessions))]
-        starts, stops = [past_starts, log.session_offsets[sessions]], [past_stops, targets]
-        repeats = _occurs(log, np.arange(len(log.items)), items, starts, stops).any(0).mean()
+        repeats = is_repeat(log, targets, items).mean()
         if log.event_times is None:
             return repeats, None
         seconds = (log.times - log.times.min()) // _SECOND
         now = seconds[targets - 1]
         since = np.maximum(now - int(dormant_days(log) * _DAY), 0)
-        return repeats, 1 - _occurs(log, seconds, items, [since], [now + 1]).mean()
-
-
-def _occurs(log: Log, keys: np.ndarray, items: np.ndarray, starts: list, stops: list) -> np.ndarray:
-    """Return [ranges, items] whether each item has an event whose key is in each range."""
-    words = np.sort(log.items.astype(np.int64) << 40 | keys)
-    first, last = words.searchsorted(items.astype(np.int64) << 40 | np.array([starts, stops]))
-    return last > first
+        return repeats, 1 - occurs(log.items, seconds, items, [since, now + 1]).mean()

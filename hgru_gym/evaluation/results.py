@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from hgru_gym._support.imports import OWN_BACKBONE
 from hgru_gym.envs.rewards import ACCURACY
 from hgru_gym.evaluation.exposure import LIST_METRICS
 from hgru_gym.evaluation.rewards import gain_over_best_baseline, reward_results
-from hgru_gym.evaluation.statistics import HEADLINE, compare, side, summarise, verdict
+from hgru_gym.evaluation.statistics import HEADLINE, Gain, compare, side, summarise, verdict
 from hgru_gym.evaluation.stored import list_metric, seed_metadata, seed_ranks
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, FINAL, Method
 
+Results = Mapping[str, Any]  # what `results.json` or `study.json` holds
 _SPLIT_TEXTS = {
     "time": "Split by time: every test session starts after all training has ended, as it would "
     "in service. Those of new users and new items are scored too.",
@@ -57,9 +59,7 @@ def metric_title(metric: str) -> str:
     return metric.replace("_", " ").capitalize().replace("Mrr", "MRR").replace("Ndcg", "NDCG")
 
 
-def gains_over_base(
-    results: Mapping[str, Any], method: str, subset: str = "all"
-) -> Mapping[str, Any]:
+def gains_over_base(results: Results, method: str, subset: str = "all") -> dict[str, Gain]:
     """Return each metric's gain of `method` over its base model. A base model has none."""
     return results["paired"].get(method, {}).get(base_of(method), {}).get(subset, {})
 
@@ -116,9 +116,7 @@ def results_of(
     return results | {"verdict": verdict({"all": gains}) if gains else None}
 
 
-def _add_subsets(
-    results: dict[str, Any], ranks: Mapping[str, np.ndarray], targets: Targets
-) -> None:
+def _add_subsets(results: Results, ranks: Mapping[str, np.ndarray], targets: Targets) -> None:
     for method, own in ranks.items():
         results["test"].setdefault(method, {}).update(summarise(own, targets))
         meets_all = method == results["served"] or method in results["added"]
@@ -128,11 +126,11 @@ def _add_subsets(
                 gains.update(compare(own, ranks[other], targets))
 
 
-def split_text(results: Mapping[str, Any]) -> str:
+def split_text(results: Results) -> str:
     """Return what the test figures can be trusted for, and the class of a custom backbone."""
     backbone = results.get("backbone", {})
     text = PRETRAINED if backbone.get("pretrained") else _SPLIT_TEXTS[results["split"]]
-    total = results["all_test_targets"]
+    total = results.get("all_test_targets", 0)  # earlier releases scored them all
     if results["test"][results["served"]]["all"]["targets"] < total:
         text += (
             f" Of the {total:,} test targets, only those of an evenly spaced sample of users were "
@@ -143,12 +141,12 @@ def split_text(results: Mapping[str, Any]) -> str:
     return text
 
 
-def verdict_text(results: Mapping[str, Any]) -> str:
+def verdict_text(results: Results) -> str:
     """Return the verdict in sentences, which start with the gain over the best baseline."""
     return " ".join(verdict_sentences(results))
 
 
-def verdict_sentences(results: Mapping[str, Any]) -> list[str]:
+def verdict_sentences(results: Results) -> list[str]:
     """Return the gain over the best baseline and over the model, what is served, and any rival."""
     served = _name(results, results["served"])
     sentences = [baseline_text(results.get("best_baseline"), served)]
@@ -161,7 +159,7 @@ def verdict_sentences(results: Mapping[str, Any]) -> list[str]:
     return list(filter(None, sentences))
 
 
-def baseline_text(gain: Mapping[str, Any] | None, served: str) -> str:
+def baseline_text(gain: Gain | None, served: str) -> str:
     """Return a sentence on the result of `gain_over_best_baseline`, or "" if there is none."""
     if not gain:
         return ""
@@ -174,13 +172,13 @@ def baseline_text(gain: Mapping[str, Any] | None, served: str) -> str:
     )
 
 
-def _change(gain: Mapping[str, Any], reference: str) -> str:
+def _change(gain: Gain, reference: str) -> str:
     relative = "" if gain["relative"] is None else f" ({gain['relative']:+.1%})"
     interval = "with too few users to judge" if gain["low"] is None else _INTERVALS[gain["verdict"]]
     return f"{gain['mean']:.4g} a target against {gain[reference]:.4g}{relative}, {interval}"
 
 
-def _agent_text(results: Mapping[str, Any]) -> str:
+def _agent_text(results: Results) -> str:
     served = results["served"]
     model = _name(results, base_of(served))
     reward = results.get("rewards", {}).get(served)
@@ -200,7 +198,7 @@ def _agent_text(results: Mapping[str, Any]) -> str:
     return f"{text} It was trained for the reward {reward['name']}, on which it {earns}."
 
 
-def _serving_text(results: Mapping[str, Any]) -> str:
+def _serving_text(results: Results) -> str:
     agent = results["agents"][AGENT]
     if seeds := results.get("seeds"):
         parts = (
@@ -217,36 +215,35 @@ def _serving_text(results: Mapping[str, Any]) -> str:
     return f"The run serves {POLICIES[agent['serves']]}, {reason[agent['serves']]}."
 
 
-def _rival_text(results: Mapping[str, Any], metric: str) -> str:
+def _rival_text(results: Results, metric: str) -> str:
     """Name the best method that is ahead of the served one, but for its own models and agents."""
     served = results["served"]
-    gains = {
-        method: subsets["all"][metric]
+    rivals = [
+        (side(gain := subsets["all"][metric]) != "below", gain["gain"], method)
         for method, subsets in results["paired"].get(served, {}).items()
         if method not in (ENVIRONMENT, FINAL)
         and Method.parse(method).policy not in results["agents"]
         and round(subsets["all"][metric]["gain"], 12) < 0
-    }
-    if not gains:
+    ]
+    if not rivals:
         return ""
-    best = min(gains, key=lambda method: (side(gains[method]) != "below", gains[method]["gain"]))
+    is_doubtful, _, best = min(rivals, key=itemgetter(0, 1))
     theirs, ours = (results["test"][method]["all"][metric] for method in (best, served))
-    doubt = "" if side(gains[best]) == "below" else ", which may be noise"
-    figures = f"{theirs:.4f} against {ours:.4f}{doubt}"
+    figures = f"{theirs:.4f} against {ours:.4f}" + ", which may be noise" * is_doubtful
     return f"{_name(results, best)} on {metric_title(metric)} ({figures})"
 
 
-def _name(results: Mapping[str, Any], method: str) -> str:
+def _name(results: Results, method: str) -> str:
     return display_name(method, results.get("backbone", {}))
 
 
-def gain_text(gain: Mapping[str, Any]) -> str:
+def gain_text(gain: Gain) -> str:
     """Return a gain as text, with its interval if it has one."""
     interval = "" if gain["low"] is None else " [{low:+.4f}, {high:+.4f}]"
     return ("{gain:+.4f}" + interval).format_map(gain)
 
 
-def results_table(results: Mapping[str, Any]) -> str:
+def results_table(results: Results) -> str:
     """Return the table of methods and the verdict, for the terminal."""
     served = results["served"]
     width = max(len(_name(results, method)) for method in results["test"])

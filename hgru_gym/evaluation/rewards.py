@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from hgru_gym.agents.stored import agent_settings
 from hgru_gym.baselines.registry import METHODS
 from hgru_gym.data.log import Log
 from hgru_gym.envs.rewards import Outcome, compute_rewards
 from hgru_gym.envs.settings import EnvSettings
-from hgru_gym.evaluation.statistics import paired_gain, verdict_of
-from hgru_gym.evaluation.stored import REWARDS_KEY
+from hgru_gym.evaluation.statistics import Gain, paired_gain, verdict_of
+from hgru_gym.evaluation.stored import stored_rewards
 from hgru_gym.models.ranking import DEPTH
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, Method
-from hgru_gym.runs.settings import parse_settings
 
 
 def target_rewards(
@@ -41,7 +41,7 @@ def target_rewards(
     return compute_rewards(env.reward, outcome).numpy()
 
 
-def compare_rewards(reward: str, rewards: np.ndarray, users: np.ndarray) -> dict[str, Any]:
+def compare_rewards(reward: str, rewards: np.ndarray, users: np.ndarray) -> Gain:
     """Compare a policy's rewards with the neutral policy's, given both as [seeds, 2, targets]."""
     result = _gain(rewards[:, 0], rewards[:, 1], users)
     return {"name": str(reward), "neutral": result.pop("reference"), **result}
@@ -49,14 +49,14 @@ def compare_rewards(reward: str, rewards: np.ndarray, users: np.ndarray) -> dict
 
 def reward_results(
     runs: Sequence[Run], methods: Sequence[str], users: np.ndarray
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Gain]:
     """Return `compare_rewards` for each agent. An unscored one has a name only."""
     results = {}
     for method in methods:
         _, agent, last = Method.parse(method)
         if runs[0].has(f"agents/{agent}") and not last:
-            name = _env_of(runs[0], agent).reward
-            rewards = _stored_rewards(runs, method)
+            name = agent_settings(runs[0], agent).env.reward
+            rewards = _seed_rewards(runs, method)
             scored = rewards is not None
             results[method] = compare_rewards(name, rewards, users) if scored else {"name": name}
     return results
@@ -64,7 +64,7 @@ def reward_results(
 
 def gain_over_best_baseline(
     runs: Sequence[Run], ranks: Mapping[str, np.ndarray], served: str
-) -> dict[str, Any] | None:
+) -> Gain | None:
     """Compare the `served` method with the baseline that earns most on `test`, if there is one.
 
     Taking the best on `test` can only lower the gain. The reward is the agent's. It is the default
@@ -76,8 +76,8 @@ def gain_over_best_baseline(
     run = runs[0]
     log = run.log
     targets = log.targets(run.test_sessions)
-    env = trained = _env_of(run, AGENT) if run.has(f"agents/{AGENT}") else None
-    rewards = {name: _stored_rewards(runs, name) for name in (*baselines, served)}
+    env = trained = agent_settings(run, AGENT).env if run.has(f"agents/{AGENT}") else None
+    rewards = {name: _seed_rewards(runs, name) for name in (*baselines, served)}
     if env is None or (env.has_own_reward and any(one is None for one in rewards.values())):
         env = EnvSettings()
     for name, stored in rewards.items():
@@ -95,28 +95,12 @@ def gain_over_best_baseline(
     }
 
 
-def _gain(values: np.ndarray, reference: np.ndarray, users: np.ndarray) -> dict[str, Any]:
+def _gain(values: np.ndarray, reference: np.ndarray, users: np.ndarray) -> Gain:
     gain = paired_gain(values, reference, users)
     return gain | {"verdict": verdict_of(gain)}
 
 
-def _env_of(run: Run, agent: str) -> EnvSettings:
-    return parse_settings(EnvSettings, run.metadata(f"agents/{agent}")["settings"]["env"])
-
-
-def _stored_rewards(runs: Sequence[Run], method: str) -> Any:
-    """Return the rewards that were stored with a method's ranks, or None if a seed lacks them."""
-    found = []
-    for run in runs:
-        file = f"ranks/{method}"
-        arrays, metadata = run.load(file) if run.has(file) else ({}, {})
-        # A baseline's are of the function that the agent had when they were stored.
-        if REWARDS_KEY not in arrays or metadata.get("reward") not in (None, reward_digest(run)):
-            return None
-        found.append(arrays[REWARDS_KEY])
-    return np.stack(found)
-
-
-def reward_digest(run: Run) -> str | None:
-    """Return the digest of the function that the run's agent was trained for, if it was for one."""
-    return run.current_metadata(f"agents/{AGENT}").get("reward")
+def _seed_rewards(runs: Sequence[Run], method: str) -> Any:
+    """Return a method's stored rewards [seeds, 1 or 2, targets], or None if a seed lacks them."""
+    found: list = [stored_rewards(run, method) for run in runs]
+    return None if any(one is None for one in found) else np.stack(found)

@@ -2,22 +2,22 @@
 
 import gc
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property, partial
-from typing import Any
+from functools import cache, lru_cache, partial
+from types import MappingProxyType
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hgru_gym.agents.controls import CONTROLS, control_settings
-from hgru_gym.agents.stored import StoredAgent, models_for, replay_agents, served
+from hgru_gym.agents.stored import StoredAgent, agent_settings, models_for, replay_agents, served
 from hgru_gym.data.log import NO_TIMES
-from hgru_gym.envs.replay import Replay, ReplayStep
+from hgru_gym.envs.replay import ReplayStep
 from hgru_gym.envs.rollouts import Policy, actor_policy, rollout
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.tensor_env import EpisodePool, replays
 from hgru_gym.evaluation.exposure import Exposure
-from hgru_gym.evaluation.stored import REWARDS_KEY, Scores
+from hgru_gym.evaluation.stored import Scores, stored_rewards
 from hgru_gym.evaluation.targets import training_of
 from hgru_gym.models.ranking import CUTOFF, DEPTH
 from hgru_gym.models.trace import Trace
@@ -71,13 +71,16 @@ class Scorer:
         self.say = say
         self.sessions = run.test_sessions
         self._stale: set[str] = set()
-        self._traces: dict[str, Trace] = {}
-        self._sampled: Replay | None = None
+        self._trace = trace = cache(lambda model: Trace(run.load_model(model, device), run.log))
+        # The agent's training data. Most controls share one env, and so one sample.
+        self._sample = lru_cache(1)(
+            lambda env: EpisodePool.sample(trace(ENVIRONMENT), "agent", env).replay
+        )
 
     def networks(
         self,
         afresh: bool = False,
-        envs: Mapping[str, EnvSettings] | None = None,
+        envs: Mapping[str, EnvSettings] = MappingProxyType({}),
         optional: Collection[str] = (),
     ) -> None:
         """Score every stored model, alone and under each agent that can act on it.
@@ -91,64 +94,49 @@ class Scorer:
         self._stale = set(run.names("ranks") if afresh else ())
         agents = {name: StoredAgent.load(run, name, self.device) for name in replay_agents(run)}
         for model in sorted(set(run.names("models")) - {FLAT_CHOOSER, SECOND_USER}):
-            for name in (name for name in agents if model in models_for(run, name)):
-                agent, env = agents[name], agents[name].settings.env
-                given = (envs or {}).get(name, None if env.has_own_reward else env)
-                method = Method(model, name)
+            for name, agent in agents.items():
+                env, method = envs.get(name, agent.env), Method(model, name)
                 is_wanted = str(method) in (str(served(run, name)), *optional, *run.names("ranks"))
-                if env.action_strategy.scores_each_candidate and not is_wanted:
+                is_costly = env.action_strategy.scores_each_candidate
+                if model not in models_for(run, name) or (is_costly and not is_wanted):
                     continue
-                if (
-                    given is not None
-                    and env.has_own_reward
-                    and self._stored_rewards(method) is None
-                ):
+                if name in envs and env.has_own_reward and stored_rewards(run, method) is None:
                     self._stale.add(str(method))
-                self._policy(method, name, given or env, lambda a=agent: a, given is not None)
-                if not env.action_strategy.features:
-                    self._policy(Method(model, name, True), name, env, lambda a=agent: a.last)
+                if self._needs(method):
+                    self._score(method, name, env, agent, name in envs or not env.has_own_reward)
+                last = Method(model, name, last=True)
+                if not env.action_strategy.features and self._needs(last):
+                    self._score(last, name, env, agent.last)
             if self._needs(Method(model)):
-                alone = score_policy(self._trace(model), self.sessions, EnvSettings("noise"), None)[
-                    1
-                ]
-                self._store(Method(model), alone, f"models/{model}")
-            self._traces.clear()
+                _, alone = score_policy(
+                    self._trace(model), self.sessions, EnvSettings("noise"), None
+                )
+                self._store(Method(model), alone)
+            self._trace.cache_clear()
             gc.collect()
         self._stale.clear()
 
     def control(self, name: str, seed: int) -> None:
         """Fit a control on the agent's training data, and score it on the served model."""
         method = served(self.run)._replace(policy=name)
-        settings = control_settings(name, self._agent.settings)
+        settings = control_settings(name, agent_settings(self.run, AGENT))
         env = settings.env
         if env.action_strategy.signals and self.run.log.event_times is None:
             return self.say(f"Leaving out {method}. {NO_TIMES}")
-        self._policy(method, AGENT, env, lambda: CONTROLS[name](self._sample(env), settings, seed))
+        if self._needs(method):
+            self._score(method, AGENT, env, CONTROLS[name](self._sample(env), settings, seed))
 
-    @cached_property
-    def _agent(self) -> StoredAgent:
-        return StoredAgent.load(self.run, AGENT, self.device)
-
-    def _sample(self, env: EnvSettings) -> Replay:
-        if self._sampled is None or self._sampled.settings != env:
-            self._sampled = EpisodePool.sample(self._trace(ENVIRONMENT), "agent", env).replay
-        return self._sampled
-
-    def _policy(
+    def _score(
         self, method: Method, agent: str, env: EnvSettings, actor: Callable, rewarded: bool = False
     ) -> None:
-        if self._needs(method):
-            model, policy = method.base, actor_policy(actor())
-            own, alone = score_policy(self._trace(model), self.sessions, env, policy, rewarded)
-            own = own if rewarded else own._replace(rewards=self._stored_rewards(method))
-            if not self._has(Method(model)):
-                self._store(Method(model), alone, f"models/{model}")
-            self._store(method, own, f"models/{model}", f"agents/{agent}")
-
-    def _stored_rewards(self, method: Method) -> np.ndarray | None:
-        """Return a method's stored rewards, if the weights are still the same."""
-        file = f"ranks/{method}"
-        return self.run.load(file)[0].get(REWARDS_KEY) if self.run.current_metadata(file) else None
+        """Store an actor's scores, and those of its model if they are missing."""
+        model, policy = Method(method.base), actor_policy(actor)
+        own, alone = score_policy(self._trace(method.base), self.sessions, env, policy, rewarded)
+        if not rewarded:
+            own = own._replace(rewards=stored_rewards(self.run, method))
+        if not self._has(model):
+            self._store(model, alone)
+        self._store(method, own, f"agents/{agent}")
 
     def _has(self, method: Method) -> bool:
         metadata = self.run.current_metadata(f"ranks/{method}")
@@ -159,11 +147,6 @@ class Scorer:
             self.say(f"Scoring {method}")
         return needed
 
-    def _trace(self, model: str) -> Trace:
-        if model not in self._traces:
-            self._traces[model] = Trace(self.run.load_model(model, self.device), self.run.log)
-        return self._traces[model]
-
-    def _store(self, method: Method, scores: Scores, *sources: str, **metadata: Any) -> None:
-        scores.save(self.run, f"ranks/{method}", sources, **metadata)
+    def _store(self, method: Method, scores: Scores, *sources: str) -> None:
+        scores.save(self.run, f"ranks/{method}", [f"models/{method.base}", *sources])
         self._stale.discard(str(method))

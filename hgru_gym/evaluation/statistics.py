@@ -5,7 +5,6 @@ Ranks have the shape [targets] or [seeds, targets]. With seeds, a figure is the 
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from scipy.stats import wilcoxon
 from hgru_gym.evaluation.targets import Targets
 from hgru_gym.models.ranking import CUTOFF, DEPTH, gains
 
+Gain = dict[str, Any]  # one method's lead over another, as `paired` and `paired_gain` give it
 RANK_METRICS = {
     f"{kind}@{k}": (kind, k)
     for k in (5, 10, CUTOFF, 50, DEPTH)
@@ -39,14 +39,21 @@ _METRIC_TABLE[TRUNCATED, [k > CUTOFF for _, k in RANK_METRICS.values()]] = np.na
 
 _MIN_USERS = 10  # with fewer, there is no interval
 _TAIL = 0.025
-_HADAMARD_SIZE = 64
-_N_HALVES = _HADAMARD_SIZE**2
+_SIGNS = hadamard(64, float)
+_N_HALVES = _SIGNS.size
+# The users' codes. Those of one bit come first, so that a few users are halved in every way.
+_CODES = np.random.default_rng(0).permutation(np.arange(1, _N_HALVES))
+_CODES = _CODES[np.argsort(np.bitwise_count(_CODES) > 1, kind="stable")]
 _MAX_EXACT_USERS = 50  # with more changed users, Wilcoxon's statistic is close to normal
 
 
 def means(ranks: np.ndarray, metrics: Collection[str] = METRICS) -> dict[str, float | None]:
     """Return each metric's mean, or None if there is no target or the ranks are truncated."""
-    found = dict(zip(RANK_METRICS, _metric_means(ranks).tolist(), strict=True))
+    if not ranks.size:
+        return dict.fromkeys(metrics)
+    shares = np.bincount(_clipped(ranks).ravel(), minlength=_N_RANKS) / ranks.size
+    values = shares[shares > 0] @ _METRIC_TABLE[shares > 0]
+    found = dict(zip(RANK_METRICS, values.tolist(), strict=True))
     return {name: None if math.isnan(found[name]) else found[name] for name in metrics}
 
 
@@ -72,7 +79,7 @@ def paired(
     reference: np.ndarray,
     users: np.ndarray,
     metrics: Collection[str] = RANK_METRICS,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Gain]:
     """Return each metric's gain over the `reference` ranks, with its interval and p-value.
 
     A metric gets the `gain`, `low`, `high` and `relative` of `paired_gain`, Wilcoxon's `p` over
@@ -92,7 +99,7 @@ def paired(
     return results
 
 
-def paired_gain(values: np.ndarray, reference: np.ndarray, users: np.ndarray) -> dict[str, Any]:
+def paired_gain(values: np.ndarray, reference: np.ndarray, users: np.ndarray) -> Gain:
     """Return the mean of `values - reference`, with a 95% interval that is clustered by user.
 
     Args:
@@ -119,7 +126,7 @@ def paired_gain(values: np.ndarray, reference: np.ndarray, users: np.ndarray) ->
     return result
 
 
-def side(gain: Mapping[str, Any]) -> str:
+def side(gain: Gain) -> str:
     """Return whether a gain's interval lies `above` zero, `below` it, or is `level` with it."""
     if gain["low"] is None or gain["low"] <= 0 <= gain["high"]:
         return "level"
@@ -131,7 +138,7 @@ def verdict(comparison: Mapping[str, Any]) -> str:
     return verdict_of(*(comparison["all"][name] for name in HEADLINE))
 
 
-def verdict_of(*paired_gains: Mapping[str, Any]) -> str:
+def verdict_of(*paired_gains: Gain) -> str:
     """Return `helped` if all intervals lie above zero, `hurt` if one is below, or `unclear`."""
     sides = set(map(side, paired_gains))
     if "below" in sides:
@@ -156,13 +163,6 @@ def holm(p_values: Sequence[float]) -> np.ndarray:
     return np.maximum.accumulate(scaled).clip(max=1)[np.argsort(order)]
 
 
-def _metric_means(ranks: np.ndarray) -> np.ndarray:
-    if not ranks.size:
-        return np.full(len(RANK_METRICS), np.nan)
-    shares = np.bincount(_clipped(ranks).ravel(), minlength=_N_RANKS) / ranks.size
-    return shares[shares > 0] @ _METRIC_TABLE[shares > 0]
-
-
 def _metric_sums(ranks: np.ndarray, users: np.ndarray) -> np.ndarray:
     """Return each user's sum of each metric, as [metrics, seeds, users]."""
     shape = users.max() + 1, _N_RANKS
@@ -174,7 +174,7 @@ def _clipped(ranks: np.ndarray) -> np.ndarray:
     return np.atleast_2d(np.where(ranks > TRUNCATED, DEPTH + 1, ranks))
 
 
-def _clustered_gain(own: np.ndarray, other: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
+def _clustered_gain(own: np.ndarray, other: np.ndarray, counts: np.ndarray) -> Gain:
     """Return `gain`, `low`, `high` and `relative` from two methods' sums [seeds, users].
 
     The users' margin and a t margin for the seeds add as variances do.
@@ -206,23 +206,11 @@ def _half_sample_interval(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
     level holds however few, unequal or seldom changed the users are. Half h holds the users whose
     code shares an odd number of bits with h, and one Hadamard transform sums all halves.
     """
-    codes, signs = _half_sample_design()
-    codes = np.resize(codes, len(counts))
+    codes = np.resize(_CODES, len(counts))
     by_code = np.stack([np.bincount(codes, column, _N_HALVES) for column in (sums, counts)])
-    even_less_odd = (signs @ by_code.reshape(2, *signs.shape) @ signs).reshape(2, -1)
+    even_less_odd = (_SIGNS @ by_code.reshape(2, *_SIGNS.shape) @ _SIGNS).reshape(2, -1)
     half_sums, half_counts = (even_less_odd[:, :1] - even_less_odd) / 2
     filled = half_counts > 0
     half_means = np.sort(half_sums[filled] / half_counts[filled])
     cut = int(_TAIL * _N_HALVES) - np.count_nonzero(~filled)  # an empty half counts in both tails
     return half_means[[cut, -1 - cut]]
-
-
-@cache
-def _half_sample_design() -> tuple[np.ndarray, np.ndarray]:
-    """Return the users' codes and the Hadamard matrix.
-
-    Codes of a single bit come first, so that a few users are halved in every possible way.
-    """
-    codes = np.random.default_rng(0).permutation(np.arange(1, _N_HALVES))
-    codes = codes[np.argsort(np.bitwise_count(codes) > 1, kind="stable")]
-    return codes, hadamard(_HADAMARD_SIZE, float)

@@ -12,7 +12,7 @@ from hgru_gym.evaluation.statistics import TRUNCATED, summarise
 from hgru_gym.evaluation.targets import OPENING, Targets
 from hgru_gym.models.ranking import CUTOFF, DEPTH
 from hgru_gym.runs import Run
-from hgru_gym.runs.methods import MODELS, Method
+from hgru_gym.runs.methods import AGENT, MODELS, Method
 
 # A ranks file holds an array under the first key, and perhaps under `REWARDS_KEY` and `OPENING`.
 NEXT_ITEMS = "ranks"
@@ -83,6 +83,19 @@ def stored_ranks(run: Run, key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:
                 ranks if "depth" in metadata else np.where(ranks > CUTOFF, TRUNCATED, ranks)
             )
     return found
+
+
+def stored_rewards(run: Run, method: Method | str) -> np.ndarray | None:
+    """Return the rewards that were stored with a method's ranks, if they are still current."""
+    metadata = run.current_metadata(file := f"ranks/{method}")
+    # A baseline's are of the function that the agent had when they were stored.
+    is_current = metadata and metadata.get("reward") in (None, reward_digest(run))
+    return run.load(file)[0].get(REWARDS_KEY) if is_current else None
+
+
+def reward_digest(run: Run) -> str | None:
+    """Return the digest of the function that the run's agent was trained for, if it was for one."""
+    return run.current_metadata(f"agents/{AGENT}").get("reward")
 
 
 def seed_ranks(runs: Sequence[Run], key: str = NEXT_ITEMS) -> dict[str, np.ndarray]:

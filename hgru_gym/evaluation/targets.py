@@ -31,7 +31,7 @@ class Targets:
         users = log.session_users[owners]
         items = log.items[events]
         positions = events - log.session_offsets[owners] + 1
-        repeats = _repeats(log, events, owners)
+        repeats = is_repeat(log, events, items)
         training = training_of(log, sessions)
         subsets = {
             "all": np.ones(len(events), bool),
@@ -61,16 +61,19 @@ def training_of(log: Log, sessions: np.ndarray) -> np.ndarray:
     return np.flatnonzero(log.session_splits < max(first_split, Split.AGENT))
 
 
-def _repeats(log: Log, events: np.ndarray, sessions: np.ndarray) -> np.ndarray:
-    """Return whether each event's item came earlier in its session, or in the user's past."""
+def is_repeat(log: Log, events: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return whether the user had each item before its event, in that session or a finished one."""
+    sessions = log.session_of_event[events]
     read = log.events(np.flatnonzero(np.isin(log.session_users, log.session_users[sessions])))
+    past_starts, past_stops, starts = log.session_offsets[np.array([*log.past(sessions), sessions])]
+    in_past, in_session = occurs(
+        log.items[read], read, items, [[past_starts, starts], [past_stops, events]]
+    )
+    return in_past | in_session
 
-    def first_occurrences(groups: np.ndarray) -> np.ndarray:
-        pairs = groups.astype(np.int64) * log.n_items + log.items[read]
-        _, firsts, inverse = np.unique(pairs, return_index=True, return_inverse=True)
-        return read[firsts[inverse[read.searchsorted(events)]]]
 
-    owners = log.session_of_event[read]
-    past_stops = log.session_offsets[log.past(sessions)[1]]
-    in_past = first_occurrences(log.session_users[owners]) < past_stops
-    return in_past | (first_occurrences(owners) < events)
+def occurs(taken: np.ndarray, keys: np.ndarray, items: np.ndarray, bounds: list) -> np.ndarray:
+    """Return whether each of `items` was `taken` at a key within its `bounds` [2, ..., items]."""
+    words = np.sort(taken.astype(np.int64) << 40 | keys)
+    first, last = words.searchsorted(items.astype(np.int64) << 40 | np.array(bounds))
+    return last > first

@@ -145,13 +145,17 @@ def evaluate_policy(
     if not simulated:
         return about | _replayed(agent.decide, env, run, entry)
     settings = {key: getattr(env.settings, key) for key in (*SIMULATOR_ONLY, *_DESCRIBED)}
-    settings |= {"episodes": EPISODES if episodes is None else episodes, "seed": seed or 0}
-    totals = {
-        key: play_episodes(env.pool(), acting(one), settings["episodes"], settings["seed"])
-        for key, one in {NEUTRAL: None, "policy": agent.decide}.items()
+    episodes, seed = EPISODES if episodes is None else episodes, seed or 0
+    neutral, own = (
+        play_episodes(env.pool(), acting(one), episodes, seed) for one in (None, agent.decide)
+    )
+    results = {
+        "settings": settings | {"episodes": int(episodes), "seed": int(seed), "model": env.model},
+        "policies": {
+            NEUTRAL: compare_totals(neutral, neutral),
+            "policy": compare_totals(own, neutral),
+        },
     }
-    settings |= {key: int(settings[key]) for key in ("episodes", "seed")} | {"model": env.model}
-    results = {"settings": settings, "policies": compare_totals(totals, totals[NEUTRAL])}
     if entry:
         entry.add_simulated(results)
     return about | {"simulated": True} | results

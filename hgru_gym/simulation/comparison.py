@@ -1,9 +1,9 @@
 """Plays policies on the same simulated episodes, with common random numbers, and compares them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +15,21 @@ from hgru_gym.envs.rollouts import Policy
 from hgru_gym.envs.simulator import SimulatedStep, Simulator
 from hgru_gym.envs.tensor_env import EpisodePool
 from hgru_gym.errors import require
-from hgru_gym.evaluation.statistics import paired_gain
+from hgru_gym.evaluation.statistics import Gain, paired_gain
 from hgru_gym.models.ranking import require_finite
 from hgru_gym.sessions import SessionBatch
 
 EPISODES = 4000
 VALID_EPISODES = 1000
 _BATCH_EPISODES = 4096
+# The keys of a simulated gain, and those of `paired_gain` that they come from.
+_GAIN_KEYS = {
+    "mean": "mean",
+    "difference": "gain",
+    "gain": "relative",
+    "low": "relative_low",
+    "high": "relative_high",
+}
 # Takes one step of a simulator.
 Player = Callable[[Simulator, SessionBatch, Draws], SimulatedStep]
 
@@ -92,23 +100,13 @@ def _measures(step: SimulatedStep) -> dict[str, Tensor]:
     return totals if step.reward in totals else totals | {str(step.reward): step.rewards}
 
 
-def compare_totals(totals: Mapping[str, Totals], reference: Totals) -> dict[str, Any]:
-    """Return, by policy and measure, the mean of an episode and its gain over the `reference`.
+def compare_totals(own: Totals, reference: Totals) -> dict[str, Gain]:
+    """Return, by measure, the mean of an episode and its gain over the `reference`.
 
     `gain`, `low` and `high` are shares of the reference's mean, and `difference` is absolute.
     """
-
-    def gain(own: Totals, measure: str) -> dict[str, float | None]:
-        found = paired_gain(own.measures[measure], reference.measures[measure], reference.users)
-        return {
-            "mean": found["mean"],
-            "difference": found["gain"],
-            "gain": found["relative"],
-            "low": found["relative_low"],
-            "high": found["relative_high"],
-        }
-
-    return {
-        name: {measure: gain(own, measure) for measure in reference.measures}
-        for name, own in totals.items()
-    }
+    gains = {}
+    for measure, values in reference.measures.items():
+        found = paired_gain(own.measures[measure], values, reference.users)
+        gains[measure] = {key: found[source] for key, source in _GAIN_KEYS.items()}
+    return gains

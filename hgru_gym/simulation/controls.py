@@ -1,6 +1,7 @@
 """Policies for the simulator that need no training."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -79,13 +80,12 @@ class Rule:
 
 def tune_rule(pool: EpisodePool, episodes: int, seed: int) -> Rule:
     """Return the rule that earns the most reward in `pool`, by one pass of coordinate search."""
-    signals, rewards = pool.simulator.strategy.signals, {}
+    signals = pool.simulator.strategy.signals
 
+    @cache
     def reward(rule: Rule) -> float:
-        if rule not in rewards:
-            totals = play_episodes(pool, showing(rule.slates), episodes, seed)
-            rewards[rule] = totals.measures[pool.settings.reward].mean()
-        return rewards[rule]
+        totals = play_episodes(pool, showing(rule.slates), episodes, seed)
+        return totals.measures[pool.settings.reward].mean()
 
     best = Rule()
     for name, values in _RULE_GRID.items():

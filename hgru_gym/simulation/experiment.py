@@ -25,6 +25,7 @@ from hgru_gym.evaluation.simulated import (
     by_impatience,
     digests,
 )
+from hgru_gym.evaluation.statistics import Gain
 from hgru_gym.models.trace import Trace
 from hgru_gym.runs import Run
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT
@@ -168,11 +169,11 @@ def compare_policies(
             for name, (env, player) in players.items()
         }
         against = {
-            name: compare_totals({AGENT: totals[AGENT]}, totals[name])[AGENT]
+            name: compare_totals(totals[AGENT], totals[name])
             for name in (MYOPIC, BEST_RULE, REPLAY_AGENT)
             if name in totals
         }
-        policies = compare_totals(totals, totals[NEUTRAL])
+        policies = {name: compare_totals(own, totals[NEUTRAL]) for name, own in totals.items()}
         return {"policies": policies, "lead": against[MYOPIC], "against": against}
 
     others = sorted(set(settings.other_impatiences) - {settings.impatience})
@@ -209,9 +210,7 @@ def simulation_table(results: dict[str, Any]) -> Iterator[str]:
     yield "\nThe user's attention and impatience are assumed. No real user has met these policies."
 
 
-def _cell(figures: dict[str, float | None], mean: str) -> str:
-    gain = "" if figures["gain"] is None else f"{figures['gain']:+z.1%}"
-    interval = (
-        "" if figures["low"] is None else f" [{figures['low']:+z.1%}, {figures['high']:+z.1%}]"
-    )
-    return f"{figures[mean]:<z7.2f}{gain}{interval}"
+def _cell(figures: Gain, mean: str) -> str:
+    gain = "" if figures["gain"] is None else "{gain:+z.1%}"
+    interval = "" if figures["low"] is None else " [{low:+z.1%}, {high:+z.1%}]"
+    return f"{figures[mean]:<z7.2f}" + (gain + interval).format_map(figures)

@@ -101,5 +101,6 @@ def test_an_earlier_releases_baselines_open_as_stored_and_are_scored_again_once(
         assert subsets["all"]["mrr@20"] == pytest.approx(stored[name]["all"]["mrr@20"])
     for _ in range(2):
         score_baselines(Scorer(run, torch.device("cpu"), said.append), [], seed=0)
-    assert sorted(said) == sorted(f"Scoring {name}" for name in (*CHEAP, *CONTENT_METHODS))
+    assert said[0] == "Tuning the baselines on valid"
+    assert sorted(said[1:]) == sorted(f"Scoring {name}" for name in (*CHEAP, *CONTENT_METHODS))
     assert write_outputs(run)["test"]["rules"]["all"]["mrr@20"] > stored["rules"]["all"]["mrr@20"]

@@ -106,3 +106,16 @@ def test_a_wrapper_that_remembers_and_a_foreign_env_are_refused(tiny_run):
     ):
         with pytest.raises(InputError, match=message):
             evaluate_policy(np.zeros_like, env)
+
+
+def test_compare_keeps_the_sign_of_an_interval_on_a_negative_reward(run):
+    def cost(outcome):
+        return outcome.hit.float() - 2
+
+    def policy(observations):
+        return -observations[:, -33:-1]
+
+    evaluate_policy(policy, "HGRU4REC-Sim-v1", run=run.path, reward=cost, episodes=100, name="ours")
+    rows = hgru_gym.compare(run, methods="ours").filter(method="ours").to_dicts()
+    assert rows[-1]["mean"] < 0
+    assert all(row["low"] <= row["gain"] <= row["high"] for row in rows)
