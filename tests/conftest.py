@@ -1,7 +1,10 @@
 import shutil
+from functools import lru_cache
 
+import numpy as np
 import pytest
 
+from hgru_gym.evaluation import statistics
 from hgru_gym.runs import Run
 from lightning_modules.pipeline import run_pipeline
 from tests.support import BOOST, FORWARD, QUIET, RANKER, TINY, tiny_log
@@ -44,6 +47,16 @@ def ranker_run(boost_run, tmp_path_factory):
         path.unlink()
     run_pipeline(run.path, run.path, RANKER, fitter=QUIET)
     return Run(run.path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cached_p_values():
+    """SciPy's overhead is half the cost of a small report, and tests rewrite the same reports."""
+    plain = statistics.signed_rank_p
+    cached = lru_cache(50_000)(lambda data: plain(np.frombuffer(data)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(statistics, "signed_rank_p", lambda gains: cached(gains.tobytes()))
+        yield
 
 
 @pytest.fixture(autouse=True)
