@@ -124,6 +124,8 @@ class _CatalogueColumns(Columns):
         for role, dtype in frame.collect_schema().items():
             if role in ("item", "value", "embedding", "malformed"):
                 continue
+            if dtype == pl.List:  # it may hold paths of categories, which are lists too
+                frame = frame.with_columns(pl.col(role).list.eval(pl.element().explode()))
             if dtype.is_nested():
                 text = pl.col(role).cast(pl.List(pl.String)).list.join(VALUE_SEPARATOR)
             else:

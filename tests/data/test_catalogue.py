@@ -209,3 +209,9 @@ def test_a_change_is_read_as_the_runs_catalogue_was_and_nothing_is_guessed(chang
     assert read_catalogue(pl.DataFrame([change]), settings, Ledger(), roles) == [
         {"item": "7"} | row
     ]
+
+
+def test_paths_of_categories_are_read_as_one_list():
+    items = pl.DataFrame({"item": [1, 2], "categories": [[["Home", "Tea"], ["Gifts"]], [[]]]})
+    rows = read_catalogue(items, DataSettings(), Ledger())
+    assert [row["category"] for row in rows] == ["Home|Tea|Gifts", None]
