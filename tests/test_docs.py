@@ -90,7 +90,7 @@ def shell_lines(block):
 
 def hgru_arguments(line):
     """The arguments of the `hgru` command in a line of shell, or None if there is none."""
-    if found := re.search(r"^[^#]*?(?<![^ /])hgru ([^|>&;]*)", line):
+    if found := re.search(r"^[^#]*?(?<![^ /])hgru (.*?)(?: 2?>|[|&;]|$)", line):
         return [PLACEHOLDERS.get(word, word) for word in shlex.split(found[1], comments=True)]
     return None
 
