@@ -1,10 +1,11 @@
 """Trains an agent, in log replay or against a simulated user."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ from hgru_gym.models.trace import Trace
 from hgru_gym.runs.methods import AGENT, ENVIRONMENT, Method
 from hgru_gym.sessions import SessionBatch
 from hgru_gym.simulation.comparison import VALID_EPISODES, acting, play_episodes, valid_seed
-from lightning_modules.modules.base import StageModule
+from lightning_modules.modules.base import Figures, StageModule
 from lightning_modules.modules.distributed import average_before_step
 from lightning_modules.modules.metrics import CHOICE_METRIC, REWARD_METRIC
 
@@ -105,7 +106,6 @@ class DDPGModule(StageModule):
         self.best = copy.deepcopy(self.networks.actor).requires_grad_(False)
         self._stored: StoredAgent | None = None
         self._valid_replays: list[Replay] = []
-        self._reward_sum = 0.0  # over this rank's share of `valid`
         # MRR@20 is the measure of the rewards that count the same ranks by a falling weight.
         env = settings.env
         if env.simulated or env.reward not in ("mrr", "ndcg") or env.reward_cutoff != CUTOFF:
@@ -150,12 +150,14 @@ class DDPGModule(StageModule):
                 self.choice = CHOICE_METRIC  # by which an earlier version began to choose
         else:
             self.networks.actor.fit_encoding(_sample_inputs(pool))
-            self._validate_neutral()
+            if trainer.enable_validation:
+                self._validate_neutral()
         graphs = use_graphs(self.settings.cuda_graphs, self.device, trainer.world_size)
-        graphs &= self.trace.model.network.capturable and not self.settings.env.has_own_reward
+        graphs &= self.trace.model.network.capturable and not env.has_own_reward
         self.networks.settings = replace(self.settings, cuda_graphs=graphs)
-        for optimizer in trainer.optimizers * (trainer.world_size > 1):
-            optimizer.register_step_pre_hook(average_before_step)
+        if trainer.world_size > 1:
+            for optimizer in trainer.optimizers:
+                optimizer.register_step_pre_hook(average_before_step)
         place = self.global_rank, trainer.world_size
         self.learner = learner_class(self.settings)(
             self.networks, trainer.optimizers, pool, self.seed, *place, self.normalizer
@@ -167,53 +169,31 @@ class DDPGModule(StageModule):
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         try:
-            with torch.autocast(self.device.type, enabled=False):
+            with full_precision():
                 self._sums += self.learner.run_round()
         except FloatingPointError as error:
             raise self._diverged() from error
         # The learner steps raw optimisers, which Lightning does not count. One empty step
         # through its wrapper makes `global_step` the number of rounds, as checkpoints need.
-        optimizers = self.optimizers()
-        assert isinstance(optimizers, list)
-        optimizers[0].zero_grad()
-        optimizers[0].step()
+        optimizer = self.optimizers()[0]  # type: ignore[index]
+        optimizer.zero_grad()
+        optimizer.step()
 
-    def epoch_figures(self) -> dict[str, float]:
+    def epoch_figures(self) -> Figures:
         sums = self.trainer.strategy.reduce(self._sums, reduce_op="mean")
         figures = dict(zip(TRAIN_KEYS, (sums / self.steps_per_epoch).tolist(), strict=True))
         self._sums.zero_()
         steps = self.learner.steps * self.trainer.world_size
         return {"env_steps": steps, "updates": self.learner.updates, **figures}
 
-    def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
-        if trained:
+    def evaluate(self, sessions: np.ndarray) -> Figures:
+        if self.fitting:
             return self._validate(sessions, actor_policy(self.networks.actor))
         agent = self._stored or self.agent()
-        played = rollout(self._replays(sessions, agent.settings.env), actor_policy(agent))
-        return played.policy.to(self.device)
-
-    @full_precision()
-    def validation_step(self, sessions: np.ndarray, batch_idx: int) -> None:
-        if not self.settings.env.simulated:
-            return super().validation_step(sessions, batch_idx)
-        agent = self._stored or self.agent()
-        try:
-            self._simulate(agent, actor_policy(self.networks.actor if self.fitting else agent))
-        except FloatingPointError as error:
-            raise self._diverged() from error
-
-    test_step = validation_step
-
-    def collect_metrics(self, split: str) -> dict[str, float]:
         if self.settings.env.simulated:
-            mean = partial(self.trainer.strategy.reduce, reduce_op="mean")
-            return {f"{split}/{name}": float(mean(x)) for name, x in self._episode_means.items()}
-        figures = super().collect_metrics(split)
-        if self.fitting:
-            earned = self.all_gather(torch.tensor(self._reward_sum, device=self.device))
-            figures[REWARD_METRIC] = float(earned.sum()) / figures[f"{split}/targets"]  # type: ignore[union-attr]
-        self._reward_sum = 0.0
-        return figures
+            return self._simulate(agent, actor_policy(agent))
+        played = rollout(self._replays(sessions, agent.env), actor_policy(agent))
+        return self.rank_metrics(played.policy)
 
     def agent(self) -> StoredAgent:
         return StoredAgent(
@@ -247,36 +227,34 @@ class DDPGModule(StageModule):
             sessions = Episodes(log, split, env).starting_in(sessions)
         return replays(self.trace, sessions, env)
 
-    def _validate(self, sessions: np.ndarray, policy: Policy | None) -> Tensor:
-        """Return the ranks of `valid`'s sessions, and add up their rewards."""
+    def _validate(self, sessions: np.ndarray, policy: Policy | None) -> Figures:
+        """Return a policy's metrics on `valid`, with its mean reward. None is the zero action."""
+        if self.settings.env.simulated:
+            return self._simulate(self.agent(), policy)
         if not self._valid_replays:
             self._valid_replays = list(self._replays(sessions, self.settings.env))
         played = rollout(self._valid_replays, policy, rewarded=True)
-        self._reward_sum += float(played.rewards[:, 0].double().sum())
-        return played.policy.to(self.device)
+        figures = self.rank_metrics(played.policy)
+        reward = self.total(played.rewards[:, 0].double().sum().float())
+        return figures | {REWARD_METRIC: reward / figures["valid/targets"]}
 
-    def _simulate(self, agent: StoredAgent, policy: Policy | None) -> None:
-        """Play this rank's share of the simulated episodes, which are the same in every epoch."""
-        trainer, split = self.trainer, "test" if self.trainer.testing else "valid"
-        pool = EpisodePool.of(self.trace, split, self.settings.env, agent.strategy)
-        episodes = -(-VALID_EPISODES // trainer.world_size)
+    def _simulate(self, agent: StoredAgent, policy: Policy | None) -> Figures:
+        """Return the mean totals of the simulated episodes, which are the same in every epoch."""
+        split, env, world_size = self.scored_split, self.settings.env, self.trainer.world_size
+        pool = EpisodePool.of(self.trace, split, env, agent.strategy)
+        episodes = math.ceil(VALID_EPISODES / world_size)
         seed = valid_seed(self.seed) + episodes * self.global_rank
         totals = play_episodes(pool, acting(policy), episodes, seed).measures
-        totals["reward"] = totals[self.settings.env.reward]
-        self._episode_means = {
-            name: pool.trace.model.tensor(x).mean() for name, x in totals.items()
+        totals["reward"] = totals[env.reward]
+        return {
+            f"{split}/{name}": self.total(self.trace.model.tensor(values).mean()) / world_size
+            for name, values in totals.items()
         }
 
     def _validate_neutral(self) -> None:
         """Record the zero action as epoch 0, whose score a checkpoint has to beat."""
-        if not self.trainer.enable_validation:
-            return
-        if self.settings.env.simulated:
-            self._simulate(self.agent(), None)
-        else:
-            (sessions,) = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
-            self.metrics.update(self._validate(sessions, None))
-        figures = self.collect_metrics("valid")
+        (sessions,) = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
+        figures = self._validate(sessions, None)
         self.best_score = figures[self.choice]
         self.record({"epoch": 0, "env_steps": 0, "updates": 0, **figures})
 

@@ -19,6 +19,7 @@ from hgru_gym.runs.settings import require_same
 from hgru_gym.runs.upgrade import upgrade_checkpoint_settings
 from lightning_modules.modules.metrics import CHOICE_METRIC, REWARD_METRIC, RankMetrics
 
+Figures = dict[str, float]  # metrics, by the keys that loggers get
 # A sweep reads a metric's last value, so the best so far is logged too.
 _BEST_SO_FAR = {CHOICE_METRIC: "valid/best_mrr@20", REWARD_METRIC: "valid/best_reward"}
 
@@ -52,17 +53,20 @@ class StageModule(LightningModule):
         self.store = store
         self.automatic_optimization = False
         self.metrics = RankMetrics()
-        self.history: list[dict[str, float]] = []
+        self.history: list[Figures] = []
         self.best_score = -math.inf
         self.best_epoch = 0
-        self._epoch_row: dict[str, float] = {}
+        self._epoch_row: Figures = {}
         self._finished = False
 
-    def ranks(self, sessions: np.ndarray, trained: bool) -> torch.Tensor:
-        """Return the targets' ranks under the weights being `trained`, or else the best ones."""
+    def evaluate(self, sessions: np.ndarray) -> Figures:
+        """Return the metrics of the weights being trained or, outside `fit`, of the best ones.
+
+        Every rank calls it once for a split, with its own share of the `sessions`.
+        """
         raise NotImplementedError
 
-    def epoch_figures(self) -> dict[str, float]:
+    def epoch_figures(self) -> Figures:
         """Return the training metrics of the epoch that just ended."""
         raise NotImplementedError
 
@@ -86,6 +90,11 @@ class StageModule(LightningModule):
     def fitting(self) -> bool:
         """Whether the Trainer is in `fit`, and not in `validate` or `test`."""
         return self.trainer.state.fn == TrainerFn.FITTING
+
+    @property
+    def scored_split(self) -> str:
+        """The split that `evaluate` is given."""
+        return "test" if self.trainer.testing else "valid"
 
     def finished(self) -> bool:
         """Return whether the current epoch is the last."""
@@ -144,12 +153,14 @@ class StageModule(LightningModule):
         self.trainer.should_stop |= self._finished
 
     def on_train_end(self) -> None:
-        if self.store and not any(row["epoch"] for row in self.history):
-            rank_zero_warn(f"{self.name} was not stored, as it trained for less than an epoch.")
-        elif self.store and self.trainer.is_global_zero:
+        if not (self.store and self.trainer.is_global_zero):
+            return
+        if any(row["epoch"] for row in self.history):
             self.save_to_run()
+        else:
+            rank_zero_warn(f"{self.name} was not stored, as it trained for less than an epoch.")
 
-    def record(self, row: dict[str, float]) -> None:
+    def record(self, row: Figures) -> None:
         """Append an epoch's metrics to the history, and send them to the loggers."""
         self.history.append(row)
         best = {key: self.highest(metric) for metric, key in _BEST_SO_FAR.items() if metric in row}
@@ -177,18 +188,12 @@ class StageModule(LightningModule):
 
     @full_precision()
     def validation_step(self, sessions: np.ndarray, batch_idx: int) -> None:
-        no_ranks = torch.zeros(0, dtype=torch.long, device=self.device)
         try:
-            self.metrics.update(self.ranks(sessions, self.fitting) if len(sessions) else no_ranks)
+            figures = self.evaluate(sessions)
         except FloatingPointError as error:
             raise self._diverged() from error
-
-    test_step = validation_step
-
-    def on_validation_epoch_end(self) -> None:
-        figures = self.collect_metrics("valid")
         # Callbacks can monitor these. In training, the loggers get whole rows from `record`.
-        self.log_dict(figures, logger=not self.fitting)
+        self.log_dict(figures, logger=not self.fitting, batch_size=1)
         if self.fitting and not self.trainer.sanity_checking:
             self._epoch_row |= figures
             if figures[self.choice] > self.best_score:
@@ -196,14 +201,17 @@ class StageModule(LightningModule):
                 self.best_epoch = self.current_epoch + 1
                 self.keep_best()
 
-    def on_test_epoch_end(self) -> None:
-        self.log_dict(self.collect_metrics("test"))
+    test_step = validation_step
 
-    def collect_metrics(self, split: str) -> dict[str, float]:
-        """Return the metrics of the ranks gathered so far, and reset them."""
-        figures = {f"{split}/{key}": value.item() for key, value in self.metrics.compute().items()}
+    def total(self, value: torch.Tensor) -> float:
+        """Return the sum of a number over all processes."""
+        return float(self.trainer.strategy.reduce(value.to(self.device), reduce_op="sum"))
+
+    def rank_metrics(self, ranks: torch.Tensor) -> Figures:
+        """Return the metrics of the targets' `ranks` in all processes together."""
         self.metrics.reset()
-        return figures
+        self.metrics.update(ranks.to(self.device))
+        return {f"{self.scored_split}/{key}": x.item() for key, x in self.metrics.compute().items()}
 
     # Checkpoints
 

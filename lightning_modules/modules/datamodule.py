@@ -1,6 +1,6 @@
 """The LightningDataModule of a run folder."""
 
-from collections.abc import Iterator
+from collections import UserList
 from typing import Any
 
 import numpy as np
@@ -46,10 +46,10 @@ class RunDataModule(LightningDataModule):
     def train_dataloader(self) -> range:
         return range(self.trainer.lightning_module.steps_per_epoch)
 
-    def val_dataloader(self) -> "_OneBatch":
+    def val_dataloader(self) -> UserList:
         return self._own_share(self.run.log.thin(self._scorable("valid"), self.valid_events))
 
-    def test_dataloader(self) -> "_OneBatch":
+    def test_dataloader(self) -> UserList:
         self.run.require_held_out()
         return self._own_share(self._scorable("test"))
 
@@ -59,18 +59,9 @@ class RunDataModule(LightningDataModule):
         require(len(sessions) > 0, f"The {split} split has no target: bring a larger log.")
         return sessions
 
-    def _own_share(self, sessions: np.ndarray) -> "_OneBatch":
-        return _OneBatch(sessions[self.trainer.global_rank :: self.trainer.world_size])
+    def _own_share(self, sessions: np.ndarray) -> UserList:
+        """Return a loader of one batch, which holds this rank's share of `sessions`.
 
-
-class _OneBatch:
-    """A loader of one batch. A DataLoader would pad it under DDP, and count some targets twice."""
-
-    def __init__(self, sessions: np.ndarray) -> None:
-        self._sessions = sessions
-
-    def __len__(self) -> int:
-        return 1
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        yield self._sessions
+        A DataLoader would pad it under DDP, and Lightning would take a list for several loaders.
+        """
+        return UserList([sessions[self.trainer.global_rank :: self.trainer.world_size]])

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.devices import full_precision
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import allow_imports
 from hgru_gym.errors import require
@@ -24,7 +25,7 @@ from hgru_gym.models.trace import Trace
 from hgru_gym.models.training import PieceTraining, Training
 from hgru_gym.models.weights import load_weights, transfer_weights
 from hgru_gym.runs.methods import ENVIRONMENT, FINAL
-from lightning_modules.modules.base import StageModule
+from lightning_modules.modules.base import Figures, StageModule
 from lightning_modules.modules.distributed import sum_gradients
 from lightning_modules.modules.metrics import CHOICE_METRIC
 
@@ -120,8 +121,7 @@ class HGRU4RECModule(StageModule):
         super().on_fit_start()
         if self.on_gpu and self.trainer.precision != "32-true":
             warnings.warn("On a GPU models train in float32, which is faster here.", stacklevel=1)
-        settings = self.settings
-        network = self.network
+        settings, network, n_items = self.settings, self.network, self.training_log.n_items
         ignored = [
             name
             for name in self.scheme.ignored_settings
@@ -134,11 +134,11 @@ class HGRU4RECModule(StageModule):
             )
         check_backbone(network)
         require(
-            len(network.output_bias) == self.training_log.n_items,
-            f"The backbone was built for {self.training_log.n_items} items and scores "
+            len(network.output_bias) == n_items,
+            f"The backbone was built for {n_items} items and scores "
             f"{len(network.output_bias)}: leave padding out of its outputs.",
         )
-        twin = network.build(self.training_log.n_items, settings, self.seed + 1).to(self.device)
+        twin = network.build(n_items, settings, self.seed + 1).to(self.device)
         # An item table that is the same under another seed was loaded by the constructor.
         table = twin.output_embeddings
         loaded = table.equal(network.output_embeddings) and bool((table != table[0]).any())
@@ -194,7 +194,7 @@ class HGRU4RECModule(StageModule):
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         if self.settings.trains:
-            with torch.autocast("cuda", enabled=False) if self.on_gpu else nullcontext():
+            with full_precision() if self.on_gpu else nullcontext():
                 self._loss += self._backward(self.current_epoch, batch_idx)
             self.scheme.update(self.optimizers())
         if self.trainer.is_last_batch:
@@ -208,21 +208,23 @@ class HGRU4RECModule(StageModule):
         for kept, buffer in zip(self.averaged.buffers(), self.network.buffers(), strict=True):
             kept.copy_(buffer)
 
-    def epoch_figures(self) -> dict[str, float]:
-        loss = float(self.trainer.strategy.reduce(self._loss, reduce_op="sum")) / self.targets
+    def epoch_figures(self) -> Figures:
+        loss = self.total(self._loss) / self.targets
         self._loss.zero_()
         return {"train/loss": loss} if self.settings.trains else {}
 
     def finished(self) -> bool:
         patience = self.settings.patience
         scores = [row[CHOICE_METRIC] for row in self.history if CHOICE_METRIC in row]
-        if patience is None or len(scores) <= patience:
-            return super().finished()
-        return super().finished() or max(scores[-patience:]) < max(scores[:-patience]) + _MIN_GAIN
+        return super().finished() or (
+            patience is not None
+            and len(scores) > patience
+            and max(scores[-patience:]) < max(scores[:-patience]) + _MIN_GAIN
+        )
 
-    def ranks(self, sessions: np.ndarray, trained: bool) -> Tensor:
-        model = FrozenModel(self.averaged if trained else self.best)
-        return Trace(model, self.run.log).ranks(sessions)
+    def evaluate(self, sessions: np.ndarray) -> Figures:
+        model = FrozenModel(self.averaged if self.fitting else self.best)
+        return self.rank_metrics(Trace(model, self.run.log).ranks(sessions))
 
     def keep_best(self) -> None:
         self.best.load_state_dict(self.averaged.state_dict())
