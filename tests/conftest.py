@@ -1,3 +1,4 @@
+import gc
 import shutil
 from functools import lru_cache
 
@@ -57,6 +58,13 @@ def cached_p_values():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(statistics, "signed_rank_p", lambda gains: cached(gains.tobytes()))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keep the imported libraries out of collections, which took a third of a small run's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
