@@ -183,6 +183,13 @@ def test_concurrent_calls_share_a_batch_and_not_its_errors(start, store, monkeyp
     assert [row.item for row in events(store)] == ["item-1", "a", "d"]
 
 
+def test_equal_events_with_no_time_or_id_are_no_retries_though_they_share_a_batch(start, store):
+    event = {"user": "ann", "item": "item-1"}
+    responses = at_once(start(), *(("/events", event | x) for x in ({}, {}, {"id": 1}, {"id": 1})))
+    assert [response.json()["stored"] for response in responses] == [1, 1, 1, 0]
+    assert len(events(store)) == 3
+
+
 def test_an_event_that_cannot_be_stored_is_not_acknowledged(start, monkeypatch):
     client = start()
 

@@ -6,6 +6,7 @@ import logging
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -106,8 +107,7 @@ class Worker:
         )
         shares = arm_shares(agents, settings.shares)
         self._agents = dict(zip(shares, agents, strict=True))
-        self._version = self._current_version()
-        self.run = self._version[0]
+        self.run, self._written = self._current_version()
         self.recommender = self._load(self.run)
         self.is_stale = False
         self.experiment = None
@@ -119,17 +119,19 @@ class Worker:
 
     async def observe(self, events: list[Event]) -> list[bool]:
         """Store all of the events or none, and return whether each was new."""
-        if len(events) == 1:
-            return [await self._observe(events[0])]
-        return self.recommender.observe_batch(events)
+        if len(events) != 1:
+            return self.recommender.observe_batch(events)
+        # Its time is set now, or it would pass for a retry of an equal event in the same batch.
+        [event] = events
+        return [await self._observe(event._replace(time=event.time or datetime.now(UTC)))]
 
     async def recommend(self, k: int, agent: bool | str, **query: Any) -> dict[str, Any]:
         """Return a recorded slate's `request_id`, `items` and, within an A/B test, `arm`."""
         answer: dict[str, Any] = {"request_id": uuid.uuid4().hex}
-        if agent is True and self._agents:
-            arm = self.arm(query["user"], query["session"])
-            agent = self._agents[arm] if arm else next(iter(self._agents.values()))
-            if arm and self.experiment:
+        if agent is True and self.settings.arms:
+            agent = self.settings.arms[0]
+            if self.experiment and (arm := self.arm(query["user"], query["session"])):
+                agent = self._agents[arm]
                 answer["arm"] = arm
                 query["experiment"] = self.experiment.to_json()
         answer["items"] = await self._recommend(Query(**query, **answer), k, agent)
@@ -146,19 +148,19 @@ class Worker:
         The new recommender is loaded in a thread, while the old one keeps answering.
         """
         try:
-            version = self._current_version()
+            run, written = self._current_version()
             is_due = self.is_stale or self.recommender.known.needs_recount
-            if version == self._version and not is_due:
+            if written == self._written and not is_due:
                 return
-            recommender = await asyncio.to_thread(self._load, version[0])
+            recommender = await asyncio.to_thread(self._load, run)
         except Exception as error:
             logger.error("Still serving %s, as the new run cannot be loaded: %s", self.run, error)
             self.is_stale = True
             return
         self.recommender.close()
         self.recommender = recommender
-        self._version = version
-        self.run = version[0]
+        self.run = run
+        self._written = written
         self.is_stale = False
         gc.unfreeze()  # frees the old run, and then exempts the new one from collections
         gc.collect()
