@@ -52,7 +52,8 @@ def score_baselines(
     test = run.test_sessions
     targets = log.targets(test)
     wanted: dict[str, Any] = {"revision": _REVISION}
-    if env and env.has_own_reward:
+    env = env if env and env.has_own_reward else None
+    if env:
         wanted["reward"] = reward_digest(run)
     stored = (name for name in run.names("ranks") if name in METHODS)
     due = []
@@ -74,11 +75,11 @@ def score_baselines(
     for name, settings in chosen.items():
         scorer.say(f"Scoring {name}")
         baseline = _configure(name, history, settings)
-        exposure = Exposure(log, log.sessions("train"))
+        exposure = Exposure(log, history.sessions)
         ranks = baseline.rank(targets, DEPTH, exposure.add)
         opening = baseline.rank(log.session_offsets[test], DEPTH)
         rewards = None
-        if env and env.has_own_reward:
+        if env:
             rewards = target_rewards(env, log, targets, ranks, partial(baseline.top, targets))[None]
         scores = Scores(ranks, opening, exposure.figures(), rewards)
         scores.save(run, f"ranks/{name}", chosen=settings, **wanted)

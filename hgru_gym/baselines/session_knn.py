@@ -116,7 +116,7 @@ def _index_sessions(history: History) -> tuple[_Sessions, np.ndarray]:
         log.session_offsets,
         log.session_times / _DAY,
     )
-    frequency = len(history.sessions) / log.support(history.sessions).clip(1)
+    frequency = len(history.sessions) / history.support.clip(1)
     return sessions, np.log(frequency.clip(1))
 
 

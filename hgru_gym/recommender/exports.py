@@ -152,7 +152,7 @@ def _read_file(path: Path) -> Observed:
         raise InputError(
             f"{path} is not a file that `Recommender.save` wrote: check the path."
         ) from error
-    is_whole = not events["user", "item", "time"].null_count().sum_horizontal().item()
+    is_whole = not any(events["user", "item", "time"].null_count().row(0))
     require(is_whole, f"{path} has an event with no user, item or time: remove that row.")
     return Observed(events, [], set(json.loads(forgotten)))
 

@@ -70,7 +70,6 @@ def build_request(
     open_since = None
     if current := _open_visit(known, visits, logged_too, query, at, items):
         visits.remove(current)
-        current.events = [one for one in current.events if at is None or one.time <= at]
         if logged_too and any(event.position in logged_too for event in current.events):
             # An update took in the start of the open session, which is therefore not yet the past.
             open_since = current.start - SAME_EVENT_GAP
@@ -128,15 +127,16 @@ def _open_visit(
     at: int | None,
     items: np.ndarray | None,
 ) -> Visit | None:
-    """Return the stored session that a query continues, if there is one."""
+    """Return the stored session that a query continues, if any, with its events up to `at`."""
     name = known.clean_id("session", query.session)
-    begun = (one for one in visits if at is None or one.start <= at)
-    fitting = [one for one in begun if name is None or one.name in (name, None)]
+    until = math.inf if at is None else at
+    fitting = [x for x in visits if x.start <= until and (name is None or x.name in (name, None))]
     if not fitting:
         return None
     visit = max(reversed(fitting), key=lambda one: (name is not None and one.name == name, one.end))
+    visit.events = [event for event in visit.events if event.time <= until]
     if items is not None:
-        own = _indices(known, [one for one in visit.events if at is None or one.time <= at])
+        own = _indices(known, visit.events)
         if not (len(items) and np.array_equal(own, items[: len(own)])):
             return None
     if name is not None and visit.name == name:

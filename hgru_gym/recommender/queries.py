@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from time import time_ns
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -193,15 +194,14 @@ def is_missing(value: Any) -> bool:
 
 def microseconds(time: datetime) -> int:
     """Return the microseconds since the epoch. A time with no zone is in UTC, as in a log."""
-    require(
-        isinstance(time, datetime) and time == time, f"A time must be a datetime; it is {time!r}."
-    )
+    if not isinstance(time, datetime) or time != time:  # pandas' NaT is a datetime
+        raise InputError(f"A time must be a datetime; it is {time!r}.")
     return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
 
 
 def current_time() -> int:
     """Return the microseconds since the epoch, by this machine's clock."""
-    return microseconds(datetime.now(UTC))
+    return time_ns() // 1000
 
 
 def as_datetime(time: int) -> datetime:

@@ -75,15 +75,16 @@ def select(
     """Return the `k` best that `limits` allow, of `items` or else of all, by their `scores`."""
     items = np.arange(len(scores)) if items is None else items
     (places,) = (limits.allowed[items] & (scores > -np.inf)).nonzero()
-    if limits.max_per_category is None and len(places) > 16 * k + 128:
+    cap = limits.max_per_category
+    if not cap and len(places) > 16 * k + 128:
         places = places[np.argpartition(-scores[places], k)[:k]]  # spares sorting a catalogue
     answer: Answer = []
     counts: Counter[str] = Counter()
     for place in places[(-scores[places]).argsort(kind="stable")]:
         item = items.item(place)
-        if limits.max_per_category is not None:
+        if cap:
             categories = set(log.categories(item))
-            if any(counts[name] == limits.max_per_category for name in categories):
+            if any(counts[name] == cap for name in categories):
                 continue
             counts.update(categories)
         answer.append((log.item_ids[item], scores.item(place)))

@@ -70,10 +70,6 @@ class Recommender:
         recommender = Recommender.load("runs/shop", store="events.sqlite")
         recommender.observe("user-1", "item-1")
         print(recommender.recommend("user-1"))  # [(id, score), ...]
-        print(recommender.agents)  # the names that `agent=` takes
-        print(recommender.knows("user-1"))  # True
-        print(recommender.visitor("guest", session="17"))  # guest/17
-        recommender.close()
         ```
     """
 
@@ -149,21 +145,63 @@ class Recommender:
         return self
 
     def close(self) -> None:
-        """Close the connections to the store."""
+        """Close the connection to the store. A later call opens a new one.
+
+        Examples:
+            ```python
+            from contextlib import closing
+
+            from hgru_gym import Recommender
+
+            with closing(Recommender.load("runs/shop", store="events.sqlite")) as recommender:
+                recommender.observe("user-1", "item-1")
+            ```
+        """
         self.store.close()
 
     @property
     def agents(self) -> list[str]:
-        """The names that `recommend` takes as its `agent`."""
+        """The names that `recommend` takes as its `agent`.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            for name in recommender.agents:
+                print(name, recommender.recommend("user-1", agent=name))
+            ```
+        """
         return self._agents.names()
 
     def visitor(self, user: Id | None, session: Id | None = None) -> str | None:
-        """Return the id that a user's events are filed under, or None if they have no history."""
+        """Return the id that a user's events are filed under, or None if they have no history.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            print(recommender.visitor("guest", session="17"))  # guest/17
+            print(recommender.visitor("guest"))  # None
+            ```
+        """
         with self.store.lock:
             return self.known.visitor(user, session)
 
     def knows(self, user: Id) -> bool:
-        """Return whether the user is in the log or has been observed, and was not forgotten."""
+        """Return whether the user is in the log or has been observed, and was not forgotten.
+
+        Examples:
+            ```python
+            from hgru_gym import Recommender
+
+            recommender = Recommender.load("runs/shop")
+            print(recommender.knows("ann"))  # False
+            recommender.observe("ann", "item-1")
+            print(recommender.knows("ann"))  # True
+            ```
+        """
         with self._turn():
             return build_request(self.known, Query(user), False, []).is_known
 
@@ -215,14 +253,14 @@ class Recommender:
             ```
         """
         require_count("k", k)
-        queries, shared = list(queries), Filters(**filters)
+        queries, shared = list(queries), filters and Filters(**filters)
         require(all(isinstance(one, Query) for one in queries), "Give each query as a `Query`.")
         answers, known = list[Answer](), self.known
         size = min(_BATCH_ROWS, _BATCH_SCORES // self.log.n_items + 1)
         for start in range(0, len(queries), size):
             batch = queries[start : start + size]
             with self._turn() as unknown:
-                within = limits_of(known, shared, unknown) if filters else None
+                within = limits_of(known, shared, unknown) if shared else None
                 acting, requests, sessions, action = self._decide(agent, batch, unknown)
                 limits = [
                     limits_of(known, one.query, unknown, within, [*one.past, one.items])

@@ -29,6 +29,11 @@ COMMANDS = {
 }
 
 
+def plain_parser(command: str) -> argparse.ArgumentParser:
+    """Return a subcommand's empty parser. jsonargparse's would read the id 007 or null as YAML."""
+    return argparse.ArgumentParser(f"hgru {command}", description=COMMANDS[command][1])
+
+
 class _Terminated(KeyboardInterrupt):
     """Raised on SIGTERM. Every library cleans up after Ctrl-C, so SIGTERM takes the same path."""
 

@@ -1,16 +1,15 @@
 """`hgru abtest`: print the result so far of an A/B test."""
 
-import argparse
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_modules.cli import COMMANDS
+from lightning_modules.cli import plain_parser
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
     """Parse the arguments, and print the comparison of the arms and the verdict."""
-    parser = argparse.ArgumentParser(f"hgru {command}", description=COMMANDS[command][1])
+    parser = plain_parser(command)
     add = parser.add_argument
     add("store", help="The SQLite file or database URL that `hgru serve --arms` wrote to.")
     add("--experiment", metavar="NAME", help="By default, the latest test.")

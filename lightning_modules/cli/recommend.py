@@ -14,28 +14,29 @@ from typing import TYPE_CHECKING, Any
 
 from hgru_gym._support.files import local_path, write_bytes
 from hgru_gym.errors import InputError, require
-from lightning_modules.cli import COMMANDS
+from lightning_modules.cli import plain_parser
 
 if TYPE_CHECKING:
     import polars as pl
 
 _FILTERS = ("among", "categories", "max_per_category", "exclude_seen", "exclude_history", "exclude")
-_KEYS = ("user", "items", "history", "at", "session", *_FILTERS)
+_QUERY_KEYS = ("user", "items", "history", "at", "session")
+_KEYS = _QUERY_KEYS + _FILTERS
 
 
 def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
-    # Plain argparse: jsonargparse would read an id such as 007 or null as YAML.
-    parser = argparse.ArgumentParser(f"hgru {command}", description=COMMANDS[command][1])
-    parser.add_argument("run", help="The run folder.")
-    parser.add_argument("--user", help="Without it, a new user.")
-    parser.add_argument(
+    parser = plain_parser(command)
+    add = parser.add_argument
+    add("run", help="The run folder.")
+    add("--user", help="Without it, a new user.")
+    add(
         "--items",
         nargs="*",
         action="extend",
         help="The session so far. Without the flag, the user's open session in the store, if any.",
     )
-    parser.add_argument("--session", help="The id of the open session. A guest needs it.")
-    parser.add_argument(
+    add("--session", help="The id of the open session. A guest needs it.")
+    add(
         "--history",
         nargs="+",
         action="append",
@@ -43,40 +44,31 @@ def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
         metavar="ITEM",
         help="A session since training. Repeat the flag for more, oldest first.",
     )
-    parser.add_argument(
+    add(
         "--at",
         metavar="TIME",
         help="Answer as of this ISO time, UTC if it has no zone, from all of the log before it.",
     )
-    parser.add_argument(
+    add(
         "--batch",
         type=Path,
         help=f"A JSON Lines file of queries, with the keys {', '.join(_KEYS)}. Prints a line each.",
     )
-    parser.add_argument("-k", type=int, default=5, help="How many items.")
-    parser.add_argument("--agent", default=True, help="A stored agent's name, such as long-term.")
-    parser.add_argument(
-        "--no-agent", dest="agent", action="store_false", help="Ask the frozen model alone."
+    add("-k", type=int, default=5, help="How many items.")
+    add("--agent", default=True, help="A stored agent's name, such as long-term.")
+    add("--no-agent", dest="agent", action="store_false", help="Ask the frozen model alone.")
+    add("--exclude-seen", action="store_true", help="Leave out the session's items.")
+    add("--exclude-history", action="store_true", help="And the user's past ones.")
+    add(
+        "--exclude", nargs="+", action="extend", default=[], metavar="ITEM", help="Leave these out."
     )
-    parser.add_argument(
-        "--exclude-seen", action="store_true", help="Leave out the session's items."
-    )
-    parser.add_argument("--exclude-history", action="store_true", help="And the user's past ones.")
-    for flag, meaning in (
-        ("--exclude", "Leave these out."),
-        ("--among", "Choose only from these."),
-    ):
-        parser.add_argument(flag, nargs="+", action="extend", metavar="ITEM", help=meaning)
-    parser.add_argument(
-        "--categories", nargs="+", action="extend", help="Choose only from these categories."
-    )
-    parser.add_argument("--max-per-category", type=int, help="The most items of one category.")
-    parser.add_argument("--store", help="An event store: a SQLite file, or a PostgreSQL URL.")
-    parser.add_argument("--observed", help="Events that `Recommender.save` wrote.")
-    parser.add_argument(
-        "--out", help="Write every user's next items, or those of --user, as .csv or .parquet."
-    )
-    parser.add_argument("--device", default="auto", help="A torch device.")
+    add("--among", nargs="+", action="extend", metavar="ITEM", help="Choose only from these.")
+    add("--categories", nargs="+", action="extend", help="Choose only from these categories.")
+    add("--max-per-category", type=int, help="The most items of one category.")
+    add("--store", help="An event store: a SQLite file, or a PostgreSQL URL.")
+    add("--observed", help="Events that `Recommender.save` wrote.")
+    add("--out", help="Write every user's next items, or those of --user, as .csv or .parquet.")
+    add("--device", default="auto", help="A torch device.")
     return parser.parse_args(arguments)
 
 
@@ -118,9 +110,11 @@ def _require_replaceable(path: Path) -> None:
     """Refuse to overwrite anything but earlier recommendations, such as a log or saved events."""
     import polars as pl
 
+    scan = {".csv": pl.scan_csv, ".parquet": pl.scan_parquet}.get(path.suffix.lower())
+    if scan is None:
+        raise InputError(f"--out {path} must end in .csv or .parquet.")
     if not path.exists() or not path.stat().st_size:
         return
-    scan = pl.scan_parquet if path.suffix.lower() == ".parquet" else pl.scan_csv
     with suppress(OSError, pl.exceptions.PolarsError):
         if scan(path, glob=False).collect_schema().names() == ["user", "rank", "item", "score"]:
             return
@@ -139,23 +133,21 @@ def _write_frame(frame: "pl.DataFrame", path: Path) -> None:
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
+    """Parse the arguments, and print the answers or write them to a file."""
     options = _parse(command, arguments)
-    single = {name: getattr(options, name) for name in ("user", "items", "history", "session")}
-    single["at"] = _time(options.at, "--at")
+    options.at = _time(options.at, "--at")
+    single = {name: getattr(options, name) for name in _QUERY_KEYS}
+    shared = {name: getattr(options, name) for name in ("k", "agent", *_FILTERS)}
     require(
         not (options.batch and any(single.values())),
         "--batch holds its queries: leave --user, --items, --history, --session and --at out.",
     )
-    require(
-        not options.out or not (options.batch or options.items or options.history),
-        "--out is for users' next sessions: leave --batch, --items and --history out.",
-    )
-    require(
-        not options.out or Path(options.out).suffix.lower() in (".csv", ".parquet"),
-        f"--out {options.out} must end in .csv or .parquet.",
-    )
-    if options.out:
-        _require_replaceable(local_path(options.out))
+    if out := options.out and local_path(options.out):
+        require(
+            not (options.batch or options.items or options.history),
+            "--out is for users' next sessions: leave --batch, --items and --history out.",
+        )
+        _require_replaceable(out)
     queries = _read_batch(options.batch) if options.batch else [single]
 
     from hgru_gym.envs.render import printable
@@ -164,21 +156,15 @@ def main(command: str, arguments: Sequence[str]) -> None:
 
     if options.store:
         EventStore(options.store, create=False).close()  # a mistyped path must not make a new one
-    shared_options = {name: getattr(options, name) for name in ("agent", *_FILTERS)}
-    shared_options["exclude"] = options.exclude or ()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings(record=True, action="always") as caught:
         recommender = Recommender.load(
             options.run, options.device, store=options.store, observed=options.observed
         )
-        if options.out:
-            users, queries, answers = None if options.user is None else [options.user], [], []
-            frame = recommender.recommend_frame(options.k, users, single["at"], **shared_options)
-            _write_frame(frame, local_path(options.out))
-        else:
-            answers = recommender.recommend_batch(
-                [Query(**one) for one in queries], options.k, **shared_options
-            )
+        if out:
+            users = None if options.user is None else [options.user]
+            _write_frame(recommender.recommend_frame(users=users, at=options.at, **shared), out)
+            queries = []
+        answers = recommender.recommend_batch([Query(**one) for one in queries], **shared)
     for warning in caught:
         print(warning.message, file=sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hgru_gym.errors import InputError, require
-from lightning_modules.cli import COMMANDS
+from lightning_modules.cli import plain_parser
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -21,7 +21,7 @@ _SETTINGS = "HGRU_GYM_SERVER_SETTINGS"
 
 
 def _parse(command: str, arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(f"hgru {command}", description=COMMANDS[command][1])
+    parser = plain_parser(command)
     add = parser.add_argument
     add("run", help="The run folder. If it is a link, the server follows it when it changes.")
     add("--store", default="events.sqlite", help="A SQLite file, or a database URL.")

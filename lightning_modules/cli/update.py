@@ -28,9 +28,9 @@ def _parser(command: str, data: DataSettings) -> ArgumentParser:
 
 def main(command: str, arguments: Sequence[str]) -> None:
     # The first pass only finds the run, whose data settings are the defaults.
-    run = Run(_parser(command, DataSettings()).parse_args(list(arguments)).run)
+    run = Run(_parser(command, DataSettings()).parse_args(arguments).run)
     parser = _parser(command, run.data_settings)
-    options = parser.instantiate(parser.parse_args(list(arguments)))
+    options = parser.instantiate(parser.parse_args(arguments))
 
     from lightning_modules.update import run_update
 

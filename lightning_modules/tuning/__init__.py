@@ -110,10 +110,11 @@ def tune(
         **vars(settings),
         "ranges": {field: vars(values) for field, values in space.items()},
     }
+    metric = CHOICE_METRIC
     if target == "agent":
-        basis["reward_digest"] = RewardNormalizer.of(
-            settings.agent.env, prepared.log, device
-        ).digest
+        env = settings.agent.env
+        basis["reward_digest"] = RewardNormalizer.of(env, prepared.log, device).digest
+        metric = CHOICE_METRIC if env.reward in ACCURACY else REWARD_METRIC
     config = out / f"best-{name}.json"
     lock = FileLock(out / LOCK)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
@@ -132,7 +133,9 @@ def tune(
             enqueue_base(study, space, base)
         study.pruner = optuna.pruners.MedianPruner(4, n_warmup_steps=base.epochs // 3)
         run = _shared_run(out, source, prepared, settings, target, fitter)
-        return _Worker(run, settings, target, space, fitter, lock).work(study, trials, config)
+        return _Worker(run, settings, target, space, metric, fitter, lock).work(
+            study, trials, config
+        )
 
 
 def _shared_run(
@@ -174,14 +177,9 @@ class _Worker:
     settings: RunSettings
     target: str
     ranges: Ranges
+    metric: str
     fitter: Fitter
     lock: FileLock
-
-    @property
-    def metric(self) -> str:
-        """The validation metric that trials maximise."""
-        is_accuracy = self.target == "model" or self.settings.agent.env.reward in ACCURACY
-        return CHOICE_METRIC if is_accuracy else REWARD_METRIC
 
     def work(self, study: optuna.Study, trials: int, config: Path) -> SearchResult:
         """Run trials until the study has enough, and keep the best settings in `config`."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ _TIMELINE = """
 SELECT "user", position, time, session, arm, CAST(items AS TEXT), NULL FROM hgru_slates
 WHERE experiment = ?
 UNION ALL
-SELECT "user", position, time, session, NULL, item, value FROM hgru_events
+SELECT "user", position, time, session, NULL, item, coalesce(value, 0) FROM hgru_events
 WHERE position > ? AND time <= ?
 ORDER BY 1, 2
 """
@@ -61,8 +62,7 @@ class Experiment:
     def arm(self, visitor: str) -> str:
         """Return a visitor's arm, which is the same in every process and after a restart."""
         digest = hashlib.sha256((self.to_json() + visitor).encode()).digest()
-        draw = int.from_bytes(digest[:6]) / 2**48
-        passed = sum(edge <= draw for edge in accumulate(self.shares.values()))
+        passed = bisect([*accumulate(self.shares.values())], int.from_bytes(digest[:6]) / 2**48)
         return list(self.shares)[passed % len(self.shares)]  # rounding can leave the sum under 1
 
 
@@ -165,9 +165,9 @@ def _user_totals(timeline: Iterable[tuple], idle_gap: int) -> tuple[str | None, 
             latest_slates |= dict.fromkeys(shown.items, shown)
         elif arm:
             events += 1
-            total_value += value or 0
+            total_value += value
             slate = latest_slates.get(item_or_items)
             if slate and slate.is_clicked_by(item_or_items, time, session, idle_gap):
                 clicks.add((slate.position, item_or_items))  # a view and its purchase are one click
-                clicked_value += value or 0
+                clicked_value += value
     return arm, [len(clicks), events, clicked_value, total_value]

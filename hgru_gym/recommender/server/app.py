@@ -14,7 +14,7 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import prometheus_client as prometheus
-from fastapi import APIRouter, Body, Depends, FastAPI, Request, Response
+from fastapi import Body, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
@@ -114,73 +114,68 @@ class RecordedSlate(Ranking):
 
 
 _ONE_OR_MANY = BeforeValidator(lambda body: body if isinstance(body, list) else [body])
-router = APIRouter()
 
 
-@router.post("/events")
-async def observe(
-    events: Annotated[list[EventBody], Body(max_length=MAX_LIST), _ONE_OR_MANY], request: Request
-) -> dict[str, int]:
-    """Store an event, or a list of them. The answer comes only once they are on disk."""
-    is_new = await request.state.worker.observe([Event(**vars(event)) for event in events])
-    counts = {"stored": is_new.count(True), "skipped": is_new.count(False)}
-    for outcome, count in counts.items():
-        _EVENTS.labels(outcome).inc(count)
-    return counts
+def _add_routes(app: FastAPI, worker: Worker) -> None:
+    """Add the routes. They are coroutines, so that they run in the event loop's thread."""
 
+    @app.post("/events")
+    async def observe(
+        events: Annotated[list[EventBody], Body(max_length=MAX_LIST), _ONE_OR_MANY],
+    ) -> dict[str, int]:
+        """Store an event, or a list of them. The answer comes only once they are on disk."""
+        is_new = await worker.observe([Event(**vars(event)) for event in events])
+        counts = {"stored": is_new.count(True), "skipped": is_new.count(False)}
+        for outcome, count in counts.items():
+            _EVENTS.labels(outcome).inc(count)
+        return counts
 
-@router.post("/recommend", response_model=RecordedSlate, response_model_exclude_none=True)
-async def recommend(body: RecommendBody, request: Request) -> dict[str, Any]:
-    """Return the best next items, and record them as a slate that was shown."""
-    answer = await request.state.worker.recommend(**vars(body))
-    _SLATES.labels(answer.get("arm", "")).inc()
-    return answer
+    @app.post("/recommend", response_model=RecordedSlate, response_model_exclude_none=True)
+    async def recommend(body: RecommendBody) -> dict[str, Any]:
+        """Return the best next items, and record them as a slate that was shown."""
+        answer = await worker.recommend(**vars(body))
+        _SLATES.labels(answer.get("arm", "")).inc()
+        return answer
 
+    @app.post("/similar", response_model=Ranking)
+    async def similar(body: SimilarBody) -> dict[str, Any]:
+        """Return the items that are most like one item."""
+        return {"items": worker.recommender.similar_items(**vars(body))}
 
-@router.post("/similar", response_model=Ranking)
-async def similar(body: SimilarBody, request: Request) -> dict[str, Any]:
-    """Return the items that are most like one item."""
-    return {"items": request.state.worker.recommender.similar_items(**vars(body))}
+    @app.post("/items")
+    async def update_items(
+        items: Annotated[list[dict], Body(max_length=MAX_LIST), _ONE_OR_MANY],
+    ) -> dict[str, int]:
+        """Add or change an item, or a list of them. Each has an `item`, and any attributes."""
+        worker.recommender.update_items(items)
+        return {"stored": len(items)}
 
+    @app.get("/users/{user:path}")
+    async def describe_user(user: str) -> dict[str, Any]:
+        """Return whether a user is known, and their arm in the running A/B test."""
+        return {"user": user, "known": worker.recommender.knows(user), "arm": worker.arm(user)}
 
-@router.post("/items")
-async def update_items(
-    items: Annotated[list[dict], Body(max_length=MAX_LIST), _ONE_OR_MANY], request: Request
-) -> dict[str, int]:
-    """Add or change an item, or a list of them. Each has an `item`, and any of its attributes."""
-    request.state.worker.recommender.update_items(items)
-    return {"stored": len(items)}
+    @app.delete("/users/{user:path}", status_code=204)
+    async def forget(user: str) -> None:
+        """Delete a user's events and slates, and keep the user out of later updates."""
+        worker.recommender.forget(user)
 
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        """Check the store. Return the run in service, and whether a newer one failed to load."""
+        worker.recommender.store.head()
+        return {"status": "ok", "run": worker.run.name, "stale": worker.is_stale}
 
-@router.get("/users/{user:path}")
-async def describe_user(user: str, request: Request) -> dict[str, Any]:
-    """Return whether a user is known, and their arm in the running A/B test."""
-    worker = request.state.worker
-    return {"user": user, "known": worker.recommender.knows(user), "arm": worker.arm(user)}
-
-
-@router.delete("/users/{user:path}", status_code=204)
-async def forget(user: str, request: Request) -> None:
-    """Delete a user's events and slates, and keep the user out of later updates."""
-    request.state.worker.recommender.forget(user)
-
-
-@router.get("/health")
-async def health(request: Request) -> dict[str, Any]:
-    """Return the run in service, and whether a newer one failed to load. It checks the store."""
-    worker = request.state.worker
-    worker.recommender.store.head()
-    return {"status": "ok", "run": worker.run.name, "stale": worker.is_stale}
-
-
-@router.get("/metrics")
-async def metrics() -> Response:
-    """Return Prometheus metrics, summed over the workers."""
-    registry = prometheus.REGISTRY
-    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-        registry = prometheus.CollectorRegistry()
-        MultiProcessCollector(registry)
-    return Response(prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        """Return Prometheus metrics, summed over the workers."""
+        registry = prometheus.REGISTRY
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            registry = prometheus.CollectorRegistry()
+            MultiProcessCollector(registry)
+        return Response(
+            prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST
+        )
 
 
 def is_loopback(host: str | None) -> bool:
@@ -255,7 +250,7 @@ def create_app(settings: ServerSettings) -> FastAPI:
             StoreError: _on_store_failure,
         },
     )
-    app.include_router(router)
+    _add_routes(app, worker)
     app.add_middleware(Gate, token=settings.token)
     return app
 
