@@ -21,10 +21,11 @@ ROOT = Path(__file__).parents[3]
 # Lightning starts the second process by running this script again. Both then fit every case, as
 # starting them takes longer than the fits do.
 SCRIPT = """
-import json, sys, torch
+import gc, json, sys, torch
 from lightning_modules.cli import main
 from lightning_modules.modules.base import StageModule
 
+gc.freeze()
 store = StageModule.on_train_end
 
 def store_and_dump(self):

@@ -28,9 +28,10 @@ SIMULATED = AgentSettings(
 # Runs `hgru` once for each text and count, and kills it just before the nth write of a file whose
 # name holds that text. Each run is forked from one process, which imports only the libraries.
 KILLED_AT_WRITES = """
-import json, os, pathlib, signal, sys
+import gc, json, os, pathlib, signal, sys
 import lightning, numba, torch._dynamo
 
+gc.freeze()
 replace = pathlib.Path.replace
 
 def replace_or_die(self, target):
