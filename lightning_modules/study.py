@@ -65,7 +65,6 @@ def run_seeds(
     settings: RunSettings = RunSettings(),
     *,
     seeds: int = STUDY_SEEDS,
-    items: Any = None,
     tracker: Tracker | None = None,
     show_ids: bool = False,
     **options: Any,
@@ -77,7 +76,7 @@ def run_seeds(
         out: The study's folder. It gets a run folder `seed-N` for each seed.
         settings: The first seed's settings.
         seeds: How many seeds.
-        items, tracker, show_ids, options: As for `run_pipeline`, in each seed's run.
+        tracker, show_ids, options: As for `run_pipeline`, in each seed's run.
     """
     out = free_folder(out, STUDY)
     tracker = tracker or Tracker()
@@ -87,12 +86,10 @@ def run_seeds(
         require_unused(out / "report.html")
         for seed, folder in folders.items():
             own = replace(settings, seed=seed)
-            run_pipeline(
-                source, folder, own, items=items, tracker=tracker, show_ids=show_ids, **options
-            )
+            run_pipeline(source, folder, own, tracker=tracker, show_ids=show_ids, **options)
             # Later seeds take the prepared log from this one.
             source = folder
-            items = None
+            options["items"] = None
         results = write_study(out, [Run(folder) for folder in folders.values()], show_ids)
         tracker.results(out, results, {**asdict(settings), "seeds": list(folders)})
         return results

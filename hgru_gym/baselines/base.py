@@ -169,10 +169,11 @@ def refitted_scores(
     sizes = history.snapshot_sizes(targets)
     blocks = []
     for size in np.unique(sizes):
-        block, items = csr_array(context[sizes == size].shape), np.zeros(0, int)
+        rows = context[sizes == size]
+        block, items = csr_array(rows.shape), np.zeros(0, int)
         if size:
             predict, items = history.cached(_fit_snapshot, model, size)
-            block = predict(context[sizes == size][:, items])
+            block = predict(rows[:, items])
         lengths = np.diff(block.indptr)
         blocks.append(from_rows(block.data, items[block.indices], lengths, history.log.n_items))
     return vstack(blocks, format="csr")[np.argsort(np.argsort(sizes, kind="stable"))]

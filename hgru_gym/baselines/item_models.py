@@ -4,6 +4,7 @@ Each scores the weighted sum of the session's items, and is refitted as events a
 """
 
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -180,13 +181,13 @@ class Factorisation(Algorithm):
         optimizer = torch.optim.Adagrad([inputs, outputs], self.learning_rate)
         targets = log.targets(np.arange(len(log.session_lengths)))
         batches = (
-            batch
+            batch.numpy()
             for _ in range(self.epochs)
             for batch in torch.tensor(generator.permutation(targets)).split(_BATCH_TARGETS)
         )
-        for _, batch in zip(range(self.max_steps), batches, strict=False):
-            states = _embed(context_matrix(log, batch.numpy(), self.window, self.decay), inputs)
-            positives = torch.tensor(log.items[batch.numpy()])
+        for batch in islice(batches, self.max_steps):
+            states = _embed(context_matrix(log, batch, self.window, self.decay), inputs)
+            positives = torch.tensor(log.items[batch])
             negatives = torch.tensor(generator.choice(log.n_items, _NEGATIVES, p=negative_probs))
             right = (states * functional.embedding(positives, outputs, sparse=True)).sum(1)
             wrong = states @ functional.embedding(negatives, outputs, sparse=True).T

@@ -103,9 +103,9 @@ def _index_sessions(history: History) -> tuple[_Sessions, np.ndarray]:
     repeats = np.diff(log.items[by_item]) == 0
     repeats &= np.diff(log.session_of_event[by_item]) == 0
     next_repeat = np.full(len(by_item), KEY_MASK)
-    next_repeat[by_item[:-1][repeats]] = by_item[1:][repeats]
+    next_repeat[by_item[:-1][repeats]] = repeated = by_item[1:][repeats]
     is_new = np.ones(len(by_item), bool)
-    is_new[by_item[1:][repeats]] = False
+    is_new[repeated] = False
     sessions = _Sessions(
         log.items,
         history.index.keys,

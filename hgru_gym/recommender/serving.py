@@ -40,7 +40,7 @@ from hgru_gym.recommender.queries import (
     warn,
 )
 from hgru_gym.recommender.ranking import Answer, all_scores, best_answers, limits_of, select
-from hgru_gym.recommender.states import SessionEncoder, load_states, strategy_of
+from hgru_gym.recommender.states import NoAgent, SessionEncoder, load_states
 from hgru_gym.recommender.store import EventStore
 from hgru_gym.runs import Run
 from hgru_gym.sessions import SessionBatch
@@ -140,7 +140,7 @@ class Recommender:
             self._imported = local_path(observed).resolve()
             import_events(self.known, self._imported)
         self.known.catch_up()
-        if self.known.position and strategy_of(agent).signals:
+        if self.known.position and agent and agent.strategy.signals:
             self.known.crowd.update(model)  # now, so that the first request does not wait
         return self
 
@@ -266,7 +266,7 @@ class Recommender:
                     limits_of(known, one.query, unknown, within, [*one.past, one.items])
                     for one in requests
                 ]
-                best = best_answers(known, strategy_of(acting), sessions, action, k, limits)
+                best = best_answers(known, acting.strategy, sessions, action, k, limits)
                 slates = [
                     self._slate(request, answer)
                     for request, answer in zip(requests, best, strict=True)
@@ -341,12 +341,14 @@ class Recommender:
         with self._turn() as unknown:
             index, query = self._index_of(item), Query(user, items, **options)
             acting, _, sessions, action = self._decide(agent, [query], unknown)
-            score = all_scores(self.known, strategy_of(acting), sessions, action).item(0, index)
+            score = all_scores(self.known, acting.strategy, sessions, action).item(0, index)
             require(score > -np.inf, f"The item {item!r} is unknown here, and has no score.")
             if isinstance(acting, StoredAgent):
                 parts = acting.explain(sessions, index)
             else:
-                parts = {} if acting is None else acting.strategy.explain(sessions, action, index)
+                parts = (
+                    {} if acting is NoAgent else acting.strategy.explain(sessions, action, index)
+                )
         return {"model": score - sum(parts.values()), **parts}
 
     def similar_items(self, item: Id, k: int = 10, **filters: Any) -> Answer:
@@ -515,19 +517,18 @@ class Recommender:
     def _decide(
         self, choice: Any, queries: list[Query], unknown: list[str]
     ) -> tuple[Any, list[Request], SessionBatch, Tensor]:
-        """Return the chosen agent or None, and the queries' requests, sessions and actions."""
-        encoder, agent = self._agents.default, self.agent if choice else None
+        """Return the chosen agent, and the queries' requests, sessions and actions."""
+        encoder, agent = self._agents.default, (choice and self.agent) or NoAgent
         if choice not in (True, False, None):
             encoder, agent = self._agents.find(choice)
-        reads_slates = agent is not None and agent.env.simulated
-        requests = [build_request(self.known, one, reads_slates, unknown) for one in queries]
+        requests = [build_request(self.known, one, agent.env.simulated, unknown) for one in queries]
         if strangers := [
             one.user
             for one in requests
             if one.user and not (one.is_known or len(one.query.history) or one.query.session)
         ]:
             warn(UnknownUsersWarning(list(dict.fromkeys(strangers))))
-        if strategy_of(agent).signals:
+        if agent.strategy.signals:
             self.known.crowd.update(encoder.model)
         return agent, requests, *encoder.decide(agent, self.log, requests)
 

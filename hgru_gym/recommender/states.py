@@ -17,7 +17,7 @@ from hgru_gym.envs.replay import Replay
 from hgru_gym.envs.rollouts import play
 from hgru_gym.envs.settings import EnvSettings
 from hgru_gym.envs.simulator import REMEMBERED_SLATES
-from hgru_gym.envs.strategies import Reranker, Strategy
+from hgru_gym.envs.strategies import Reranker
 from hgru_gym.errors import require
 from hgru_gym.models.backbone import Recurrent
 from hgru_gym.models.frozen import FrozenModel
@@ -29,7 +29,17 @@ from hgru_gym.sessions import SessionBatch, SessionSource
 _CACHED_USERS = 512
 _MIN_STORED_SESSIONS = 3  # fewer are quick to encode, and most users of a large log have fewer
 _CHUNK_EVENTS = 1 << 20
-_NO_AGENT = EnvSettings("noise")
+
+
+class NoAgent:
+    """Stands in for an agent where the model answers alone. Its zero action changes no score."""
+
+    env = EnvSettings("noise")
+    strategy = env.action_strategy
+
+    @staticmethod
+    def act(sessions: SessionBatch) -> Tensor:
+        return torch.zeros_like(sessions.state)
 
 
 class _UserStates(NamedTuple):
@@ -78,7 +88,7 @@ class SessionEncoder:
             resumed.append((request.user, first, start, keys))
 
         sessions = _follow(trace, agent, log, requests, event_states)
-        action = torch.zeros_like(sessions.state) if agent is None else agent.act(sessions)
+        action = agent.act(sessions)
 
         for user, first, start, keys in resumed:
             own = enumerate(map(event_states.get, range(start, start + len(keys))))
@@ -99,12 +109,11 @@ def _follow(
     """Return the last session of each of the trace's users, after all of its events."""
     model, current = trace.model, trace.log.user_offsets[1:] - 1
     times = np.array([one.time for one in requests])
-    carries = agent is not None and agent.env.carry and not isinstance(agent.strategy, Reranker)
-    if not (carries and len(trace.log.items)):
-        read = strategy_of(agent).read
-        sessions = SessionSource(trace, current, read, log, times, event_states).at_end()
+    settings, strategy = agent.env, agent.strategy
+    if not settings.carry or isinstance(strategy, Reranker) or not len(trace.log.items):
+        sessions = SessionSource(trace, current, strategy.read, log, times, event_states).at_end()
     else:
-        settings, is_own = agent.env, isinstance(agent, StoredAgent)
+        is_own = isinstance(agent, StoredAgent)
         require(
             is_own or not settings.simulated,
             "A policy of your own that carries its perturbations through the simulator cannot be "
@@ -127,9 +136,9 @@ def _follow(
         for step in play(replay, agent.act):
             ended = step.after.take(step.terminated)
             sessions = sessions.put(torch.searchsorted(slots, ended.slot), ended)
-    if agent is None or not agent.env.simulated:
+    if not settings.simulated:
         return sessions
-    size = min(agent.env.slate_size, model.n_items)
+    size = min(settings.slate_size, model.n_items)
     slates = np.full((len(requests), REMEMBERED_SLATES, size), -1, np.int32)
     for own, request in zip(slates, requests, strict=True):
         for row, shown in zip(own, request.slates or (), strict=False):
@@ -138,20 +147,15 @@ def _follow(
     return replace(sessions, slates=model.tensor(slates), misses=model.tensor(misses))
 
 
-def strategy_of(agent: Any) -> Strategy:
-    """Return an agent's strategy or, for None, one whose zero action leaves the model alone."""
-    return _NO_AGENT.action_strategy if agent is None else agent.strategy
-
-
 def needs_past_states(agent: Any) -> bool:
     """Return whether `agent` needs more of the model's earlier states than the user's latest."""
-    return agent is not None and (agent.env.spans_sessions or agent.strategy.reads_past_states)
+    return agent is not NoAgent and (agent.env.spans_sessions or agent.strategy.reads_past_states)
 
 
 def store_states(run: Run, device: str | torch.device) -> None:
     """Store each user's state under the served model, so that a first call need not compute it."""
     method, log = served(run), run.log
-    agent = StoredAgent.load(run, method.policy, "cpu") if method.policy else None
+    agent = StoredAgent.load(run, method.policy, "cpu") if method.policy else NoAgent
     file, source = f"states/{method.base}", f"models/{method.base}"
     users = np.flatnonzero(np.diff(log.user_offsets) >= _MIN_STORED_SESSIONS)
     if run.current_metadata(file) or not len(users) or needs_past_states(agent):

@@ -110,11 +110,11 @@ def _require_replaceable(path: Path) -> None:
     """Refuse to overwrite anything but earlier recommendations, such as a log or saved events."""
     import polars as pl
 
-    scan = {".csv": pl.scan_csv, ".parquet": pl.scan_parquet}.get(path.suffix.lower())
-    if scan is None:
-        raise InputError(f"--out {path} must end in .csv or .parquet.")
+    suffix = path.suffix.lower()
+    require(suffix in (".csv", ".parquet"), f"--out {path} must end in .csv or .parquet.")
     if not path.exists() or not path.stat().st_size:
         return
+    scan = pl.scan_parquet if suffix == ".parquet" else pl.scan_csv
     with suppress(OSError, pl.exceptions.PolarsError):
         if scan(path, glob=False).collect_schema().names() == ["user", "rank", "item", "score"]:
             return

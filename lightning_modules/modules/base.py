@@ -133,7 +133,7 @@ class StageModule(LightningModule):
     def on_train_batch_end(self, outputs: object, batch: object, batch_idx: int) -> None:
         if self.trainer.is_last_batch:
             self._epoch_row = {"epoch": self.current_epoch + 1, **self.epoch_figures()}
-            sums = (weight.detach().sum() for weight in self.parameters())
+            sums = (float(weight.detach().sum()) for weight in self.parameters())
             finite = all(map(math.isfinite, [*self._epoch_row.values(), *sums]))
             if not self.trainer.strategy.reduce_boolean_decision(finite):
                 raise self._diverged()
