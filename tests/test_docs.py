@@ -11,7 +11,6 @@ A page runs from top to bottom in one folder, which starts with the runs `runs/s
 """
 
 import argparse
-import gc
 import gzip
 import inspect
 import pkgutil
@@ -125,14 +124,6 @@ def event_store(ranker_run, tmp_path_factory):
         for item in ("item-1", "item-2"):
             recommender.observe("user-1", item)
     return path
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Each stage ends with a collection, which need not walk the objects of other tests."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

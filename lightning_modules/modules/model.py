@@ -174,17 +174,17 @@ class HGRU4RECModule(StageModule):
         if saved := self.restored_rank_state():
             self._loss.copy_(saved["loss"])
         self.scheme.start(use_graphs(self.cuda_graphs, self.device, self.trainer.world_size), saved)
-        if self.start is not None and not self.restored:
+        if self.restored or not (self.start or self.settings.fine_tune):
+            return
+        n_known = self.training_log.n_items
+        if self.start:
             earlier = self.origin.load_model(self.start, self.device)
             transfer_weights(earlier.network, self.network)
-            backward = partial(self._backward, self.epochs)  # in an order that no epoch uses
-            self.scheme.prepare_warm_start(
-                self.trainer.optimizers[0],
-                earlier.n_items,
-                self.sessions,
-                self.warm_start_epochs,
-                backward,
-            )
+            n_known = earlier.n_items
+        backward = partial(self._backward, self.epochs)  # in an order that no epoch uses
+        self.scheme.prepare_warm_start(
+            self.trainer.optimizers[0], n_known, self.sessions, self.warm_start_epochs, backward
+        )
 
     def _backward(self, epoch: int, step: int) -> Tensor:
         loss = self.scheme.backward(epoch, step)

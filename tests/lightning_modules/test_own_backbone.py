@@ -224,8 +224,7 @@ def test_brought_weights_follow_their_ids_and_the_report_does_not_vouch_for_them
 def test_brought_weights_can_be_trained_on_but_not_under_foreign_ids(run_copy, tmp_path):
     log, file = run_copy.log, str(tmp_path / "ours.safetensors")
     network = run_copy.load_model("environment", "cpu").network
-    # Adagrad's first steps are of the full rate, and the default's would undo an epoch's learning.
-    settings = replace(TINY.model, weights=file, fine_tune=True, epochs=1, learning_rate=0.01)
+    settings = replace(TINY.model, weights=file, fine_tune=True, epochs=1)
     hgru_gym.save_backbone(network, range(log.n_items), file)
     with pytest.raises(InputError, match="ids that the log has"):
         QUIET.fit(HGRU4RECModule(str(run_copy.path), settings, name="tuned"))
