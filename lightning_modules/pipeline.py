@@ -1,6 +1,5 @@
 """The main job: prepare, train the models and the agent, score every method, and report."""
 
-import gc
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -13,7 +12,7 @@ from typing import Any, Literal
 import torch
 from lightning import Callback
 
-from hgru_gym._support.devices import using_threads
+from hgru_gym._support.devices import release_memory, using_threads
 from hgru_gym._support.files import write_json
 from hgru_gym._support.graphs import use_graphs
 from hgru_gym._support.imports import OWN_BACKBONE, allow_imports
@@ -121,6 +120,7 @@ def run_pipeline(
                 run.metadata(stored).get("reward"), str(run.file(stored))
             )
         store_states(run, device)
+        release_memory()
         scorer = Scorer(run, device, fitter.say)
         scorer.networks(envs={name: agent.env for name, agent in agents.items()}, optional=methods)
         for name in CONTROL_NAMES:
@@ -235,7 +235,7 @@ class Stages:
         with self.tracker.stage(module) as loggers:
             self.fitter.fit(module, loggers, callbacks)
         del module, loggers
-        gc.collect()  # a module and its Trainer hold each other, and with them large tables
+        release_memory()  # a module and its Trainer hold each other, and with them large tables
 
 
 class _BackgroundControl(Callback):

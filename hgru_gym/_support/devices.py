@@ -3,7 +3,10 @@
 Importing this module also makes torch safe to use in a forked child process.
 """
 
+import ctypes
+import gc
 import os
+import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -94,3 +97,13 @@ def shared_out(work: Callable[[range], None], parts: range) -> None:
         return work(parts)
     with one_thread(), ThreadPoolExecutor(count) as pool:
         list(pool.map(work, (parts[first::count] for first in range(count))))
+
+
+def release_memory() -> None:
+    """Free unreachable objects, and return the heap's free pages to the system.
+
+    glibc keeps those pages otherwise, which adds a third to the peak of a run on a large log.
+    """
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

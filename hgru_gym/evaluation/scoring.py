@@ -1,6 +1,5 @@
 """Ranks the `test` targets under every method of a run, and stores the ranks for reuse."""
 
-import gc
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, lru_cache, partial
 from types import MappingProxyType
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.devices import release_memory
 from hgru_gym.agents.controls import CONTROLS, control_settings
 from hgru_gym.agents.stored import StoredAgent, agent_settings, models_for, replay_agents, served
 from hgru_gym.data.log import NO_TIMES
@@ -113,7 +113,7 @@ class Scorer:
                 )
                 self._store(Method(model), alone)
             self._trace.cache_clear()
-            gc.collect()
+            release_memory()
         self._stale.clear()
 
     def control(self, name: str, seed: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hgru_gym._support.devices import full_precision
+from hgru_gym._support.devices import full_precision, one_thread
 from hgru_gym._support.graphs import graphed
 from hgru_gym._support.seeding import derive_seed
 from hgru_gym.models.hgru4rec import HGRU4REC
@@ -18,6 +18,9 @@ from hgru_gym.models.ops import has_bfloat16
 from hgru_gym.models.training import Training
 
 _MIN_BFLOAT16_SIZE = 1 << 15  # a step's events times the hidden size; below it, casts cost more
+# On the same scale, smaller steps run on one thread. Waking a second one for each of their many
+# small operations made the default step 1.4 to 1.8 times slower.
+_MIN_THREADED_SIZE = 1 << 18
 _WARM_START_STEPS = 100  # a warm start estimates Adagrad's sums from this many steps
 
 
@@ -183,12 +186,11 @@ class LaneTraining(Training):
             self._lanes.copy_(saved["lanes"])
             self._generator.set_state(saved["generator"].cpu())
         step_events = self.log.session_lengths[self.sessions].sum() / (self.steps * self.world_size)
+        size, is_cpu = step_events * network.hidden_size, self._lanes.is_cpu
         self._bfloat16 = (
-            network.settings.bfloat16
-            and step_events * network.hidden_size >= _MIN_BFLOAT16_SIZE
-            and self._lanes.is_cpu
-            and has_bfloat16()
+            network.settings.bfloat16 and size >= _MIN_BFLOAT16_SIZE and is_cpu and has_bfloat16()
         )
+        self._threads = one_thread if is_cpu and size < _MIN_THREADED_SIZE else nullcontext
         self._graphs = graphs
         self._backward = GradientStep(network, self._lanes, self._generator, graphs)
 
@@ -196,11 +198,12 @@ class LaneTraining(Training):
         return {"lanes": self._lanes, "generator": self._generator.get_state()}
 
     def backward(self, epoch: int, step: int) -> Tensor:
-        with torch.autocast("cpu") if self._bfloat16 else nullcontext():
+        with self._threads(), torch.autocast("cpu") if self._bfloat16 else nullcontext():
             return self._backward(self._batches.get(epoch, step, self._lanes.device, self._graphs))
 
     def update(self, optimizer: Any) -> None:
-        self._backward.update(optimizer)
+        with self._threads():
+            self._backward.update(optimizer)
 
     def prepare_warm_start(
         self,
