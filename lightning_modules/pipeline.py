@@ -99,6 +99,7 @@ def run_pipeline(
         stages.is_stored("models/environment", settings.model)
         write_json(run.path / "config.json", asdict(settings))
         fitter.say(prepared.describe())
+        del prepared  # the run reads its own copy of the log
         stages.model(ENVIRONMENT, settings.model, "environment")
         # The final model and the agent each need only `environment`.
         with stages.meanwhile(partial(stages.final_model, ENVIRONMENT, FINAL, settings.model)):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hgru_gym._support.devices import release_memory
 from hgru_gym.data.log import enumerate_groups
 from hgru_gym.envs.dynamics import Draws, Dynamics
 from hgru_gym.envs.rewards import Outcome, compute_rewards
@@ -22,6 +23,7 @@ from hgru_gym.models.trace import Trace
 from hgru_gym.sessions import SessionBatch
 
 _READ_ROWS = 1 << 14
+_LARGE_ROWS = 100_000
 
 
 class Replay(Dynamics):
@@ -54,6 +56,8 @@ class Replay(Dynamics):
         self.states = self.model.empty(len(slots), self.model.hidden_size)
         self.states[self.first_rows] = self.first_states
         self.states[tensor(np.flatnonzero(lengths))] = trace.states(sessions)
+        if len(slots) > _LARGE_ROWS:  # encoding the users' pasts has left the heap full of holes
+            release_memory()
         events = (log.session_offsets[sessions][slots] + lengths).clip(max=len(log.items) - 1)
         self._slots = tensor(slots)
         self._events = tensor(events)

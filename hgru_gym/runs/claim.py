@@ -75,6 +75,7 @@ def claimed(path: Path, prepared: Prepared, overwrite: bool = False) -> Iterator
                 files.require_unused(path / f"{name}.safetensors")
             _clear(path)
             run = Run.create(path, prepared.log, prepared.counts, prepared.settings)
+        del prepared  # the run reads its own copy of the log
         yield run
 
 
