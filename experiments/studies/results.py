@@ -13,6 +13,9 @@ from hgru_gym.data.settings import DataSettings
 from hgru_gym.evaluation.comparison import compare, seeds_in
 from hgru_gym.evaluation.results import gain_text, metric_title
 from hgru_gym.evaluation.scoring import Scorer
+from hgru_gym.evaluation.statistics import HEADLINE, paired
+from hgru_gym.evaluation.stored import seed_ranks
+from hgru_gym.evaluation.targets import Targets
 from hgru_gym.recommender import Query, Recommender
 from hgru_gym.recommender.queries import as_datetime
 from hgru_gym.report.outputs import write_outputs
@@ -96,16 +99,22 @@ def leads(folder: Path) -> dict[str, str]:
     return {f"`{name}`": gain_text(lead(name)) for name in subsets}
 
 
+def agent_ranks(folder: Path) -> np.ndarray:
+    """Return the agent's ranks [seeds, targets]. Each seed may have another catalogue."""
+    return np.concatenate([seed_ranks([run])[AGENT] for run in seeds_in(folder)])
+
+
 def catalogue_gains(folder: Path) -> dict[str, str]:
     """Return the agent's figures with no catalogue, and what a shuffled and a true one add."""
     none, shuffled = (folder.with_name(f"{folder.name}-{kind}") for kind in ("none", "shuffled"))
     if not none.exists():
         return {}
-    frame = compare([none, shuffled, folder], methods=AGENT, against=AGENT)
+    first = seeds_in(none)[0]
+    users, plain = Targets.of(first.log, first.test_sessions).users, agent_ranks(none)
     column = {"No catalogue": figures(none)[POLICIES[AGENT]]}
-    for title, run in {"Shuffled": shuffled, "True": folder}.items():
-        for row in frame.filter(run=str(run)).iter_rows(named=True):
-            column[f"{title}: gain in {metric_title(row['metric'])}"] = gain_text(row)
+    for title, runs in {"Shuffled": shuffled, "True": folder}.items():
+        gains = paired(agent_ranks(runs), plain, users)
+        column |= {f"{title}: gain in {metric_title(x)}": gain_text(gains[x]) for x in HEADLINE}
     return column
 
 
