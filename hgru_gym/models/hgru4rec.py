@@ -108,6 +108,8 @@ class HGRU4REC(Recurrent):
         inputs = self.embed(items, self.items)
         if self.feeds_user:
             inputs = torch.cat([inputs, user], dim=1)
+        if state.is_cpu:
+            return run_on_cpu(self.session_gru, inputs, [len(state)], state)
         return torch.gru_cell(inputs, state, *self.session_gru.parameters())
 
     def end_session(self, state: Tensor, user: Tensor) -> Tensor:

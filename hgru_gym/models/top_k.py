@@ -184,8 +184,7 @@ def _reached_by(scores: np.ndarray, k: int) -> np.ndarray | float:
     lanes = _LANES_PER_ITEM * k
     if lanes > scores.shape[1]:
         return -np.inf
-    runs = scores[:, : scores.shape[1] // lanes * lanes].reshape(len(scores), -1, lanes)
-    peaks = runs.max(1)
+    peaks = torch.from_numpy(scores).unfold(1, lanes, lanes).amax(1).numpy()
     peaks.partition(-k)
     return peaks[:, -k]
 
