@@ -172,8 +172,8 @@ def run(boost_run, tmp_path):
 
 def test_the_stored_agent_says_whether_a_constant_is_served(run):
     class WorseAfterTheConstant(DDPGModule):
-        def ranks(self, sessions, trained):
-            return super().ranks(sessions, trained) * 0 + (21 if self.current_epoch else 1)
+        def evaluate(self, sessions):
+            return super().evaluate(sessions) | {self.choice: 0.0 if self.current_epoch else 1.0}
 
     QUIET.fit(WorseAfterTheConstant(str(run.path), BOOST.agent, "early"))
     agent, metadata = StoredAgent.load(run, "early", "cpu"), run.metadata("agents/early")

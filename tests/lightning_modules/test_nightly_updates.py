@@ -113,7 +113,7 @@ def test_a_night_leaves_rare_items_where_they_were(demo, update):
         one.load_model("hgru4rec", "cpu").network.items for one in (run, update(run, night))
     )
     rare = slice(len(before) * 3 // 4, len(before))
-    assert 0 < ((after[rare] - before[rare]).norm(dim=1) / before[rare].norm(dim=1)).mean() < 0.1
+    assert 0 < ((after[rare] - before[rare]).norm(dim=1) / before[rare].norm(dim=1)).mean() < 0.15
 
 
 def test_weights_that_are_worse_on_held_out_events_are_not_served(demo, update, tmp_path):

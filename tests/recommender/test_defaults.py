@@ -90,12 +90,13 @@ def test_one_visitor_cannot_take_the_home_page(shop, known):
 
 
 def test_an_unlisted_item_needs_a_second_visitor(shop):
-    before = shop.recommend()
+    soon = after_the_log(shop, 90)  # the ranker reads the clock, so both answers get one time
+    before = shop.recommend(at=soon)
     shop.observe("bot", "TYPO-SKU", after_the_log(shop))
-    assert list(dict(shop.recommend(k=9999)))[-1] == "TYPO-SKU" and shop.recommend() == before
-    assert not shop.explain(None, ["TYPO-SKU"], item="TYPO-SKU")["live_count"]
+    assert list(dict(shop.recommend(k=9999)))[-1] == "TYPO-SKU"
+    assert shop.recommend(at=soon) == before
     shop.observe("ann", "TYPO-SKU", after_the_log(shop))
-    assert shop.explain(None, ["TYPO-SKU"], item="TYPO-SKU")["live_count"]
+    assert shop.recommend(at=soon) != before
 
 
 def test_one_visitor_cannot_take_it_through_an_update(shop, monkeypatch):

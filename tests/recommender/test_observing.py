@@ -107,7 +107,7 @@ def test_an_appended_stream_reads_as_a_whole_one(seed):
 def test_a_new_item_is_recommended_at_once(forward):
     recommender = Recommender.load(DEMO_RUN) if forward else recommender_of(forward)
     known = recommender.log.item_ids[0]
-    before = recommender.recommend(None, [known], 5)
+    before = recommender.recommend(None, [known], 5, at=LATER)
     for user in range(40):
         for item in (known, "brand new"):
             recommender.observe(f"new {user}", item, LATER)
