@@ -187,7 +187,8 @@ def test_the_winner_is_the_arm_that_the_simulator_prefers(tmp_path, capsys):
     run = os.environ.get("HGRU_GYM_RUN") or DEMO_RUN
     agent = StoredAgent.load(Run(run), "agent", torch.device("cpu"))
     options = {"user": "hgru_gym.SimulatedUser", "split": "test", "model": "hgru4rec"}
-    pool = EnvOptions.parse(run=run, strategy=agent.env.strategy, **options).pool()
+    options |= {"strategy": agent.env.strategy, "signals": agent.strategy.signals}
+    pool = EnvOptions.parse(run=run, **options).pool()
     simulated = {
         arm: play_episodes(pool, acting(policy), 4000, seed=0).measures["clicks"]
         for arm, policy in (("neutral", None), ("agent", agent.act))
